@@ -1,0 +1,5 @@
+//! The configuration, as plain data.
+
+mod settings;
+
+pub use settings::*;

@@ -1,0 +1,144 @@
+//! A stored response.
+
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
+use std::sync::{Arc, OnceLock};
+
+use bytes::Bytes;
+use http::{HeaderMap, HeaderName, HeaderValue, StatusCode};
+
+use super::digest::Key;
+use super::record::Position;
+use super::tag::Tag;
+use super::time::Moment;
+
+#[derive(Debug)]
+pub struct Entry {
+    /// The key of the requests that it fits: the base key, narrowed by `selector`.
+    pub key: Key,
+    pub selector: Selector,
+    pub status: StatusCode,
+    pub content: Content,
+    pub life: Life,
+    /// It says that the row does not exist.
+    pub null: bool,
+    /// seawall may compress it.
+    pub compressible: bool,
+    pub tags: Box<[Tag]>,
+    pub stamp: Stamp,
+    /// The body in each of `Coding::ALL`, made once the entry is reused.
+    pub compressed: OnceLock<Box<[Bytes; 2]>>,
+    pub compression_ordered: AtomicBool,
+}
+
+impl Entry {
+    /// The bytes of memory that it holds.
+    pub fn weight(&self) -> usize {
+        let compressed =
+            self.compressed.get().map_or(0, |bodies| bodies.iter().map(|b| b.len() + size_of_val(b)).sum());
+        size_of::<Entry>() + self.content.weight() + size_of_val(&*self.tags) + self.selector.weight() + compressed
+    }
+}
+
+/// What tells the answers for one base key apart. Only a response can say.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Selector {
+    /// The request headers that `Vary` names and the base key lacks, sorted.
+    pub vary: Option<Arc<[HeaderName]>>,
+    /// Each caller's credentials have an answer of their own.
+    pub by_credential: bool,
+}
+
+impl Selector {
+    pub fn vary(&self) -> &[HeaderName] {
+        self.vary.as_deref().unwrap_or_default()
+    }
+
+    pub fn weight(&self) -> usize {
+        self.vary().iter().map(|name| size_of_val(name) + name.as_str().len()).sum()
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Life {
+    /// When its age was zero.
+    pub born: Moment,
+    /// The end of its jittered lifetime.
+    pub fresh_until: Moment,
+    /// Until then it is served while a refresh runs.
+    pub serve_until: Moment,
+    /// Until then it covers for errors.
+    pub cover_until: Moment,
+    /// Until then it is worth its memory, if only for its validators.
+    pub keep_until: Moment,
+    /// It was fetched just after a write, and may come from a lagging replica.
+    pub unsettled: bool,
+}
+
+/// Header values and body in one allocation of their own, so that an entry pins no connection's buffer.
+#[derive(Clone, Debug)]
+pub struct Content {
+    /// Each header's name, and where its value ends in `bytes`. The body follows the last value.
+    fields: Box<[(HeaderName, usize)]>,
+    bytes: Bytes,
+}
+
+impl Content {
+    pub fn new(headers: &HeaderMap, body: &[u8]) -> Content {
+        let mut bytes = Vec::with_capacity(headers.values().map(HeaderValue::len).sum::<usize>() + body.len());
+        let mut fields = Vec::with_capacity(headers.len());
+        for (name, value) in headers {
+            bytes.extend_from_slice(value.as_bytes());
+            fields.push((name.clone(), bytes.len()));
+        }
+        bytes.extend_from_slice(body);
+        Content { fields: fields.into(), bytes: bytes.into() }
+    }
+
+    pub fn headers(&self) -> impl Iterator<Item = (HeaderName, HeaderValue)> {
+        self.spans().filter_map(|(name, span)| {
+            Some((name.clone(), HeaderValue::from_maybe_shared(self.bytes.slice(span)).ok()?))
+        })
+    }
+
+    /// The first value of a header.
+    pub fn header(&self, wanted: &HeaderName) -> Option<&[u8]> {
+        self.spans().find(|(name, _)| *name == wanted).map(|(_, span)| &self.bytes[span])
+    }
+
+    pub fn body(&self) -> Bytes {
+        self.bytes.slice(self.fields.last().map_or(0, |(_, end)| *end)..)
+    }
+
+    fn spans(&self) -> impl Iterator<Item = (&HeaderName, std::ops::Range<usize>)> {
+        self.fields.iter().scan(0, |start, (name, end)| Some((name, std::mem::replace(start, *end)..*end)))
+    }
+
+    fn weight(&self) -> usize {
+        self.bytes.len() + self.fields.iter().map(|field| size_of_val(field) + field.0.as_str().len()).sum::<usize>()
+    }
+}
+
+/// The log position up to which no hard record names the entry. It starts where the entry's fetch began.
+#[derive(Debug)]
+pub struct Stamp {
+    position: AtomicU64,
+    softened: AtomicBool,
+}
+
+impl Stamp {
+    pub fn new(position: Position) -> Stamp {
+        Stamp { position: AtomicU64::new(position.0), softened: AtomicBool::new(false) }
+    }
+
+    /// The position, and whether a soft record up to it names the entry.
+    pub fn read(&self) -> (Position, bool) {
+        (Position(self.position.load(Ordering::Acquire)), self.softened.load(Ordering::Relaxed))
+    }
+
+    pub fn advance(&self, position: Position, softened: bool) {
+        if softened {
+            self.softened.store(true, Ordering::Relaxed);
+        }
+        self.position.fetch_max(position.0, Ordering::Release);
+    }
+}

@@ -1,0 +1,121 @@
+//! One row has many spellings. Folding maps them to one; folding too much only costs a fetch or a wait.
+
+use std::borrow::Cow;
+
+use percent_encoding::percent_decode_str;
+
+/// Deeper than any stack decodes; the bound keeps `%252525…` linear.
+const MAX_DECODINGS: usize = 4;
+const UUID_SHAPE: &[u8] = b"xxxxxxxx-xxxx-xxxx-xxxx-xxxxxxxxxxxx";
+
+/// Folds an id, a tag or a lock name: percent-decoding, case, `.json`, a UUID's dashes and leading zeros.
+///
+/// Each rule applies anywhere in the text, so `shop:007` folds the same whether it came whole or from a template.
+pub fn fold(text: &str) -> String {
+    without_leading_zeros(&without_uuid_dashes(&without_json_suffix(&decoded(text).to_lowercase())))
+}
+
+/// Folds a request target into its segments, without query, empty segments, dot segments or `;parameters`.
+pub fn fold_path(target: &str) -> Vec<String> {
+    let path = target.split(['?', '#']).next().unwrap_or_default();
+    let mut segments = Vec::new();
+    for segment in fold(path).split('/') {
+        match segment.split(';').next().unwrap_or_default() {
+            "" | "." => {}
+            ".." => drop(segments.pop()),
+            name => segments.push(name.to_owned()),
+        }
+    }
+    segments
+}
+
+fn decoded(text: &str) -> Cow<'_, str> {
+    let mut text = Cow::Borrowed(text);
+    for _ in 0..MAX_DECODINGS {
+        match percent_decode_str(&text).decode_utf8_lossy() {
+            Cow::Borrowed(_) => break,
+            Cow::Owned(next) => text = Cow::Owned(next),
+        }
+    }
+    text
+}
+
+fn without_json_suffix(text: &str) -> Cow<'_, str> {
+    if !text.contains('.') {
+        return Cow::Borrowed(text);
+    }
+    let mut pieces = text.split(".json");
+    let mut kept = pieces.next().unwrap_or_default().to_owned();
+    for piece in pieces {
+        if piece.starts_with(char::is_alphanumeric) {
+            kept.push_str(".json");
+        }
+        kept.push_str(piece);
+    }
+    Cow::Owned(kept)
+}
+
+fn without_uuid_dashes(text: &str) -> Cow<'_, str> {
+    let is_uuid = |window: &[u8]| {
+        window.iter().zip(UUID_SHAPE).all(|(c, shape)| if *shape == b'-' { *c == b'-' } else { c.is_ascii_hexdigit() })
+    };
+    let (mut kept, mut rest) = (String::new(), text);
+    while let Some(start) = rest.as_bytes().windows(UUID_SHAPE.len()).position(is_uuid) {
+        let end = start + UUID_SHAPE.len();
+        kept.push_str(&rest[..start]);
+        kept.extend(rest[start..end].split('-'));
+        rest = &rest[end..];
+    }
+    if kept.is_empty() { Cow::Borrowed(text) } else { Cow::Owned(kept + rest) }
+}
+
+fn without_leading_zeros(text: &str) -> String {
+    let mut kept = String::with_capacity(text.len());
+    let mut chars = text.chars().peekable();
+    let mut in_number = false;
+    while let Some(c) = chars.next() {
+        if c == '0' && !in_number && chars.peek().is_some_and(char::is_ascii_digit) {
+            continue;
+        }
+        in_number = c.is_ascii_digit();
+        kept.push(c);
+    }
+    kept
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+    use crate::seeded;
+
+    #[test]
+    fn spellings_of_one_row_fold_alike() {
+        for spelling in ["/shops/7", "/SHOPS/%37", "//shops/007/", "/shops/7.json?a=1", "/x/../shops/./7;v=2"] {
+            assert_eq!(fold_path(spelling), ["shops", "7"], "{spelling}");
+        }
+        assert_eq!(fold("u:550E8400-E29B-41D4-A716-446655440000"), fold("u:550e8400e29b41d4a716446655440000"));
+    }
+
+    #[test]
+    fn different_rows_stay_apart() {
+        let folded = ["0", "7", "70", "700", "-7", "7-0", "7.jsonl", "9007199254740993"].map(fold);
+        assert_eq!(folded, ["0", "7", "70", "700", "-7", "7-0", "7.jsonl", "9007199254740993"]);
+    }
+
+    proptest! {
+        #![proptest_config(seeded())]
+
+        #[test]
+        fn a_value_folds_the_same_before_and_after_it_enters_a_tag(id in "[0-9a-fA-F]{1,32}|[0-9A-Za-zÄ_ ]{1,12}") {
+            prop_assert_eq!(fold(&format!("shop:{id}")), fold(&format!("shop:{}", fold(&id))));
+        }
+
+        #[test]
+        fn percent_encoding_changes_nothing(text in "[^%]{0,40}") {
+            let encoded = percent_encoding::utf8_percent_encode(&text, percent_encoding::NON_ALPHANUMERIC);
+            prop_assert_eq!(fold(&encoded.to_string()), fold(&text));
+        }
+    }
+}

@@ -1,0 +1,133 @@
+//! JSON bodies, and the RFC 9535 paths and filters that read them.
+
+use std::fmt;
+use std::str::FromStr;
+
+use serde_json::Value;
+
+/// A parsed body, held in a one-element array so that a filter's `@` is the body itself.
+#[derive(Debug)]
+pub struct Document(Value);
+
+impl Document {
+    /// `None` for what is not JSON or is nested more than 128 deep.
+    pub fn parse(bytes: &[u8]) -> Option<Document> {
+        let bytes = bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(bytes);
+        serde_json::from_slice(bytes).ok().map(|body| Document(Value::Array(vec![body])))
+    }
+
+    pub fn root(&self) -> &Value {
+        &self.0[0]
+    }
+}
+
+/// A string or a number as the text of an id. 64-bit integers stay exact, and `7.0` is `7`.
+pub fn scalar_text(value: &Value) -> Option<String> {
+    match value {
+        Value::String(text) => Some(text.clone()),
+        Value::Number(number) if number.is_f64() => number.as_f64().map(|float| float.to_string()),
+        Value::Number(_) | Value::Bool(_) => Some(value.to_string()),
+        _ => None,
+    }
+}
+
+/// A query such as `$.data[*].id`.
+#[derive(Clone)]
+pub struct JsonPath {
+    source: String,
+    query: serde_json_path::JsonPath,
+}
+
+impl JsonPath {
+    pub fn select<'a>(&self, document: &'a Document) -> Vec<&'a Value> {
+        self.query.query(document.root()).all()
+    }
+
+    /// The strings and numbers that the path finds. An array that it finds counts as its elements.
+    pub fn texts(&self, document: &Document) -> Vec<String> {
+        let elements = |value| Value::as_array(value).map_or(std::slice::from_ref(value), Vec::as_slice);
+        self.select(document).into_iter().flat_map(elements).filter_map(scalar_text).collect()
+    }
+
+    pub fn as_str(&self) -> &str {
+        &self.source
+    }
+}
+
+impl FromStr for JsonPath {
+    type Err = String;
+
+    fn from_str(source: &str) -> Result<JsonPath, String> {
+        match source.parse() {
+            Ok(query) => Ok(JsonPath { source: source.to_owned(), query }),
+            Err(error) => Err(format!("`{source}` is not a JSONPath ({error}); write one like `$.data[*].id`")),
+        }
+    }
+}
+
+impl fmt::Debug for JsonPath {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        self.source.fmt(f)
+    }
+}
+
+/// A filter such as `@.data == null`.
+#[derive(Clone, Debug)]
+pub struct JsonRule(JsonPath);
+
+impl JsonRule {
+    pub fn matches(&self, document: &Document) -> bool {
+        !self.0.query.query(&document.0).is_empty()
+    }
+
+    pub fn as_str(&self) -> &str {
+        self.0.as_str()
+    }
+}
+
+impl FromStr for JsonRule {
+    type Err = String;
+
+    fn from_str(source: &str) -> Result<JsonRule, String> {
+        let hint = "write one like `@.code != 200`, where `@` is the body";
+        // `$` would be the array around the body, and the rule would silently never match.
+        if source.split(['\'', '"']).step_by(2).any(|unquoted| unquoted.contains('$')) {
+            return Err(format!("`{source}` uses `$`; {hint}"));
+        }
+        match format!("$[?({source})]").parse() {
+            Ok(query) => Ok(JsonRule(JsonPath { source: source.to_owned(), query })),
+            Err(_) => Err(format!("`{source}` is not an RFC 9535 filter; {hint}")),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn document(text: &str) -> Document {
+        Document::parse(text.as_bytes()).unwrap()
+    }
+
+    #[test]
+    fn a_rule_reads_the_body_as_at() {
+        let rule: JsonRule = "@.data == null || !@.data".parse().unwrap();
+        assert!(rule.matches(&document(r#"{"code":200,"data":null}"#)));
+        assert!(rule.matches(&document(r#"{"code":200}"#)));
+        assert!(!rule.matches(&document(r#"{"code":200,"data":0}"#)));
+        assert!("$.data == null".parse::<JsonRule>().is_err());
+        assert!("@.price == '$1'".parse::<JsonRule>().is_ok());
+    }
+
+    #[test]
+    fn ids_stay_exact() {
+        let path: JsonPath = "$.ids".parse().unwrap();
+        let body = document(r#"{"ids":[18446744073709551615,-9007199254740993,7.0,"a",null]}"#);
+        assert_eq!(path.texts(&body), ["18446744073709551615", "-9007199254740993", "7", "a"]);
+    }
+
+    #[test]
+    fn deep_nesting_is_not_a_document() {
+        assert!(Document::parse(("[".repeat(5000) + &"]".repeat(5000)).as_bytes()).is_none());
+    }
+}

@@ -1,0 +1,16 @@
+//! The values that every other part speaks in. Nothing here does I/O.
+
+pub mod body;
+pub mod coding;
+pub mod digest;
+pub mod entry;
+pub mod fields;
+pub mod fold;
+pub mod json;
+pub mod outcome;
+pub mod pattern;
+pub mod problem;
+pub mod record;
+pub mod tag;
+pub mod template;
+pub mod time;

@@ -1,0 +1,179 @@
+//! What became of a request. One value feeds `Cache-Status` (RFC 9211), logs and metrics.
+
+use bytes::{BufMut as _, BytesMut};
+use http::StatusCode;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Outcome {
+    /// Answered without the upstream. `ttl` is in seconds, and negative once the entry is stale.
+    Hit {
+        ttl: i64,
+        detail: Option<Detail>,
+    },
+    Forwarded {
+        cause: Cause,
+        status: Option<StatusCode>,
+        fate: Fate,
+        detail: Option<Detail>,
+    },
+}
+
+/// Why a request went to the upstream.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Cause {
+    UriMiss,
+    VaryMiss,
+    Stale,
+    Method,
+    Bypass,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Fate {
+    Passed,
+    Stored,
+    /// It took the answer to another request's fetch.
+    Collapsed,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Detail {
+    Null,
+    Stale,
+    Redis,
+    GateVerify,
+    NotStored(Reason),
+}
+
+/// Why a response was not stored.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Reason {
+    NoLifetime,
+    NoStore,
+    NoCache,
+    Private,
+    Expired,
+    Authorization,
+    SetCookie,
+    VaryStar,
+    Status,
+    LoginRequired,
+    ErrorWhen,
+    TooLarge,
+    Stream,
+    Unreadable,
+    TooManyTags,
+    Invalidated,
+    /// The request was a HEAD, a conditional or a range, so the answer lacks the whole body.
+    Partial,
+    /// The request has a body, an upgrade or a precondition that only the upstream can judge.
+    Request,
+    Disabled,
+}
+
+impl Reason {
+    pub fn name(self) -> &'static str {
+        match self {
+            Reason::NoLifetime => "no-lifetime",
+            Reason::NoStore => "no-store",
+            Reason::NoCache => "no-cache",
+            Reason::Private => "private",
+            Reason::Expired => "expired",
+            Reason::Authorization => "authorization",
+            Reason::SetCookie => "set-cookie",
+            Reason::VaryStar => "vary-star",
+            Reason::Status => "status",
+            Reason::LoginRequired => "login-required",
+            Reason::ErrorWhen => "error-when",
+            Reason::TooLarge => "too-large",
+            Reason::Stream => "stream",
+            Reason::Unreadable => "unreadable",
+            Reason::TooManyTags => "too-many-tags",
+            Reason::Invalidated => "invalidated",
+            Reason::Partial => "partial",
+            Reason::Request => "request",
+            Reason::Disabled => "ttl-zero",
+        }
+    }
+
+    /// The setting that would get such a response stored, where there is one.
+    pub fn fix(self) -> Option<&'static str> {
+        Some(match self {
+            Reason::NoLifetime => "the upstream states no lifetime; set ttl on the route, or pass --ttl",
+            Reason::NoStore | Reason::NoCache | Reason::Private | Reason::Expired => {
+                "the upstream's Cache-Control forbids caching; if that is only its default, \
+                 add --force-ttl, or force_ttl = true on the route"
+            }
+            Reason::Authorization => "requests carry Authorization; set ttl on the route to cache for each caller",
+            Reason::SetCookie => "responses set a cookie; if callers can do without it, set drop_set_cookie = true",
+            Reason::VaryStar => "the upstream sends Vary: *; make it name the headers that matter",
+            Reason::LoginRequired => {
+                "the upstream wants a login on a shared route; remove shared, or set forward_credentials = true"
+            }
+            Reason::ErrorWhen => "bodies match error_when; check that rule against a good response",
+            Reason::TooLarge => "bodies are larger than cache.max_body or than the memory allows; raise it",
+            Reason::Unreadable => "the route's JSON rules or tags cannot read the body; remove them from this route",
+            Reason::TooManyTags => "responses carry too many tags, or too long a tag; tag the list as a whole",
+            _ => return None,
+        })
+    }
+}
+
+impl Cause {
+    pub fn name(self) -> &'static str {
+        match self {
+            Cause::UriMiss => "uri-miss",
+            Cause::VaryMiss => "vary-miss",
+            Cause::Stale => "stale",
+            Cause::Method => "method",
+            Cause::Bypass => "bypass",
+        }
+    }
+}
+
+impl Detail {
+    pub fn name(self) -> &'static str {
+        match self {
+            Detail::Null => "null",
+            Detail::Stale => "stale",
+            Detail::Redis => "redis",
+            Detail::GateVerify => "gate-verify",
+            Detail::NotStored(reason) => reason.name(),
+        }
+    }
+}
+
+impl Outcome {
+    pub fn passed(cause: Cause, reason: Option<Reason>) -> Outcome {
+        Outcome::Forwarded { cause, status: None, fate: Fate::Passed, detail: reason.map(Detail::NotStored) }
+    }
+
+    /// Writes seawall's member of `Cache-Status`.
+    pub fn write(self, out: &mut BytesMut) {
+        let detail = match self {
+            Outcome::Hit { ttl, detail } => {
+                out.put_slice(b"seawall; hit; ttl=");
+                out.put_slice(itoa::Buffer::new().format(ttl).as_bytes());
+                detail
+            }
+            Outcome::Forwarded { cause, status, fate, detail } => {
+                out.put_slice(b"seawall; fwd=");
+                out.put_slice(cause.name().as_bytes());
+                if let Some(status) = status {
+                    out.put_slice(b"; fwd-status=");
+                    out.put_slice(status.as_str().as_bytes());
+                }
+                out.put_slice(match fate {
+                    Fate::Passed => b"",
+                    Fate::Stored => b"; stored",
+                    Fate::Collapsed => b"; collapsed",
+                });
+                detail
+            }
+        };
+        if let Some(detail) = detail {
+            out.put_slice(b"; detail=");
+            out.put_slice(detail.name().as_bytes());
+        }
+    }
+}

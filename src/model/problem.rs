@@ -1,0 +1,61 @@
+//! What seawall answers by itself: an RFC 9457 problem document, with `Proxy-Status` (RFC 9209).
+
+use std::time::Duration;
+
+use http::{HeaderValue, Response, StatusCode, header};
+
+use super::body::Body;
+use super::fields::PROXY_STATUS;
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Problem {
+    pub status: StatusCode,
+    /// An error type from RFC 9209 2.3.
+    pub error: &'static str,
+    /// The part of seawall that answered, such as `gate`.
+    pub details: Option<&'static str>,
+    /// One sentence for the person who reads the body.
+    pub detail: String,
+    pub retry_after: Option<Duration>,
+}
+
+impl Problem {
+    pub fn new(status: StatusCode, error: &'static str, detail: impl Into<String>) -> Problem {
+        Problem { status, error, details: None, detail: detail.into(), retry_after: None }
+    }
+
+    /// A 4xx: the request is at fault.
+    pub fn refusal(status: StatusCode, detail: impl Into<String>) -> Problem {
+        Problem::new(status, "http_request_error", detail)
+    }
+
+    pub fn from_part(self, details: &'static str) -> Problem {
+        Problem { details: Some(details), ..self }
+    }
+
+    pub fn retry_after(self, wait: Duration) -> Problem {
+        Problem { retry_after: Some(wait), ..self }
+    }
+
+    pub fn response(&self) -> Response<Body> {
+        let document = serde_json::json!({
+            "type": "about:blank",
+            "title": self.status.canonical_reason(),
+            "status": self.status.as_u16(),
+            "detail": self.detail,
+        });
+        let mut response = Response::new(Body::from(document.to_string()));
+        *response.status_mut() = self.status;
+        let headers = response.headers_mut();
+        headers.insert(header::CONTENT_TYPE, HeaderValue::from_static("application/problem+json"));
+        headers.insert(header::CACHE_CONTROL, HeaderValue::from_static("no-store"));
+        let details = self.details.map(|details| format!("; details=\"{details}\"")).unwrap_or_default();
+        if let Ok(status) = HeaderValue::try_from(format!("seawall; error={}{details}", self.error)) {
+            headers.insert(PROXY_STATUS, status);
+        }
+        if let Some(wait) = self.retry_after {
+            headers.insert(header::RETRY_AFTER, (wait.as_secs_f64().ceil() as u64).max(1).into());
+        }
+        response
+    }
+}

@@ -1,0 +1,34 @@
+//! One line of the invalidation log.
+
+use std::time::Duration;
+
+use super::tag::Tag;
+
+/// How many records this process had applied at some instant.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Position(pub u64);
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Record {
+    pub tags: Vec<Tag>,
+    /// A soft record leaves entries able to cover for errors.
+    pub soft: bool,
+    /// What is fetched this soon after the record may come from a lagging replica.
+    pub settle: Duration,
+    pub created: Vec<Created>,
+}
+
+impl Record {
+    pub fn everything() -> Record {
+        Record { tags: vec![Tag::ALL], ..Record::default() }
+    }
+}
+
+/// A new row that a gate has to know of.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Created {
+    /// The path pattern of the gate's route.
+    pub gate: String,
+    /// `None`: a row was made, but its id could not be seen.
+    pub id: Option<String>,
+}
