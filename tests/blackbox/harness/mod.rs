@@ -1,0 +1,26 @@
+//! What the tests share: the real binary, a scripted upstream and a strict client, all on free loopback ports.
+//!
+//! ```ignore
+//! let held = Barrier::new();
+//! let upstream = Upstream::answering(held.holding(|call| Reply::ok(call.target).max_age(60))).await;
+//! let seawall = Seawall::start(&upstream, "route = [{ path = '/shops/{id}', ttl = '5m' }]").await;
+//! let first = seawall.get("/shops/1").header("accept", "*/*").begin().await;
+//! upstream.wait_for_calls(1).await;
+//! held.open();
+//! assert!(first.response().await.was_stored());
+//! assert!(seawall.get("/shops/1").header("accept", "*/*").await.is_hit());
+//! ```
+
+mod client;
+mod process;
+mod reply;
+mod upstream;
+mod wait;
+mod wire;
+
+pub use client::{Connection, Request, Response};
+pub use process::{Launch, Seawall, command, run};
+pub use reply::Reply;
+pub use upstream::{Call, Upstream};
+pub use wait::{Barrier, PATIENCE, eventually, within};
+pub use wire::{Headers, gzip};
