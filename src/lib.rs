@@ -1,5 +1,6 @@
 //! A sidecar caching reverse proxy for JSON APIs. docs/architecture.md is the map.
 
+pub mod cli;
 pub mod config;
 pub mod model;
 

@@ -1,5 +1,100 @@
-//! The configuration, as plain data.
+//! The configuration: a TOML file and the flags that override it, as plain, checked data.
 
+mod address;
+mod check;
+mod document;
+mod error;
+mod expand;
+mod hints;
+mod machine;
 mod settings;
+mod text;
+mod values;
 
+use std::path::Path;
+
+use document::Document;
+pub use error::Error;
 pub use settings::*;
+use text::FromText;
+
+/// The flags that override the file, as they were typed.
+#[derive(Clone, Debug, Default)]
+pub struct Overrides {
+    pub upstream: Option<String>,
+    pub ttl: Option<String>,
+    pub force_ttl: bool,
+    pub listen: Option<String>,
+    pub admin: Option<String>,
+}
+
+pub fn load(file: Option<&Path>, overrides: &Overrides) -> Result<Config, Error> {
+    let text = file.map(document::read).transpose()?.unwrap_or_default();
+    build(Document::parse(file, &text)?, overrides)
+}
+
+/// Loads text that is in no file.
+pub fn parse(text: &str) -> Result<Config, Error> {
+    build(Document::parse(None, text)?, &Overrides::default())
+}
+
+/// Reads `[admin]` alone, so that a command which calls a running instance needs none of the file's other variables.
+pub fn load_admin(file: Option<&Path>, address: Option<&str>, token: Option<&str>) -> Result<Admin, Error> {
+    let text = file.map(document::read).transpose()?.unwrap_or_default();
+    let mut document = Document::parse(file, &text)?;
+    if file.is_some() && address.is_none() && !document.has("admin") {
+        return Err(document.error("admin", "there is no [admin] table; add one and restart, or pass --admin ADDR"));
+    }
+    document.descend("admin");
+    document.set::<Address>("listen", "--admin", address)?;
+    document.set::<values::Token>("token", "--token", token)?;
+    document.deserialize()
+}
+
+fn build(mut document: Document, overrides: &Overrides) -> Result<Config, Error> {
+    document.set::<Origin>("upstream.url", "--upstream", overrides.upstream.as_deref())?;
+    document.set::<Address>("listen", "--listen", overrides.listen.as_deref())?;
+    document.set::<Address>("admin.listen", "--admin", overrides.admin.as_deref())?;
+    let mut config: Config = document.deserialize()?;
+    override_catch_all(&mut config.routes, overrides)?;
+    complete(&mut config, document.directory());
+    check::config(&config).map_err(|fault| document.error(&fault.key, &fault.message))?;
+    Ok(config)
+}
+
+fn override_catch_all(routes: &mut Vec<Route>, overrides: &Overrides) -> Result<(), Error> {
+    let is_catch_all = |route: &Route| route.path.is_catch_all() && route.methods.contains(&http::Method::GET);
+    let ttl = overrides.ttl.as_deref().map(|ttl| flag("--ttl", ttl)).transpose()?;
+    if ttl.is_some() && !routes.iter().any(is_catch_all) {
+        routes.push(Route::new(flag("--ttl", "/{*path}")?));
+    }
+    match routes.iter_mut().find(|route| is_catch_all(route)) {
+        Some(route) if ttl.or(route.ttl).is_some() => {
+            route.ttl = ttl.or(route.ttl);
+            route.force_ttl |= overrides.force_ttl;
+            Ok(())
+        }
+        _ if overrides.force_ttl => Err(Error::at("--force-ttl", "there is no lifetime to force; add --ttl 30s")),
+        _ => Ok(()),
+    }
+}
+
+fn flag<T: FromText>(name: &str, text: &str) -> Result<T, Error> {
+    T::from_text(text).map_err(|message| Error::at(name, &message))
+}
+
+/// Fills in what depends on another key, or on where the file is.
+fn complete(config: &mut Config, directory: &Path) {
+    if let Some(ca) = &mut config.upstream.ca {
+        *ca = directory.join(&ca);
+    }
+    for route in &mut config.routes {
+        let Some(gate) = &mut route.gate else { continue };
+        if let Some(GateSource::File(path)) = &mut gate.source {
+            *path = directory.join(&path);
+        }
+        if gate.id.is_none() {
+            gate.id = route.path.parameter_names().next_back().and_then(|name| format!("{{{name}}}").parse().ok());
+        }
+    }
+}

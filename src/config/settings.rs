@@ -1,22 +1,31 @@
 //! Every key of the file. docs/configuration.md is the reference.
 
+use std::fmt;
 use std::path::PathBuf;
 use std::time::Duration;
 
 use http::{HeaderMap, HeaderName, Method, StatusCode};
+use serde::Deserialize;
 
+use super::{machine, text, values};
 use crate::model::json::{JsonPath, JsonRule};
 use crate::model::pattern::Pattern;
 use crate::model::template::Template;
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Deserialize)]
+#[serde(deny_unknown_fields)]
 pub struct Config {
+    #[serde(default = "defaults::listen", with = "text")]
     pub listen: Address,
+    #[serde(default = "machine::workers", with = "text")]
     pub workers: usize,
     pub upstream: Upstream,
     pub admin: Option<Admin>,
+    #[serde(default)]
     pub cache: Cache,
+    #[serde(default, rename = "route")]
     pub routes: Vec<Route>,
+    #[serde(default, rename = "write")]
     pub writes: Vec<Write>,
 }
 
@@ -33,49 +42,92 @@ pub enum Origin {
     Unix(PathBuf),
 }
 
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, Deserialize)]
+#[serde(deny_unknown_fields, expecting = "a table: write [upstream], and `url` under it")]
 pub struct Upstream {
+    #[serde(with = "text")]
     pub url: Origin,
+    #[serde(default = "defaults::seconds::<60>", with = "text")]
     pub timeout: Duration,
     /// A PEM file whose certificates replace the system's roots.
+    #[serde(default, with = "text")]
     pub ca: Option<PathBuf>,
 }
 
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, PartialEq, Deserialize)]
+#[serde(deny_unknown_fields, expecting = "a table: write [admin], and `listen` under it")]
 pub struct Admin {
+    #[serde(default = "defaults::admin", with = "text")]
     pub listen: Address,
+    #[serde(default, deserialize_with = "values::token")]
     pub token: Option<String>,
 }
 
-#[derive(Clone, Debug, PartialEq)]
+impl fmt::Debug for Admin {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        let token = self.token.as_ref().map(|_| "hidden");
+        f.debug_struct("Admin").field("listen", &self.listen).field("token", &token).finish()
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Deserialize)]
+#[serde(default, deny_unknown_fields, expecting = "a table: write [cache], and its keys under it")]
 pub struct Cache {
+    #[serde(deserialize_with = "values::size")]
     pub memory: usize,
+    #[serde(deserialize_with = "values::size")]
     pub max_body: usize,
     /// Empty: every cookie identifies a caller. A name may end in `*`.
+    #[serde(with = "text")]
     pub session_cookies: Vec<String>,
+    #[serde(with = "text")]
     pub version: String,
 }
 
-#[derive(Clone, Debug)]
+impl Default for Cache {
+    fn default() -> Cache {
+        Cache { memory: machine::memory(), max_body: 8 << 20, session_cookies: Vec::new(), version: String::new() }
+    }
+}
+
+#[derive(Clone, Debug, Deserialize)]
+#[serde(deny_unknown_fields, expecting = "a table: write [[route]], and its keys under it")]
 pub struct Route {
+    #[serde(with = "text")]
     pub path: Pattern,
+    #[serde(default = "defaults::read_methods", deserialize_with = "values::methods")]
     pub methods: Vec<Method>,
+    #[serde(default, with = "text")]
     pub ttl: Option<Duration>,
+    #[serde(default, with = "text")]
     pub force_ttl: bool,
+    #[serde(default = "defaults::jitter", with = "text")]
     pub jitter: f64,
     /// `Duration::MAX` is "forever".
+    #[serde(default, deserialize_with = "values::duration_or_forever")]
     pub stale_while_revalidate: Option<Duration>,
+    #[serde(default, with = "text")]
     pub stale_if_error: Option<Duration>,
+    #[serde(default, with = "text")]
     pub null_ttl: Option<Duration>,
+    #[serde(default, with = "text")]
     pub error_when: Option<JsonRule>,
+    #[serde(default, with = "text")]
     pub null_when: Option<JsonRule>,
+    #[serde(default, with = "text")]
     pub shared: bool,
+    #[serde(default, with = "text")]
     pub forward_credentials: bool,
+    #[serde(default, with = "text")]
     pub drop_set_cookie: bool,
+    #[serde(default, with = "text")]
     pub vary: Vec<HeaderName>,
+    #[serde(default, with = "text")]
     pub ignore_headers: Vec<HeaderName>,
     /// A name may hold `*`.
+    #[serde(default, with = "text")]
     pub ignore_query: Vec<String>,
+    #[serde(default, with = "text")]
     pub tags: Vec<Template>,
     pub gate: Option<Gate>,
 }
@@ -85,10 +137,10 @@ impl Route {
     pub fn new(path: Pattern) -> Route {
         Route {
             path,
-            methods: vec![Method::GET],
+            methods: defaults::read_methods(),
             ttl: None,
             force_ttl: false,
-            jitter: 0.2,
+            jitter: defaults::jitter(),
             stale_while_revalidate: None,
             stale_if_error: None,
             null_ttl: None,
@@ -106,21 +158,34 @@ impl Route {
     }
 }
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Deserialize)]
+#[serde(deny_unknown_fields, expecting = "a table: write [route.gate], and its keys under it")]
 pub struct Gate {
+    #[serde(default, with = "text")]
     pub source: Option<GateSource>,
+    #[serde(default, with = "text")]
     pub first_page: u64,
+    #[serde(default, with = "text")]
     pub ids: Option<JsonPath>,
+    #[serde(default, with = "text")]
     pub next: Option<JsonPath>,
+    #[serde(default, with = "text")]
     pub total: Option<JsonPath>,
+    #[serde(default, deserialize_with = "values::secret_headers")]
     pub headers: HeaderMap,
     /// Loading fills in the default, the path's last parameter.
+    #[serde(default, with = "text")]
     pub id: Option<Template>,
     /// Anchored at both ends.
+    #[serde(default, with = "text")]
     pub pattern: Option<regex::Regex>,
+    #[serde(default = "defaults::false_positive_rate", with = "text")]
     pub false_positive_rate: f64,
+    #[serde(default = "defaults::seconds::<300>", with = "text")]
     pub reload: Duration,
+    #[serde(default = "defaults::verify", with = "text")]
     pub verify: Rate,
+    #[serde(default, with = "text")]
     pub reveal_existence: bool,
     pub reply: Option<Reply>,
 }
@@ -140,23 +205,75 @@ pub struct Rate {
 }
 
 /// A response written in the file.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Deserialize)]
+#[serde(deny_unknown_fields, expecting = "a table such as { status = 404 }")]
 pub struct Reply {
+    #[serde(default, with = "text")]
     pub status: Option<StatusCode>,
+    #[serde(default, with = "text")]
     pub headers: HeaderMap,
+    #[serde(default, deserialize_with = "values::body")]
     pub body: Option<String>,
 }
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Deserialize)]
+#[serde(deny_unknown_fields, expecting = "a table: write [[write]], and its keys under it")]
 pub struct Write {
+    #[serde(with = "text")]
     pub path: Pattern,
     /// Empty: every unsafe method.
+    #[serde(default, deserialize_with = "values::methods")]
     pub methods: Vec<Method>,
+    #[serde(default = "defaults::yes", with = "text")]
     pub defaults: bool,
+    #[serde(default, with = "text")]
     pub invalidates: Vec<Template>,
+    #[serde(default, with = "text")]
     pub creates: Option<Template>,
+    #[serde(default, with = "text")]
     pub rejected_when: Option<JsonRule>,
+    #[serde(default = "defaults::settle", with = "text")]
     pub settle: Duration,
 }
 
 pub const DEFAULT_SETTLE: Duration = Duration::from_secs(1);
+
+mod defaults {
+    use super::*;
+
+    pub fn listen() -> Address {
+        Address::Tcp(([127, 0, 0, 1], 8080).into())
+    }
+
+    pub fn admin() -> Address {
+        Address::Tcp(([127, 0, 0, 1], 9901).into())
+    }
+
+    pub fn read_methods() -> Vec<Method> {
+        vec![Method::GET]
+    }
+
+    pub fn jitter() -> f64 {
+        0.2
+    }
+
+    pub fn false_positive_rate() -> f64 {
+        0.001
+    }
+
+    pub fn verify() -> Rate {
+        Rate { count: 10, per: Duration::from_secs(1) }
+    }
+
+    pub fn settle() -> Duration {
+        DEFAULT_SETTLE
+    }
+
+    pub fn seconds<const COUNT: u64>() -> Duration {
+        Duration::from_secs(COUNT)
+    }
+
+    pub fn yes() -> bool {
+        true
+    }
+}

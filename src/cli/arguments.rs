@@ -1,0 +1,171 @@
+//! The command line.
+
+use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr, ToSocketAddrs};
+use std::path::PathBuf;
+
+use clap::{ArgGroup, Args, Parser, Subcommand};
+
+use crate::config::{self, Address, Overrides};
+
+const EXAMPLES: &str = "\
+Examples:
+  seawall --upstream http://127.0.0.1:3000             cache what the API says may be cached
+  seawall --upstream http://127.0.0.1:3000 --ttl 30s   and for 30 s what it says nothing about
+  seawall --config seawall.toml --listen :8080         run from a file, on every interface
+  seawall check seawall.toml                           find mistakes in a file
+  seawall purge --prefix /shops                        drop entries from a running instance";
+
+const PURGE_EXAMPLES: &str = "\
+Examples:
+  seawall purge --path /shops/7 --tag shop:7
+  seawall purge --prefix /search --soft
+  seawall purge --all --config seawall.toml";
+
+/// A sidecar caching reverse proxy for JSON APIs.
+#[derive(Parser)]
+#[command(name = "seawall", version, after_help = EXAMPLES, arg_required_else_help = true)]
+pub struct Arguments {
+    /// The configuration file; flags override it
+    #[arg(short, long, value_name = "FILE", global = true)]
+    pub config: Option<PathBuf>,
+    /// The API: http://HOST:PORT, https://HOST or unix:PATH
+    #[arg(long, value_name = "URL")]
+    pub upstream: Option<String>,
+    /// Cache every GET whose response states no lifetime for this long, such as 30s
+    #[arg(long, value_name = "DURATION")]
+    pub ttl: Option<String>,
+    /// Let --ttl beat what the API says, no-cache and no-store too
+    #[arg(long)]
+    pub force_ttl: bool,
+    /// Where clients connect: IP:PORT, :PORT or unix:PATH [default: 127.0.0.1:8080]
+    #[arg(long, value_name = "ADDR")]
+    pub listen: Option<String>,
+    /// Where to serve health checks and purges, such as 127.0.0.1:9901 [default: off]
+    #[arg(long, value_name = "ADDR", global = true)]
+    pub admin: Option<String>,
+    #[command(subcommand)]
+    pub command: Option<Command>,
+}
+
+impl Arguments {
+    pub fn overrides(&self) -> Overrides {
+        Overrides {
+            upstream: self.upstream.clone(),
+            ttl: self.ttl.clone(),
+            force_ttl: self.force_ttl,
+            listen: self.listen.clone(),
+            admin: self.admin.clone(),
+        }
+    }
+}
+
+#[derive(Subcommand)]
+pub enum Command {
+    /// Check a configuration file, and exit with 2 if it has a mistake
+    Check {
+        /// The file to check
+        file: PathBuf,
+    },
+    /// Drop entries from a running instance
+    #[command(after_help = PURGE_EXAMPLES)]
+    Purge(PurgeArguments),
+}
+
+#[derive(Args)]
+#[command(group = ArgGroup::new("what").args(["path", "prefix", "tag", "all"]).required(true).multiple(true))]
+pub struct PurgeArguments {
+    /// This path, for every host, query and caller
+    #[arg(long)]
+    pub path: Vec<String>,
+    /// This path and everything beneath it
+    #[arg(long, value_name = "PATH")]
+    pub prefix: Vec<String>,
+    /// Entries with this tag
+    #[arg(long)]
+    pub tag: Vec<String>,
+    /// Everything
+    #[arg(long)]
+    pub all: bool,
+    /// Keep the old copies to cover for upstream errors
+    #[arg(long)]
+    pub soft: bool,
+    #[command(flatten)]
+    pub admin: AdminTarget,
+}
+
+/// The running instance that a command calls. `admin` and `config` share their names with global flags, so clap also
+/// fills them from before the subcommand.
+#[derive(Args)]
+pub struct AdminTarget {
+    /// The instance's admin listener [default: 127.0.0.1:9901]
+    #[arg(long, value_name = "ADDR", env = "SEAWALL_ADMIN")]
+    pub admin: Option<String>,
+    /// Its admin token
+    #[arg(long, env = "SEAWALL_ADMIN_TOKEN", hide_env_values = true)]
+    pub token: Option<String>,
+    /// Its configuration file, to read both from
+    #[arg(short, long, value_name = "FILE")]
+    pub config: Option<PathBuf>,
+}
+
+impl AdminTarget {
+    pub fn resolve(&self) -> Result<config::Admin, config::Error> {
+        // A variable that is set but empty gives nothing.
+        let [address, token] = [&self.admin, &self.token].map(|text| text.as_deref().filter(|text| !text.is_empty()));
+        let load = |address: Option<&str>| config::load_admin(self.config.as_deref(), address, token);
+        // A listener has an IP address, but a caller may know it by name.
+        let mut admin = load(address).or_else(|error| load(Some(&address.and_then(look_up).ok_or(error)?)))?;
+        if let Address::Tcp(address) = &mut admin.listen
+            && address.ip().is_unspecified()
+        {
+            address.set_ip(if address.is_ipv4() { Ipv4Addr::LOCALHOST.into() } else { Ipv6Addr::LOCALHOST.into() });
+        }
+        Ok(admin)
+    }
+}
+
+fn look_up(name: &str) -> Option<String> {
+    let name = name.trim_start_matches("http://").trim_end_matches('/');
+    name.to_socket_addrs().ok()?.min_by_key(SocketAddr::is_ipv6).map(|address| address.to_string())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn purge(line: &str) -> Result<PurgeArguments, clap::Error> {
+        match Arguments::try_parse_from(line.split(' '))?.command {
+            Some(Command::Purge(purge)) => Ok(purge),
+            _ => panic!("`{line}` is no purge"),
+        }
+    }
+
+    fn target(line: &str) -> (String, Option<String>) {
+        let admin = purge(line).unwrap().admin.resolve().unwrap();
+        (admin.listen.to_string(), admin.token)
+    }
+
+    #[test]
+    fn a_purge_must_name_something() {
+        assert!(purge("seawall purge --soft").is_err());
+        let purge = purge("seawall purge --tag a --tag b --path /c").unwrap();
+        assert_eq!((purge.tag, purge.path), (vec!["a".to_owned(), "b".to_owned()], vec!["/c".to_owned()]));
+    }
+
+    #[test]
+    fn the_target_is_named_on_either_side_of_the_command() {
+        assert_eq!(target("seawall purge --all"), ("127.0.0.1:9901".to_owned(), None));
+        assert_eq!(target("seawall purge --all --admin :7").0, "127.0.0.1:7");
+        assert_eq!(target("seawall --admin http://localhost:7/ purge --all").0, "127.0.0.1:7");
+    }
+
+    #[test]
+    fn the_target_needs_only_the_admin_table_of_a_file() {
+        let file = tempfile::NamedTempFile::new().unwrap();
+        let text = "upstream.url = '${SEAWALL_UNSET}'\nadmin = { listen = '[::]:7', token = 'a' }";
+        std::fs::write(&file, text).unwrap();
+        let file = file.path().display();
+        assert_eq!(target(&format!("seawall -c {file} purge --all")), ("[::1]:7".to_owned(), Some("a".to_owned())));
+        assert_eq!(target(&format!("seawall purge --all --config {file} --token b")).1.unwrap(), "b");
+    }
+}

@@ -1,0 +1,3 @@
+//! Arguments, signals, exit codes and subcommands.
+
+pub mod arguments;

@@ -1,0 +1,198 @@
+//! Ranges, and the rules that involve more than one key.
+
+use std::collections::HashMap;
+use std::fmt::Display;
+use std::time::Duration;
+
+use http::Method;
+
+use super::settings::*;
+use super::text::FromText;
+use crate::model::pattern::{Pattern, Segment};
+use crate::model::template::{Source, Template};
+
+const MAX_WORKERS: usize = 256;
+const MIN_MEMORY: usize = 64 << 10;
+const MIN_RELOAD: Duration = Duration::from_millis(50);
+
+pub struct Fault {
+    /// Such as `route.0.gate.id`.
+    pub key: String,
+    pub message: String,
+}
+
+type Checked = Result<(), Fault>;
+
+fn require(holds: bool, key: impl Display, message: impl Display) -> Checked {
+    if holds { Ok(()) } else { Err(Fault { key: key.to_string(), message: message.to_string() }) }
+}
+
+fn within(key: impl Display, checked: Checked) -> Checked {
+    checked.map_err(|fault| Fault { key: format!("{key}.{}", fault.key), ..fault })
+}
+
+fn each<T>(key: &str, items: &[T], check: impl Fn(&T) -> Checked) -> Checked {
+    items.iter().enumerate().try_for_each(|(index, item)| within(format_args!("{key}.{index}"), check(item)))
+}
+
+pub fn config(config: &Config) -> Checked {
+    let workers = (1..=MAX_WORKERS).contains(&config.workers);
+    require(workers, "workers", format_args!("workers must be from 1 to {MAX_WORKERS}; leave it out for the default"))?;
+    let timeout = !config.upstream.timeout.is_zero();
+    require(timeout, "upstream.timeout", "no request could meet a timeout of zero; write one like \"60s\"")?;
+    let memory = config.cache.memory >= MIN_MEMORY;
+    require(memory, "cache.memory", "memory must be at least 64KiB; write it with a unit, like \"128MiB\"")?;
+    addresses(config)?;
+    each("route", &config.routes, route)?;
+    each("write", &config.writes, write)?;
+    distinct("route", config.routes.iter().map(|route| (route.path.clone(), &route.methods[..])))?;
+    distinct("write", config.writes.iter().map(|write| (write.path.folded(), &write.methods[..])))
+}
+
+fn addresses(config: &Config) -> Checked {
+    let shared = config.admin.as_ref().is_some_and(|admin| overlap(&admin.listen, &config.listen));
+    require(!shared, "admin.listen", "the admin listener (--admin) has the proxy's address; give it another port")?;
+    let upstream = Address::from_text(&config.upstream.url.to_string()).ok();
+    let local = upstream.filter(|address| !matches!(address, Address::Tcp(address) if !address.ip().is_loopback()));
+    let loops = local.is_some_and(|upstream| overlap(&upstream, &config.listen));
+    require(!loops, "upstream.url", "the upstream has seawall's own address; move seawall with `listen` or --listen")
+}
+
+fn overlap(a: &Address, b: &Address) -> bool {
+    let (Address::Tcp(a), Address::Tcp(b)) = (a, b) else { return a == b };
+    let everywhere = a.is_ipv4() == b.is_ipv4() && (a.ip().is_unspecified() || b.ip().is_unspecified());
+    a.port() != 0 && a.port() == b.port() && (a.ip() == b.ip() || everywhere)
+}
+
+fn route(route: &Route) -> Checked {
+    each("methods", &route.methods, |method| {
+        let reads = ["GET", "HEAD", "QUERY", "POST"].contains(&method.as_str());
+        require(reads, "", format_args!("a route is for GET, HEAD, QUERY and POST; put `{method}` in a [[write]]"))
+    })?;
+    let forced = route.force_ttl;
+    require(!forced || route.ttl.is_some(), "force_ttl", "there is no lifetime to force; add `ttl = \"30s\"`")?;
+    require((0.0..=1.0).contains(&route.jitter), "jitter", "jitter is a share from 0 to 1; write 0.2 for 20%")?;
+    require(
+        route.shared || !route.forward_credentials,
+        "forward_credentials",
+        "only a shared route fetches without credentials; remove forward_credentials, or add `shared = true`",
+    )?;
+    each("ignore_headers", &route.ignore_headers, |name| {
+        require(!route.vary.contains(name), "", format_args!("`{name}` is in vary too; keep it in one list"))
+    })?;
+    each("tags", &route.tags, |template| {
+        placeholders(template, &route.path, |source| match source {
+            Source::Jwt(_) => Some(UNVERIFIED),
+            Source::Request(_) if route.methods.iter().all(|method| [Method::GET, Method::HEAD].contains(method)) => {
+                Some("a GET has no body for {request:…} to read; use {response:…}, or list POST or QUERY in methods")
+            }
+            _ => None,
+        })?;
+        tag(template)
+    })?;
+    route.gate.iter().try_for_each(|rules| within("gate", gate(rules, route)))
+}
+
+fn gate(gate: &Gate, route: &Route) -> Checked {
+    require(
+        route.shared || gate.reveal_existence,
+        "reveal_existence",
+        "a gate answers before authentication, so it tells anyone which ids exist; accept that with \
+         `reveal_existence = true` here, or set `shared = true` on the route if every caller gets the same answer",
+    )?;
+    let knows = gate.source.is_some() || gate.pattern.is_some();
+    require(knows, "source", "a gate must know which ids exist; add a `source`, a `pattern` or both")?;
+    require(gate.id.is_some(), "id", "the path has no parameter to gate; add one, or `id = \"{query:id}\"`")?;
+    gate.id.iter().try_for_each(|id| {
+        let constant = id.sources().next().is_none();
+        require(!constant, "id", "this id is the same for every request; write a placeholder, like \"{id}\"")?;
+        let refusal = |source: &Source| match source {
+            Source::Jwt(_) => Some(UNVERIFIED),
+            Source::Request(_) | Source::Response(_) => {
+                Some("a gate decides before any body is read; take its id from the path, query, a header or a cookie")
+            }
+            _ => None,
+        };
+        within("id", placeholders(id, &route.path, refusal))
+    })?;
+    let rate = (1e-9..=0.5).contains(&gate.false_positive_rate);
+    require(rate, "false_positive_rate", "false_positive_rate must be from 1e-9 to 0.5; write 0.001 for 0.1%")?;
+    require(gate.reload >= MIN_RELOAD, "reload", "reload must be at least 50ms; write one like \"5m\"")?;
+    let status = gate.reply.as_ref().and_then(|reply| reply.status);
+    let is_final = status.is_none_or(|status| (200..600).contains(&status.as_u16()));
+    require(is_final, "reply.status", "a reply's status must be from 200 to 599, such as 404")
+}
+
+fn write(write: &Write) -> Checked {
+    each("invalidates", &write.invalidates, |template| {
+        placeholders(template, &write.path, |_| None)?;
+        if !template.prefix().starts_with('/') {
+            return tag(template);
+        }
+        let text = literal_text(template);
+        let stray = text.strip_suffix("/*").unwrap_or(&text).contains('*');
+        require(!stray, "", "a star can only end a path, as a whole segment; write a prefix like \"/search/*\"")
+    })?;
+    write.creates.iter().try_for_each(|creates| {
+        let is_path = creates.prefix().starts_with('/') && !literal_text(creates).contains('*');
+        require(is_path, "creates", "creates is the new row's path; write one like \"/shops/{response:$.id}\"")?;
+        let refusal = |source: &Source| matches!(source, Source::Jwt(_)).then_some(UNVERIFIED);
+        within("creates", placeholders(creates, &write.path, refusal))
+    })
+}
+
+const UNVERIFIED: &str = "nothing verifies {jwt:…}, so it can stand only in a write's invalidates; use another source";
+
+/// `refusal` says why a source makes no sense where the template stands.
+fn placeholders(template: &Template, path: &Pattern, refusal: impl Fn(&Source) -> Option<&'static str>) -> Checked {
+    template.sources().try_for_each(|source| match source {
+        Source::Path(name) => require(
+            path.parameter_names().any(|known| known == name),
+            "",
+            format_args!("the path has no `{{{name}}}`; add it there, or name a source, as in `{{query:{name}}}`"),
+        ),
+        _ => refusal(source).map_or(Ok(()), |reason| require(false, "", reason)),
+    })
+}
+
+fn tag(template: &Template) -> Checked {
+    require(
+        !literal_text(template).contains('*'),
+        "",
+        "a tag has no wildcards; give the entries one tag in common, or invalidate a prefix like \"/shops/*\"",
+    )
+}
+
+/// The template with `_` for each placeholder, since a JSONPath may hold stars of its own.
+fn literal_text(template: &Template) -> String {
+    template.as_str().split(['{', '}']).step_by(2).collect::<Vec<_>>().join("_")
+}
+
+/// No two rules may claim one request: the same shape of path, and a method in common.
+fn distinct<'a>(table: &str, rules: impl Iterator<Item = (Pattern, &'a [Method])>) -> Checked {
+    let mut seen: HashMap<Vec<String>, Vec<&[Method]>> = HashMap::new();
+    for (index, (path, methods)) in rules.enumerate() {
+        let shape = path.segments().iter().map(|segment| match segment {
+            Segment::Literal(text) => text.clone(),
+            Segment::Parameter(_) => "{}".to_owned(),
+            Segment::Rest(_) => "{*}".to_owned(),
+        });
+        let earlier = seen.entry(shape.collect()).or_default();
+        require(
+            !earlier.iter().any(|other| share_a_method(other, methods)),
+            format_args!("{table}.{index}.path"),
+            format_args!("an earlier [[{table}]] matches the same requests; merge them, or give each its own methods"),
+        )?;
+        earlier.push(methods);
+    }
+    Ok(())
+}
+
+/// An empty list is every unsafe method, and HEAD follows GET.
+fn share_a_method(a: &[Method], b: &[Method]) -> bool {
+    let name = |method: &Method| if method == Method::HEAD { Method::GET } else { method.clone() };
+    match (a, b) {
+        ([], other) | (other, []) => other.is_empty() || other.iter().any(|method| !method.is_safe()),
+        _ => a.iter().any(|one| b.iter().any(|another| name(one) == name(another))),
+    }
+}

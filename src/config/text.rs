@@ -1,0 +1,96 @@
+//! `#[serde(with = "text")]` reads a key through `FromText`, and so an `Option` or a list of the same.
+//!
+//! Numbers and booleans are read as their text, so that `workers = "${WORKERS}"` works too.
+
+use std::fmt;
+use std::marker::PhantomData;
+
+use serde::de::{Deserialize, Deserializer, Error, SeqAccess, Visitor};
+
+pub trait FromText: Sized {
+    /// Completes "this value must be".
+    const EXPECTED: &str;
+
+    /// The error gives the cause and a fix, and repeats the text only between backticks.
+    fn from_text(text: &str) -> Result<Self, String>;
+
+    fn mismatch(text: &str) -> String {
+        format!("`{text}` is not {}", Self::EXPECTED)
+    }
+}
+
+pub trait Field: Sized {
+    fn read<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error>;
+}
+
+pub fn deserialize<'de, D: Deserializer<'de>, T: Field>(deserializer: D) -> Result<T, D::Error> {
+    T::read(deserializer)
+}
+
+impl<T: FromText> Field for T {
+    fn read<'de, D: Deserializer<'de>>(deserializer: D) -> Result<T, D::Error> {
+        deserializer.deserialize_any(One(PhantomData))
+    }
+}
+
+impl<T: Field> Field for Option<T> {
+    fn read<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Option<T>, D::Error> {
+        T::read(deserializer).map(Some)
+    }
+}
+
+impl<T: FromText> Field for Vec<T> {
+    fn read<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Vec<T>, D::Error> {
+        deserializer.deserialize_any(Many(PhantomData))
+    }
+}
+
+/// A member of a list or a table.
+#[derive(PartialEq, Eq, Hash)]
+pub struct Member<T>(pub T);
+
+impl<'de, T: FromText> Deserialize<'de> for Member<T> {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Member<T>, D::Error> {
+        T::read(deserializer).map(Member)
+    }
+}
+
+struct One<T>(PhantomData<T>);
+
+impl<T: FromText> Visitor<'_> for One<T> {
+    type Value = T;
+
+    fn expecting(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        f.write_str(T::EXPECTED)
+    }
+
+    fn visit_str<E: Error>(self, text: &str) -> Result<T, E> {
+        T::from_text(text).map_err(E::custom)
+    }
+
+    fn visit_i64<E: Error>(self, number: i64) -> Result<T, E> {
+        self.visit_str(&number.to_string())
+    }
+
+    fn visit_f64<E: Error>(self, number: f64) -> Result<T, E> {
+        self.visit_str(&number.to_string())
+    }
+
+    fn visit_bool<E: Error>(self, value: bool) -> Result<T, E> {
+        self.visit_str(&value.to_string())
+    }
+}
+
+struct Many<T>(PhantomData<T>);
+
+impl<'de, T: FromText> Visitor<'de> for Many<T> {
+    type Value = Vec<T>;
+
+    fn expecting(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        write!(f, "a list in [brackets], each member {}", T::EXPECTED)
+    }
+
+    fn visit_seq<A: SeqAccess<'de>>(self, mut members: A) -> Result<Vec<T>, A::Error> {
+        std::iter::from_fn(|| members.next_element().transpose()).map(|member| member.map(|Member(m)| m)).collect()
+    }
+}
