@@ -3,6 +3,8 @@
 pub mod cli;
 pub mod config;
 pub mod model;
+pub mod server;
+pub mod upstream;
 
 /// Property tests run the same cases every time.
 #[cfg(test)]

@@ -1,0 +1,155 @@
+//! What a connection is doing, and the watchdog that judges it.
+//!
+//! Requests only set flags. A slow timer looks at them, so that no request has to read the clock or move a timer.
+
+use std::pin::Pin;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
+use std::task::{Context, Poll, ready};
+use std::time::Duration;
+
+use tokio::time::{Instant, Sleep, sleep};
+
+use super::Peer;
+use super::serving::{Seat, Site};
+use crate::upstream::STALL_LIMIT;
+
+pub const HEAD_LIMIT: Duration = Duration::from_secs(30);
+/// Longer than any usual load balancer keeps a connection, so that the balancer is the one to close it.
+pub const IDLE_LIMIT: Duration = Duration::from_mins(15);
+const TICK: Duration = Duration::from_secs(1);
+
+/// Shared only by the parts of one connection, which all run on one thread.
+#[derive(Default)]
+pub struct Flag(AtomicBool);
+
+impl Flag {
+    pub fn set(&self, value: bool) {
+        self.0.store(value, Relaxed);
+    }
+
+    pub fn get(&self) -> bool {
+        self.0.load(Relaxed)
+    }
+
+    fn take(&self) -> bool {
+        self.0.swap(false, Relaxed)
+    }
+}
+
+pub struct Activity {
+    pub seat: Seat,
+    pub peer: Peer,
+    pub flags: Flags,
+    /// Requests that are not fully answered, and uploads that are not fully read.
+    open: AtomicUsize,
+    /// Streamed responses whose last piece the client has yet to make room for.
+    pub unread: AtomicUsize,
+}
+
+#[derive(Default)]
+pub struct Flags {
+    /// A request began, or bytes were written, since the watchdog last looked.
+    pub called: Flag,
+    pub wrote: Flag,
+    /// The socket took no more of the last write.
+    pub blocked: Flag,
+    /// The end of a response is still in hyper's buffer.
+    pub unflushed: Flag,
+    /// Part of a head has arrived.
+    pub in_head: Flag,
+    /// A head had both `Content-Length` and `Transfer-Encoding`.
+    pub ambiguous: Flag,
+    /// The client may be sending something that nobody will read.
+    pub may_be_sending: Flag,
+    /// The client speaks HTTP/1.0, where a close can be the end of a body.
+    pub ends_by_close: Flag,
+    /// It no longer speaks HTTP/1.
+    pub switched: Flag,
+}
+
+impl Activity {
+    pub fn new(seat: Seat, peer: Peer) -> Arc<Activity> {
+        Arc::new(Activity { seat, peer, flags: Flags::default(), open: 0.into(), unread: 0.into() })
+    }
+
+    pub fn site(&self) -> &Site {
+        &self.seat.site
+    }
+
+    pub fn has_open(&self) -> bool {
+        self.open.load(Relaxed) > 0
+    }
+
+    pub fn is_busy(&self) -> bool {
+        self.has_open() || self.flags.blocked.get()
+    }
+
+    fn state(&self) -> State {
+        match self {
+            _ if self.flags.blocked.get() || self.unread.load(Relaxed) > 0 => State::Sending,
+            _ if self.has_open() => State::Working,
+            _ if self.flags.in_head.get() => State::ReadingHead,
+            _ => State::Idle,
+        }
+    }
+}
+
+/// Keeps a connection from counting as idle.
+pub struct Open(pub Arc<Activity>);
+
+impl Open {
+    pub fn new(activity: &Arc<Activity>) -> Open {
+        activity.open.fetch_add(1, Relaxed);
+        Open(activity.clone())
+    }
+}
+
+impl Drop for Open {
+    fn drop(&mut self) {
+        self.0.open.fetch_sub(1, Relaxed);
+    }
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum State {
+    Idle,
+    ReadingHead,
+    /// Waiting for the service or for an upload, which have limits of their own.
+    Working,
+    /// Waiting for the client to read.
+    Sending,
+}
+
+pub struct Watchdog {
+    tick: Pin<Box<Sleep>>,
+    state: State,
+    since: Instant,
+}
+
+impl Watchdog {
+    pub fn new() -> Watchdog {
+        Watchdog { tick: Box::pin(sleep(TICK)), state: State::Idle, since: Instant::now() }
+    }
+
+    /// Ready with the state that has outlasted its limit. The caller gives the limit for `Idle`.
+    pub fn poll(&mut self, cx: &mut Context, activity: &Activity, idle_limit: Duration) -> Poll<State> {
+        loop {
+            ready!(self.tick.as_mut().poll(cx));
+            let (now, state) = (Instant::now(), activity.state());
+            if activity.flags.called.take() | activity.flags.wrote.take() || state != self.state {
+                (self.state, self.since) = (state, now);
+            }
+            let limit = match state {
+                State::Idle => idle_limit,
+                State::ReadingHead => HEAD_LIMIT,
+                State::Working => Duration::MAX,
+                State::Sending => STALL_LIMIT,
+            };
+            self.tick.as_mut().reset(now + TICK);
+            if now - self.since >= limit {
+                return Poll::Ready(state);
+            }
+        }
+    }
+}

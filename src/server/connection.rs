@@ -1,0 +1,59 @@
+//! A connection's life. It waits without buffers, and is given to hyper only while it has something to say.
+
+use std::future::poll_fn;
+use std::net::IpAddr;
+use std::pin::pin;
+use std::sync::atomic::Ordering::Relaxed;
+use std::task::Poll;
+
+use http::HeaderValue;
+use tokio::time::timeout;
+
+use super::activity::{Activity, IDLE_LIMIT};
+use super::http1::{self, Next};
+use super::serving::{Seat, Site};
+use super::socket::Socket;
+use super::wire::Wire;
+use super::{Peer, http2};
+
+pub async fn serve(socket: Socket, from: Option<IpAddr>, seat: Seat) {
+    let address = from.and_then(|from| HeaderValue::try_from(from.to_canonical().to_string()).ok());
+    // One that will only be refused does not get to hold a descriptor for long.
+    let idle_limit = if seat.over_limit { http1::LINGER } else { IDLE_LIMIT };
+    let mut wire = Wire::new(socket, Activity::new(seat, Peer { address }));
+    while timeout(idle_limit, has_request(&wire)).await == Ok(true) {
+        wire = match Box::pin(http1::serve(wire)).await {
+            Next::Wait(wire) => wire,
+            Next::Http2(wire) => return Box::pin(http2::serve(wire)).await,
+            Next::Nothing => return,
+        };
+    }
+}
+
+async fn has_request(wire: &Wire) -> bool {
+    let site = wire.activity.site();
+    let readable = poll_fn(|cx| match wire.poll_readable(cx) {
+        Poll::Pending if site.closing.load(Relaxed) => Poll::Ready(false),
+        polled => polled.map(|result| result.is_ok()),
+    });
+    woken_by_drain(site, readable).await
+}
+
+/// Also polls `work` at each step of a drain. Unlike `select!`, this takes no shared lock on the polls between.
+pub async fn woken_by_drain<T>(site: &Site, work: impl Future<Output = T>) -> T {
+    let mut work = pin!(work);
+    let mut changed = pin!(site.changed.notified());
+    let mut seen = None;
+    poll_fn(|cx| {
+        let phase = || Some((site.draining.load(Relaxed), site.closing.load(Relaxed)));
+        while seen != phase() {
+            seen = phase();
+            changed.set(site.changed.notified());
+            while changed.as_mut().poll(cx).is_ready() {
+                changed.set(site.changed.notified());
+            }
+        }
+        work.as_mut().poll(cx)
+    })
+    .await
+}

@@ -1,0 +1,161 @@
+//! One request and its response, between hyper and the service.
+
+use std::convert::Infallible;
+use std::pin::Pin;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+use std::task::{Context, Poll, ready};
+
+use bytes::Bytes;
+use http::{HeaderValue, Request, Response, StatusCode, Version, header};
+use http_body::{Body as _, Frame, SizeHint};
+use hyper::body::Incoming;
+
+use super::Reply;
+use super::activity::{Activity, Open};
+use super::admit::admit;
+use crate::model::body::{Body, BodyError};
+use crate::model::fields;
+use crate::upstream::{STALL_LIMIT, Stall};
+
+type Polled = Poll<Option<Result<Frame<Bytes>, BodyError>>>;
+
+pub struct Handler(pub Arc<Activity>);
+
+impl hyper::service::Service<Request<Incoming>> for Handler {
+    type Response = Response<Outgoing>;
+    type Error = Infallible;
+    type Future = Exchange;
+
+    fn call(&self, mut request: Request<Incoming>) -> Exchange {
+        let activity = &self.0;
+        activity.flags.called.set(true);
+        if activity.site().draining.load(Relaxed) {
+            activity.site().asked.store(true, Relaxed);
+        }
+        let is_http1 = request.version() != Version::HTTP_2;
+        activity.flags.ends_by_close.set(request.version() == Version::HTTP_10);
+        let admitted = admit(&mut request, activity);
+        let refused = admitted.is_err();
+        activity.flags.may_be_sending.set(refused || !request.body().is_end_stream());
+        let reply = match admitted {
+            Ok(()) => activity.site().service.call(with_body(request, activity), &activity.peer),
+            Err(problem) => Reply::Now(problem.response()),
+        };
+        Exchange { pending: Some((reply, Open::new(activity))), is_http1, refused }
+    }
+}
+
+pub struct Exchange {
+    pending: Option<(Reply, Open)>,
+    is_http1: bool,
+    refused: bool,
+}
+
+impl Future for Exchange {
+    type Output = Result<Response<Outgoing>, Infallible>;
+
+    fn poll(mut self: Pin<&mut Self>, cx: &mut Context) -> Poll<Self::Output> {
+        if let Some((reply, _)) = &mut self.pending
+            && let Reply::Later(future) = reply
+        {
+            *reply = Reply::Now(ready!(future.as_mut().poll(cx)));
+        }
+        let Some((Reply::Now(mut response), open)) = self.pending.take() else { return Poll::Pending };
+        if response.status() == StatusCode::SWITCHING_PROTOCOLS {
+            open.0.flags.switched.set(true);
+        } else if self.is_http1 && (self.refused || open.0.site().draining.load(Relaxed)) {
+            response.headers_mut().insert(header::CONNECTION, HeaderValue::from_static("close"));
+        }
+        Poll::Ready(Ok(response.map(|body| Outgoing { body, open, unread: false, error: None })))
+    }
+}
+
+pub struct Outgoing {
+    body: Body,
+    open: Open,
+    /// hyper has taken a frame and not come back for the next.
+    unread: bool,
+    error: Option<BodyError>,
+}
+
+impl Outgoing {
+    fn set_unread(&mut self, unread: bool) {
+        match (std::mem::replace(&mut self.unread, unread), unread) {
+            (false, true) => self.open.0.unread.fetch_add(1, Relaxed),
+            (true, false) => self.open.0.unread.fetch_sub(1, Relaxed),
+            _ => 0,
+        };
+    }
+}
+
+impl http_body::Body for Outgoing {
+    type Data = Bytes;
+    type Error = BodyError;
+
+    fn poll_frame(mut self: Pin<&mut Self>, cx: &mut Context) -> Polled {
+        if let Some(error) = self.error.take() {
+            return Poll::Ready(Some(Err(error)));
+        }
+        let polled = Pin::new(&mut self.body).poll_frame(cx);
+        let unread = polled.is_ready() && !self.body.is_end_stream();
+        self.set_unread(unread);
+        let Poll::Ready(Some(Err(error))) = polled else { return polled };
+        // On an error hyper drops what it has buffered. A pause lets the client have the head and the part that came.
+        self.error = Some(error);
+        cx.waker().wake_by_ref();
+        Poll::Pending
+    }
+
+    fn is_end_stream(&self) -> bool {
+        self.error.is_none() && self.body.is_end_stream()
+    }
+
+    fn size_hint(&self) -> SizeHint {
+        self.body.size_hint()
+    }
+}
+
+impl Drop for Outgoing {
+    fn drop(&mut self) {
+        self.set_unread(false);
+        self.open.0.flags.unflushed.set(true);
+    }
+}
+
+fn with_body(request: Request<Incoming>, activity: &Arc<Activity>) -> Request<Body> {
+    if request.body().is_end_stream() {
+        return request.map(|_| Body::empty());
+    }
+    // A gRPC call may be quiet for as long as it likes.
+    let stall = Stall::after((!fields::is_event_stream(request.headers())).then_some(STALL_LIMIT));
+    request.map(|body| Body::stream(Arriving { body, stall, open: Some(Open::new(activity)) }))
+}
+
+struct Arriving {
+    body: Incoming,
+    stall: Stall,
+    open: Option<Open>,
+}
+
+impl http_body::Body for Arriving {
+    type Data = Bytes;
+    type Error = BodyError;
+
+    fn poll_frame(mut self: Pin<&mut Self>, cx: &mut Context) -> Polled {
+        let polled = Pin::new(&mut self.body).poll_frame(cx);
+        let frame = ready!(self.stall.check(cx, polled));
+        if !matches!(frame, Some(Ok(_))) || self.body.is_end_stream() {
+            self.open = None;
+        }
+        Poll::Ready(frame)
+    }
+
+    fn is_end_stream(&self) -> bool {
+        self.body.is_end_stream()
+    }
+
+    fn size_hint(&self) -> SizeHint {
+        self.body.size_hint()
+    }
+}

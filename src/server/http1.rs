@@ -1,0 +1,114 @@
+//! HTTP/1.0 and 1.1, from the first byte of a request until the connection rests, changes protocol or closes.
+
+use std::future::poll_fn;
+use std::io;
+use std::pin::Pin;
+use std::sync::atomic::Ordering::Relaxed;
+use std::task::Poll;
+use std::time::{Duration, SystemTime};
+
+use http::StatusCode;
+use hyper::server::conn::http1::Builder;
+use hyper_util::rt::TokioIo;
+use tokio::io::AsyncWriteExt as _;
+use tokio::time::timeout;
+
+use super::activity::{HEAD_LIMIT, State, Watchdog};
+use super::admit::{MAX_HEAD, head_too_large};
+use super::connection::woken_by_drain;
+use super::exchange::Handler;
+use super::wire::Wire;
+use crate::model::body::Body;
+use crate::model::problem::Problem;
+
+/// After this long without a request, a connection gives up its buffers.
+const REST_AFTER: Duration = Duration::from_secs(1);
+/// How long a closing connection waits for its client to stop sending.
+pub const LINGER: Duration = Duration::from_secs(5);
+
+pub enum Next {
+    Wait(Wire),
+    Http2(Wire),
+    Nothing,
+}
+
+enum End {
+    Closed,
+    Failed(hyper::Error),
+    TooLong(State),
+}
+
+pub async fn serve(wire: Wire) -> Next {
+    let activity = wire.activity.clone();
+    let handler = Handler(activity.clone());
+    let mut connection =
+        Builder::new().max_header_size(MAX_HEAD).serve_connection(TokioIo::new(wire), handler).with_upgrades();
+    let mut watchdog = Watchdog::new();
+    let work = poll_fn(|cx| match Pin::new(&mut connection).poll(cx) {
+        Poll::Ready(result) => Poll::Ready(result.map_or_else(End::Failed, |()| End::Closed)),
+        Poll::Pending if activity.site().closing.load(Relaxed) && !activity.is_busy() => Poll::Ready(End::Closed),
+        Poll::Pending => watchdog.poll(cx, &activity, REST_AFTER).map(End::TooLong),
+    });
+    let end = woken_by_drain(activity.site(), work).await;
+    // After an upgrade there are no parts: the tunnel has the wire.
+    let Some((mut wire, unused)) = connection.into_parts().map(|parts| (parts.io.into_inner(), parts.read_buf)) else {
+        return Next::Nothing;
+    };
+    let refusal = match end {
+        End::TooLong(State::Idle) => {
+            wire.unread(&unused);
+            return Next::Wait(wire);
+        }
+        End::Failed(error) if error.is_parse() && unused.starts_with(b"PRI * HTTP/2") => {
+            wire.unread(&unused);
+            return Next::Http2(wire);
+        }
+        End::TooLong(State::ReadingHead) => {
+            let detail = format!("A request's head must arrive within {} s.", HEAD_LIMIT.as_secs());
+            Some(Problem::refusal(StatusCode::REQUEST_TIMEOUT, detail))
+        }
+        End::Failed(error) if wire.owes_refusal => Some(unreadable(&error)),
+        End::Failed(error) if !error.is_user() => None,
+        End::Closed => None,
+        End::Failed(_) | End::TooLong(_) => {
+            // A response was cut off. To an HTTP/1.0 client, an orderly close would say that it is complete.
+            if activity.flags.ends_by_close.get() {
+                wire.socket.reset_on_close().ok();
+            }
+            return Next::Nothing;
+        }
+    };
+    if refusal.is_some() || activity.flags.may_be_sending.get() {
+        timeout(LINGER, close_gently(wire, refusal)).await.ok();
+    }
+    Next::Nothing
+}
+
+fn unreadable(error: &hyper::Error) -> Problem {
+    if error.is_parse_too_large() {
+        return head_too_large();
+    }
+    Problem::refusal(StatusCode::BAD_REQUEST, format!("The request is not valid HTTP: {error}."))
+}
+
+/// Closing a socket with unread bytes resets it, and the client may lose the answer (RFC 9112 9.6).
+async fn close_gently(mut wire: Wire, refusal: Option<Problem>) -> io::Result<u64> {
+    wire.switch();
+    if let Some(problem) = refusal {
+        wire.write_all(&encode(&problem)).await?;
+    }
+    wire.shutdown().await?;
+    tokio::io::copy(&mut wire, &mut tokio::io::sink()).await
+}
+
+fn encode(problem: &Problem) -> Vec<u8> {
+    let (head, body) = problem.response().into_parts();
+    let body = if let Body::Whole(bytes) = body { bytes } else { Default::default() };
+    let (status, date, length) = (head.status, httpdate::fmt_http_date(SystemTime::now()), body.len());
+    let mut bytes =
+        format!("HTTP/1.1 {status}\r\ndate: {date}\r\nconnection: close\r\ncontent-length: {length}\r\n").into_bytes();
+    for (name, value) in &head.headers {
+        bytes.extend([name.as_str().as_bytes(), b": ", value.as_bytes(), b"\r\n"].concat());
+    }
+    [&bytes[..], b"\r\n", &body].concat()
+}

@@ -1,0 +1,115 @@
+//! Cleartext HTTP/2, for clients that open with its preface.
+
+use std::future::poll_fn;
+use std::io;
+use std::pin::{Pin, pin};
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+use std::task::{Context, Poll, Waker};
+use std::time::Duration;
+
+use hyper::server::conn::http2::Builder;
+use hyper_util::rt::TokioIo;
+use parking_lot::Mutex;
+use tokio::io::{AsyncRead, AsyncWrite, BufWriter, ReadBuf};
+
+use super::activity::{IDLE_LIMIT, State, Watchdog};
+use super::admit::MAX_HEAD;
+use super::connection::woken_by_drain;
+use super::exchange::Handler;
+use super::wire::Wire;
+
+const MAX_STREAMS: u32 = 256;
+const STREAM_WINDOW: u32 = 256 * 1024;
+/// Room for many streams, so that a few uploads that nobody reads do not hold up the others.
+const CONNECTION_WINDOW: u32 = 16 * STREAM_WINDOW;
+const BATCH: usize = 64 * 1024;
+/// How long an idle client has to act on GOAWAY.
+const FAREWELL: Duration = Duration::from_secs(1);
+
+pub async fn serve(wire: Wire) {
+    wire.switch();
+    let activity = wire.activity.clone();
+    let batch = Batch(Arc::new(Mutex::new(BufWriter::with_capacity(BATCH, wire))));
+    let mut connection = pin!(
+        Builder::new(Eager)
+            .max_concurrent_streams(MAX_STREAMS)
+            .max_header_list_size(MAX_HEAD as u32)
+            .initial_stream_window_size(STREAM_WINDOW)
+            .initial_connection_window_size(CONNECTION_WINDOW)
+            .serve_connection(TokioIo::new(batch.clone()), Handler(activity.clone()))
+    );
+    let mut watchdog = Watchdog::new();
+    let (mut leaving, mut expired) = (false, false);
+    let work = poll_fn(|cx| {
+        loop {
+            let refused = activity.seat.over_limit && activity.flags.called.get();
+            if !leaving && (expired || refused || activity.site().draining.load(Relaxed)) {
+                leaving = true;
+                connection.as_mut().graceful_shutdown();
+            }
+            let ended = connection.as_mut().poll(cx).is_ready();
+            if matches!(batch.poll_send(cx), Poll::Ready(Err(_))) || ended {
+                return Poll::Ready(());
+            }
+            let hurried = expired || activity.seat.over_limit || activity.site().closing.load(Relaxed);
+            match watchdog.poll(cx, &activity, if hurried { FAREWELL } else { IDLE_LIMIT }) {
+                Poll::Ready(State::Idle) if !leaving => expired = true,
+                polled => return polled.map(drop),
+            }
+        }
+    });
+    woken_by_drain(activity.site(), work).await;
+}
+
+/// Runs a stream at once, and makes it a task only if it has to wait. A reply that is ready costs no task.
+#[derive(Clone)]
+struct Eager;
+
+impl<F: Future<Output = ()> + Send + 'static> hyper::rt::Executor<F> for Eager {
+    fn execute(&self, stream: F) {
+        let mut stream = Box::pin(stream);
+        // No wake-up is lost: a new task is polled once more, with its own waker.
+        if stream.as_mut().poll(&mut Context::from_waker(Waker::noop())).is_pending() {
+            tokio::spawn(stream);
+        }
+    }
+}
+
+/// h2 flushes after nearly every body. This ignores that, so that a turn's responses leave in one system call.
+#[derive(Clone)]
+struct Batch(Arc<Mutex<BufWriter<Wire>>>);
+
+impl Batch {
+    fn poll_send(&self, cx: &mut Context) -> Poll<io::Result<()>> {
+        Pin::new(&mut *self.0.lock()).poll_flush(cx)
+    }
+}
+
+impl AsyncRead for Batch {
+    fn poll_read(self: Pin<&mut Self>, cx: &mut Context, buffer: &mut ReadBuf) -> Poll<io::Result<()>> {
+        Pin::new(&mut *self.0.lock()).poll_read(cx, buffer)
+    }
+}
+
+impl AsyncWrite for Batch {
+    fn poll_write(self: Pin<&mut Self>, cx: &mut Context, bytes: &[u8]) -> Poll<io::Result<usize>> {
+        Pin::new(&mut *self.0.lock()).poll_write(cx, bytes)
+    }
+
+    fn poll_write_vectored(self: Pin<&mut Self>, cx: &mut Context, pieces: &[io::IoSlice]) -> Poll<io::Result<usize>> {
+        Pin::new(&mut *self.0.lock()).poll_write_vectored(cx, pieces)
+    }
+
+    fn is_write_vectored(&self) -> bool {
+        true
+    }
+
+    fn poll_flush(self: Pin<&mut Self>, _: &mut Context) -> Poll<io::Result<()>> {
+        Poll::Ready(Ok(()))
+    }
+
+    fn poll_shutdown(self: Pin<&mut Self>, cx: &mut Context) -> Poll<io::Result<()>> {
+        Pin::new(&mut *self.0.lock()).poll_shutdown(cx)
+    }
+}

@@ -1,0 +1,60 @@
+//! A bound socket, TCP or unix.
+
+use std::io;
+use std::os::unix::fs::FileTypeExt as _;
+use std::os::unix::net::UnixStream;
+use std::path::Path;
+use std::time::Duration;
+
+use socket2::{Domain, SockAddr, Socket, TcpKeepalive, Type};
+
+use crate::config::Address;
+
+/// The kernel lowers it to its own maximum.
+const BACKLOG: i32 = 65_535;
+
+pub struct Listener {
+    pub(super) socket: Socket,
+    address: Address,
+}
+
+impl Listener {
+    pub fn bind(address: &Address) -> io::Result<Listener> {
+        let socket = match address {
+            Address::Tcp(address) => bind_tcp(*address)?,
+            Address::Unix(path) => bind_unix(path)?,
+        };
+        socket.listen(BACKLOG)?;
+        socket.set_nonblocking(true)?;
+        let address = socket.local_addr()?.as_socket().map_or_else(|| address.clone(), Address::Tcp);
+        Ok(Listener { socket, address })
+    }
+
+    /// With the port that the system chose, if 0 was asked for.
+    pub fn address(&self) -> Address {
+        self.address.clone()
+    }
+}
+
+fn bind_tcp(address: std::net::SocketAddr) -> io::Result<Socket> {
+    let socket = Socket::new(Domain::for_address(address), Type::STREAM, None)?;
+    socket.set_reuse_address(true)?;
+    if address.is_ipv6() {
+        socket.set_only_v6(false)?;
+    }
+    // Accepted sockets inherit these two. Probes find the vanished client of a quiet stream or tunnel.
+    socket.set_tcp_nodelay(true)?;
+    socket.set_tcp_keepalive(&TcpKeepalive::new().with_time(Duration::from_mins(5)))?;
+    socket.bind(&address.into())?;
+    Ok(socket)
+}
+
+fn bind_unix(path: &Path) -> io::Result<Socket> {
+    let is_socket = path.symlink_metadata().is_ok_and(|file| file.file_type().is_socket());
+    if is_socket && UnixStream::connect(path).is_err_and(|error| error.kind() == io::ErrorKind::ConnectionRefused) {
+        std::fs::remove_file(path)?;
+    }
+    let socket = Socket::new(Domain::UNIX, Type::STREAM, None)?;
+    socket.bind(&SockAddr::unix(path)?)?;
+    Ok(socket)
+}

@@ -1,0 +1,42 @@
+//! Listeners, connections and drain, for any service. Nothing here knows about caching.
+
+mod activity;
+mod admit;
+mod connection;
+mod exchange;
+mod head;
+mod http1;
+mod http2;
+mod listener;
+mod serving;
+mod socket;
+mod wire;
+mod workers;
+
+use std::pin::Pin;
+
+use http::{HeaderValue, Request, Response};
+
+use crate::model::body::Body;
+
+pub use self::listener::Listener;
+pub use self::serving::Serving;
+pub use self::workers::Workers;
+
+pub trait Service: Sync + 'static {
+    /// The request has one `Host`, and its target has no scheme or authority.
+    fn call(&'static self, request: Request<Body>, peer: &Peer) -> Reply;
+}
+
+pub enum Reply {
+    Now(Response<Body>),
+    /// Dropped if the client leaves.
+    Later(Pin<Box<dyn Future<Output = Response<Body>> + Send>>),
+}
+
+/// The other end of a connection.
+#[derive(Clone, Debug, Default)]
+pub struct Peer {
+    /// Its IP address, ready for `X-Forwarded-For`; `None` on a unix socket.
+    pub address: Option<HeaderValue>,
+}

@@ -1,0 +1,158 @@
+//! One listener at work: accepting, counting connections, and draining.
+
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
+use std::sync::{Arc, LazyLock};
+use std::time::Duration;
+
+use http::HeaderValue;
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+use tokio::runtime::Handle;
+use tokio::sync::Notify;
+use tokio::task::JoinHandle;
+use tokio::time::{Instant, sleep, timeout};
+
+use super::socket::Acceptor;
+use super::{Listener, Service, connection};
+use crate::config::Address;
+
+/// A drain takes this long without a request to mean that no more are coming.
+const QUIET: Duration = Duration::from_secs(1);
+const MAX_DRAIN: Duration = Duration::from_secs(15);
+const MAX_FINISH: Duration = Duration::from_secs(30);
+const DRAIN_STEP: Duration = Duration::from_millis(20);
+const ACCEPT_PAUSE: Duration = Duration::from_millis(50);
+const COMPLAINT_INTERVAL: Duration = Duration::from_secs(10);
+
+/// Three quarters of the file descriptors, once their limit is raised. The rest are left for the upstream.
+pub(super) static MAX_CONNECTIONS: LazyLock<usize> = LazyLock::new(|| {
+    let maximum = getrlimit(Resource::Nofile).maximum;
+    if let Err(error) = setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum }) {
+        tracing::debug!(%error, "cannot raise the limit on open files");
+    }
+    (getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX) / 4 * 3).min(100_000) as usize
+});
+
+pub struct Serving {
+    site: Arc<Site>,
+    acceptor: JoinHandle<()>,
+}
+
+/// What the connections of one listener share. Requests only read it, until a drain begins.
+pub(super) struct Site {
+    pub service: &'static dyn Service,
+    /// For an HTTP/1.0 request that names no host.
+    pub host: HeaderValue,
+    /// Clients are asked to take their next request elsewhere.
+    pub draining: AtomicBool,
+    /// Connections close as soon as they have nothing in flight.
+    pub closing: AtomicBool,
+    /// Tells of a change to either of those.
+    pub changed: Notify,
+    /// Set by each request during a drain.
+    pub asked: AtomicBool,
+    connections: AtomicUsize,
+}
+
+/// Counts one connection for as long as it lives.
+pub(super) struct Seat {
+    pub site: Arc<Site>,
+    pub over_limit: bool,
+}
+
+impl Seat {
+    pub fn take(site: &Arc<Site>) -> Seat {
+        Seat { site: site.clone(), over_limit: site.connections.fetch_add(1, Relaxed) >= *MAX_CONNECTIONS }
+    }
+}
+
+impl Drop for Seat {
+    fn drop(&mut self) {
+        self.site.connections.fetch_sub(1, Relaxed);
+    }
+}
+
+impl Site {
+    pub fn new(service: &'static dyn Service, address: &Address) -> Arc<Site> {
+        let host = match address {
+            Address::Tcp(address) => HeaderValue::try_from(address.to_string()).ok(),
+            Address::Unix(_) => None,
+        };
+        Arc::new(Site {
+            service,
+            host: host.unwrap_or(HeaderValue::from_static("localhost")),
+            draining: AtomicBool::new(false),
+            closing: AtomicBool::new(false),
+            changed: Notify::new(),
+            asked: AtomicBool::new(false),
+            connections: AtomicUsize::new(0),
+        })
+    }
+}
+
+impl Serving {
+    /// Serves on the caller's runtime.
+    pub fn here(listener: Listener, service: &'static impl Service) -> Serving {
+        Serving::on(vec![Handle::current()], listener, service)
+    }
+
+    pub(super) fn on(runtimes: Vec<Handle>, listener: Listener, service: &'static dyn Service) -> Serving {
+        LazyLock::force(&MAX_CONNECTIONS);
+        let site = Site::new(service, &listener.address());
+        let acceptor = runtimes[0].clone().spawn(accept(listener, site.clone(), runtimes));
+        Serving { site, acceptor }
+    }
+
+    /// Serves for as long as requests still arrive, then stops accepting and lets those in flight finish.
+    pub async fn drain(self) {
+        let site = &self.site;
+        site.draining.store(true, Relaxed);
+        site.changed.notify_waiters();
+        let (began, mut last_request) = (Instant::now(), Instant::now());
+        while last_request.elapsed() < QUIET && began.elapsed() < MAX_DRAIN {
+            sleep(DRAIN_STEP).await;
+            if site.asked.swap(false, Relaxed) {
+                last_request = Instant::now();
+            }
+        }
+        self.acceptor.abort();
+        site.closing.store(true, Relaxed);
+        site.changed.notify_waiters();
+        let finished = async {
+            while site.connections.load(Relaxed) > 0 {
+                sleep(DRAIN_STEP).await;
+            }
+        };
+        if timeout(MAX_FINISH, finished).await.is_err() {
+            tracing::warn!(connections = site.connections.load(Relaxed), "cutting off streams that did not end");
+        }
+    }
+}
+
+async fn accept(listener: Listener, site: Arc<Site>, runtimes: Vec<Handle>) {
+    let listener = match Acceptor::new(listener) {
+        Ok(listener) => listener,
+        Err(error) => return tracing::error!(%error, "cannot accept connections"),
+    };
+    let mut next_complaint = Instant::now();
+    for (number, runtime) in runtimes.iter().enumerate().cycle() {
+        match listener.accept().await {
+            Ok((socket, from)) => {
+                let seat = Seat::take(&site);
+                runtime.spawn(async move {
+                    if let Ok(socket) = if number == 0 { Ok(socket) } else { socket.move_here() } {
+                        connection::serve(socket, from, seat).await;
+                    }
+                });
+            }
+            Err(error) if error.kind() == std::io::ErrorKind::ConnectionAborted => {}
+            // Out of file descriptors, most likely. The backlog holds new clients until some are free.
+            Err(error) => {
+                if Instant::now() >= next_complaint {
+                    tracing::warn!(%error, "cannot accept connections for now");
+                    next_complaint = Instant::now() + COMPLAINT_INTERVAL;
+                }
+                sleep(ACCEPT_PAUSE).await;
+            }
+        }
+    }
+}

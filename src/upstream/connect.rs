@@ -1,0 +1,197 @@
+//! Opens a connection to the upstream: name, socket, TLS.
+
+use std::io;
+use std::net::SocketAddr;
+use std::path::Path;
+use std::sync::Arc;
+use std::time::Duration;
+
+use futures_util::StreamExt as _;
+use futures_util::stream::FuturesUnordered;
+use http::HeaderValue;
+use rustls::pki_types::pem::PemObject as _;
+use rustls::pki_types::{CertificateDer, ServerName};
+use rustls::{ClientConfig, RootCertStore};
+use socket2::{SockRef, TcpKeepalive};
+use tokio::io::{AsyncRead, AsyncWrite};
+use tokio::net::{TcpStream, UnixStream, lookup_host};
+use tokio::sync::Mutex;
+use tokio::time::{Instant, sleep, timeout, timeout_at};
+use tokio_rustls::TlsConnector;
+
+use super::failure::{Failure, Kind};
+use crate::config::{self, Origin};
+
+/// Long enough that a burst of new connections shares one lookup, short enough to follow a name that moves.
+const LOOKUP_LIFETIME: Duration = Duration::from_secs(1);
+/// How long an address has to itself before the next one is tried beside it (RFC 8305 5).
+const HEAD_START: Duration = Duration::from_millis(250);
+const TCP_KEEPALIVE: TcpKeepalive = TcpKeepalive::new().with_time(Duration::from_secs(60));
+
+pub trait Stream: AsyncRead + AsyncWrite + Send + Sync + Unpin {}
+
+impl<T: AsyncRead + AsyncWrite + Send + Sync + Unpin> Stream for T {}
+
+#[derive(Clone, Copy)]
+pub enum Protocol {
+    Http1,
+    Http2,
+}
+
+pub struct Connector {
+    origin: Origin,
+    host: HeaderValue,
+    tls: Option<Tls>,
+    lookup: Mutex<Option<Lookup>>,
+}
+
+struct Lookup {
+    at: Instant,
+    found: Result<Vec<SocketAddr>, Failure>,
+}
+
+struct Tls {
+    name: ServerName<'static>,
+    http1: TlsConnector,
+    http2: TlsConnector,
+}
+
+impl Connector {
+    pub fn new(settings: &config::Upstream) -> Result<Connector, String> {
+        let (host, tls) = match &settings.url {
+            Origin::Unix(_) => ("localhost", None),
+            Origin::Tcp { tls: false, authority } => (authority.as_str(), None),
+            Origin::Tcp { tls: true, authority } => {
+                (authority.as_str(), Some(Tls::new(bare_host(authority), settings.ca.as_deref())?))
+            }
+        };
+        let host = HeaderValue::from_str(host).map_err(|error| error.to_string())?;
+        Ok(Connector { origin: settings.url.clone(), host, tls, lookup: Mutex::default() })
+    }
+
+    pub fn host(&self) -> &HeaderValue {
+        &self.host
+    }
+
+    pub fn scheme(&self) -> http::uri::Scheme {
+        if self.tls.is_some() { http::uri::Scheme::HTTPS } else { http::uri::Scheme::HTTP }
+    }
+
+    pub async fn connect(&self, protocol: Protocol, deadline: Instant) -> Result<Box<dyn Stream>, Failure> {
+        let stream = timeout_at(deadline, self.open(protocol)).await;
+        stream.map_err(|elapsed| Failure::new(Kind::ConnectTimeout, elapsed))?
+    }
+
+    async fn open(&self, protocol: Protocol) -> Result<Box<dyn Stream>, Failure> {
+        let addresses = match &self.origin {
+            Origin::Unix(path) => return Ok(Box::new(connect_unix(path).await.map_err(not_connected)?)),
+            Origin::Tcp { tls, authority } => {
+                self.resolve(bare_host(authority), authority.port_u16().unwrap_or(if *tls { 443 } else { 80 })).await?
+            }
+        };
+        let stream = connect_any(addresses).await.map_err(not_connected)?;
+        stream.set_nodelay(true).map_err(not_connected)?;
+        SockRef::from(&stream).set_tcp_keepalive(&TCP_KEEPALIVE).map_err(not_connected)?;
+        match &self.tls {
+            Some(tls) => tls.secure(stream, protocol).await,
+            None => Ok(Box::new(stream)),
+        }
+    }
+
+    async fn resolve(&self, host: &str, port: u16) -> Result<Vec<SocketAddr>, Failure> {
+        let mut last = self.lookup.lock().await;
+        if let Some(lookup) = last.as_ref().filter(|lookup| lookup.at.elapsed() < LOOKUP_LIFETIME) {
+            return lookup.found.clone();
+        }
+        let found = lookup_host((host, port)).await.map(Vec::from_iter).map_err(|e| Failure::new(Kind::Dns, e));
+        last.insert(Lookup { at: Instant::now(), found }).found.clone()
+    }
+}
+
+/// Without the brackets of an IPv6 address.
+fn bare_host(authority: &http::uri::Authority) -> &str {
+    authority.host().trim_matches(['[', ']'])
+}
+
+async fn connect_any(addresses: Vec<SocketAddr>) -> io::Result<TcpStream> {
+    let mut attempts = FuturesUnordered::new();
+    let mut error = io::Error::other("the name has no address");
+    let mut addresses = addresses.into_iter();
+    loop {
+        attempts.extend(addresses.next().map(TcpStream::connect));
+        match timeout(HEAD_START, attempts.next()).await {
+            Ok(Some(Ok(stream))) => return Ok(stream),
+            Ok(Some(Err(latest))) => error = latest,
+            Ok(None) => return Err(error),
+            Err(_) => {}
+        }
+    }
+}
+
+async fn connect_unix(path: &Path) -> io::Result<UnixStream> {
+    loop {
+        match UnixStream::connect(path).await {
+            // Where TCP waits for room in a full backlog, a unix socket fails at once.
+            Err(error) if error.kind() == io::ErrorKind::WouldBlock => sleep(Duration::from_millis(10)).await,
+            result => return result,
+        }
+    }
+}
+
+fn not_connected(error: io::Error) -> Failure {
+    let kind = match error.kind() {
+        io::ErrorKind::ConnectionRefused | io::ErrorKind::NotFound => Kind::Refused,
+        io::ErrorKind::TimedOut => Kind::ConnectTimeout,
+        _ => Kind::Unreachable,
+    };
+    Failure::new(kind, error)
+}
+
+impl Tls {
+    fn new(host: &str, ca: Option<&Path>) -> Result<Tls, String> {
+        #[expect(deprecated, reason = "ring lacks post-quantum key exchange, but is small and links statically")]
+        let provider = rustls::crypto::ring::default_provider();
+        let config = ClientConfig::builder_with_provider(Arc::new(provider))
+            .with_safe_default_protocol_versions()
+            .map_err(|error| error.to_string())?
+            .with_root_certificates(roots(ca)?)
+            .with_no_client_auth();
+        let offering = |protocol: &[u8]| {
+            let mut config = config.clone();
+            config.alpn_protocols = vec![protocol.to_vec()];
+            TlsConnector::from(Arc::new(config))
+        };
+        let name = ServerName::try_from(host.to_owned()).map_err(|_| format!("{host} is not a valid name for TLS"))?;
+        Ok(Tls { name, http1: offering(b"http/1.1"), http2: offering(b"h2") })
+    }
+
+    async fn secure(&self, stream: TcpStream, protocol: Protocol) -> Result<Box<dyn Stream>, Failure> {
+        let connector = match protocol {
+            Protocol::Http1 => &self.http1,
+            Protocol::Http2 => &self.http2,
+        };
+        match connector.connect(self.name.clone(), stream).await {
+            Ok(stream) => Ok(Box::new(stream)),
+            Err(error) => Err(match error.get_ref().and_then(|cause| cause.downcast_ref()) {
+                Some(rustls::Error::InvalidCertificate(_)) => Failure::new(Kind::Certificate, error),
+                _ => Failure::new(Kind::Tls, error),
+            }),
+        }
+    }
+}
+
+fn roots(ca: Option<&Path>) -> Result<RootCertStore, String> {
+    let certificates = match ca {
+        Some(path) => CertificateDer::pem_file_iter(path)
+            .and_then(Iterator::collect)
+            .map_err(|error| format!("cannot read certificates from {}: {error}", path.display()))?,
+        None => rustls_native_certs::load_native_certs().certs,
+    };
+    let mut roots = RootCertStore::empty();
+    roots.add_parsable_certificates(certificates);
+    match ca {
+        _ if !roots.is_empty() => Ok(roots),
+        Some(path) => Err(format!("{} holds no PEM certificate", path.display())),
+        None => Err("this system has no root certificates: install them, or name a PEM file in upstream.ca".into()),
+    }
+}

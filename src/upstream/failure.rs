@@ -1,0 +1,152 @@
+//! Why the upstream gave no answer, and what to tell the client and the log.
+
+use std::error::Error;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+use std::{fmt, io};
+
+use http::StatusCode;
+use parking_lot::Mutex;
+
+use crate::model::body::BodyError;
+use crate::model::problem::Problem;
+
+const LOG_INTERVAL: Duration = Duration::from_secs(5);
+
+#[derive(Clone, Debug)]
+pub struct Failure {
+    kind: Kind,
+    /// For the log only: it may name addresses that clients should not learn.
+    cause: Arc<str>,
+    delivered: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Kind {
+    Dns,
+    Refused,
+    Unreachable,
+    ConnectTimeout,
+    Certificate,
+    Tls,
+    Closed,
+    ResponseTimeout,
+    Malformed,
+    HeadTooLarge,
+    BodyCut,
+    BodyStalled,
+    UploadCut,
+    UploadStalled,
+}
+
+impl Kind {
+    /// The status, the error type of RFC 9209 2.3, and a sentence.
+    fn describe(self) -> (StatusCode, &'static str, &'static str) {
+        let (bad, late) = (StatusCode::BAD_GATEWAY, StatusCode::GATEWAY_TIMEOUT);
+        match self {
+            Kind::Dns => (bad, "dns_error", "The upstream's name did not resolve."),
+            Kind::Refused => (bad, "connection_refused", "The upstream refused the connection."),
+            Kind::Unreachable => (bad, "destination_unavailable", "The upstream could not be reached."),
+            Kind::ConnectTimeout => (late, "connection_timeout", "The upstream did not accept a connection in time."),
+            Kind::Certificate => (bad, "tls_certificate_error", "The upstream's certificate is not trusted."),
+            Kind::Tls => (bad, "tls_protocol_error", "The TLS handshake with the upstream failed."),
+            Kind::Closed => (bad, "connection_terminated", "The upstream closed the connection before it answered."),
+            Kind::ResponseTimeout => (late, "http_response_timeout", "The upstream did not answer in time."),
+            Kind::Malformed => (bad, "http_protocol_error", "The upstream's response is not valid HTTP."),
+            Kind::HeadTooLarge => {
+                (bad, "http_response_header_section_size", "The upstream's response head is too large.")
+            }
+            Kind::BodyCut => (bad, "http_response_incomplete", "The upstream's response was cut off."),
+            Kind::BodyStalled => (late, "connection_read_timeout", "The upstream's response stopped arriving."),
+            Kind::UploadCut => {
+                (StatusCode::BAD_REQUEST, "http_request_error", "The request's body is cut off or malformed.")
+            }
+            Kind::UploadStalled => {
+                (StatusCode::REQUEST_TIMEOUT, "http_request_error", "The request's body made no progress for 60 s.")
+            }
+        }
+    }
+}
+
+impl Failure {
+    pub(super) fn new(kind: Kind, cause: impl fmt::Display) -> Failure {
+        use Kind::*;
+        let delivered = !matches!(kind, Dns | Refused | Unreachable | ConnectTimeout | Certificate | Tls);
+        Failure { kind, cause: cause.to_string().into(), delivered }
+    }
+
+    pub(super) fn of_exchange(error: &hyper::Error, delivered: bool) -> Failure {
+        let kind = match error {
+            _ if error.is_parse_too_large() => Kind::HeadTooLarge,
+            _ if error.is_parse() => Kind::Malformed,
+            _ => Kind::Closed,
+        };
+        Failure { delivered, ..Failure::new(kind, root(error)) }
+    }
+
+    /// For a response's body that broke while it was read.
+    pub fn from_body_error(error: BodyError) -> Failure {
+        Failure::new(if timed_out(&error) { Kind::BodyStalled } else { Kind::BodyCut }, root(&*error))
+    }
+
+    /// For a request's body that broke while it was read.
+    pub fn from_upload_error(error: &BodyError) -> Failure {
+        Failure::new(if timed_out(error) { Kind::UploadStalled } else { Kind::UploadCut }, root(&**error))
+    }
+
+    /// Remembers that an earlier try may have reached the upstream.
+    pub(super) fn after(self, delivered: bool) -> Failure {
+        Failure { delivered: self.delivered || delivered, ..self }
+    }
+
+    pub fn problem(&self) -> Problem {
+        let (status, error, sentence) = self.kind.describe();
+        Problem::new(status, error, sentence)
+    }
+
+    /// False only if the upstream surely never got the request.
+    pub fn maybe_delivered(&self) -> bool {
+        self.delivered
+    }
+
+    pub fn is_clients_fault(&self) -> bool {
+        matches!(self.kind, Kind::UploadCut | Kind::UploadStalled)
+    }
+}
+
+impl fmt::Display for Failure {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        let sentence = self.kind.describe().2;
+        write!(f, "the {} ({})", sentence.trim_start_matches("The ").trim_end_matches('.'), self.cause)
+    }
+}
+
+impl Error for Failure {}
+
+fn root<'a>(error: &'a (dyn Error + 'static)) -> &'a (dyn Error + 'static) {
+    error.source().map_or(error, root)
+}
+
+fn timed_out(error: &BodyError) -> bool {
+    error.downcast_ref::<io::Error>().is_some_and(|error| error.kind() == io::ErrorKind::TimedOut)
+}
+
+/// Logs at most one failure in each interval, with a count of those it left out.
+#[derive(Default)]
+pub(super) struct FailureLog(Mutex<(Option<Instant>, u64)>);
+
+impl FailureLog {
+    pub fn report(&self, failure: &Failure) {
+        if failure.is_clients_fault() {
+            return tracing::debug!("{failure}");
+        }
+        let mut state = self.0.lock();
+        if state.0.is_some_and(|last| last.elapsed() < LOG_INTERVAL) {
+            state.1 += 1;
+            return;
+        }
+        let (_, left_out) = std::mem::replace(&mut *state, (Some(Instant::now()), 0));
+        drop(state);
+        tracing::warn!(more_since_last_report = (left_out > 0).then_some(left_out), "{failure}");
+    }
+}

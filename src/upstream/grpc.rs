@@ -1,0 +1,103 @@
+//! gRPC, the one thing that needs HTTP/2 all the way to the upstream.
+
+use std::pin::pin;
+use std::sync::Arc;
+
+use http::uri::{Authority, Uri};
+use http::{Request, Response, Version, header};
+use http_body_util::BodyExt as _;
+use hyper::client::conn::http2;
+use hyper_util::rt::{TokioExecutor, TokioIo};
+use tokio::time::{Instant, timeout_at};
+
+use super::connect::Protocol;
+use super::failure::{Failure, Kind};
+use super::pool::MAX_AGE;
+use super::{Patience, Upstream};
+use crate::model::body::Body;
+use crate::model::fields;
+
+/// The least that RFC 9113 6.5.2 advises a server to allow. Further calls get another connection.
+const MAX_CALLS: u32 = 100;
+const STREAM_WINDOW: u32 = 256 * 1024;
+
+/// A connection that calls share. It closes when it has left the pool and its last call has ended.
+#[derive(Clone)]
+pub struct Channel {
+    sender: http2::SendRequest<Body>,
+    /// The pool holds one clone, and each call another.
+    opened: Arc<Instant>,
+}
+
+impl Channel {
+    async fn open(upstream: &Upstream, deadline: Instant) -> Result<Channel, Failure> {
+        let stream = upstream.connector.connect(Protocol::Http2, deadline).await?;
+        let mut builder = http2::Builder::new(TokioExecutor::new());
+        // Every call has a window's worth to itself, so one that is not read holds up no other.
+        builder.initial_stream_window_size(STREAM_WINDOW).initial_connection_window_size(STREAM_WINDOW * MAX_CALLS);
+        let handshake = builder.max_header_list_size(64 * 1024).handshake(TokioIo::new(stream));
+        let (sender, connection) = handshake.await.map_err(|error| Failure::of_exchange(&error, false))?;
+        tokio::spawn(connection);
+        let channel = Channel { sender, opened: Arc::new(Instant::now()) };
+        upstream.pool.with(|connections| connections.channels.push(channel.clone()));
+        Ok(channel)
+    }
+
+    pub fn is_current(&self) -> bool {
+        !self.sender.is_closed() && self.opened.elapsed() < MAX_AGE
+    }
+
+    fn has_room(&self) -> bool {
+        self.is_current() && Arc::strong_count(&self.opened) <= MAX_CALLS as usize
+    }
+}
+
+/// gRPC-Web is not one: it is made for HTTP/1.1.
+pub fn is_call(request: &Request<Body>) -> bool {
+    request.version() == Version::HTTP_2
+        && fields::split_pair(&fields::media_type(request.headers()), b'+').0 == b"application/grpc"
+}
+
+pub async fn send(
+    upstream: &Upstream,
+    mut request: Request<Body>,
+    patience: &mut Patience,
+) -> Result<Response<Body>, Failure> {
+    move_host_to_target(&mut request, upstream);
+    let pooled = upstream.pool.with(|connections| connections.channels.iter().find(|c| c.has_room()).cloned());
+    let mut channel = match pooled {
+        Some(channel) => channel,
+        None => Channel::open(upstream, patience.until).await?,
+    };
+    let mut answer = pin!(channel.sender.try_send_request(request));
+    let answer = loop {
+        match timeout_at(patience.until, &mut answer).await {
+            Ok(answer) => break answer,
+            Err(_) => patience.extend()?,
+        };
+    };
+    let response = answer.map_err(|error| {
+        // It may be one that the upstream is closing, which takes no new calls.
+        upstream.pool.with(|connections| connections.channels.retain(|c| !Arc::ptr_eq(&c.opened, &channel.opened)));
+        Failure::of_exchange(error.error(), error.message().is_none())
+    })?;
+    if response.status().is_informational() {
+        return Err(Failure::new(Kind::Malformed, response.status()));
+    }
+    Ok(response.map(|body| {
+        Body::stream(body.map_err(move |error| {
+            let _counts_as_a_call = &channel;
+            error.into()
+        }))
+    }))
+}
+
+fn move_host_to_target(request: &mut Request<Body>, upstream: &Upstream) {
+    let host = request.headers_mut().remove(header::HOST);
+    let mut target = request.uri().clone().into_parts();
+    target.scheme = Some(upstream.connector.scheme());
+    target.authority = host.and_then(|host| Authority::try_from(host.as_bytes()).ok());
+    if let Ok(target) = Uri::from_parts(target) {
+        *request.uri_mut() = target;
+    }
+}

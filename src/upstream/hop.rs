@@ -1,0 +1,118 @@
+//! Headers that concern one connection (RFC 9110 7.6.1), and those that a proxy adds.
+
+use std::time::Duration;
+
+use http::header::{self, Entry};
+use http::{HeaderMap, HeaderName, HeaderValue, Request, Version, request, response};
+use http_body::Body as _;
+use hyper::body::Incoming;
+use hyper::upgrade::OnUpgrade;
+use smallvec::SmallVec;
+
+use super::CloseDelimited;
+use super::failure::{Failure, Kind};
+use crate::model::body::Body;
+use crate::model::fields::{members, split_list, split_pair};
+
+const X_FORWARDED_FOR: HeaderName = HeaderName::from_static("x-forwarded-for");
+
+/// Makes a client's request fit to send on. Call it once.
+pub fn prepare(parts: &mut request::Parts, client: Option<&HeaderValue>) {
+    let headers = &mut parts.headers;
+    if headers.keys().any(is_hop_by_hop) {
+        let trailers = lists(headers, header::TE, b"trailers");
+        let upgrades = parts.extensions.get::<OnUpgrade>().is_some() && lists(headers, header::CONNECTION, b"upgrade");
+        let protocols: Vec<_> = headers.get_all(header::UPGRADE).iter().filter(|_| upgrades).cloned().collect();
+        strip(headers);
+        if trailers {
+            headers.insert(header::TE, HeaderValue::from_static("trailers"));
+        }
+        if upgrades {
+            headers.insert(header::CONNECTION, HeaderValue::from_static("upgrade"));
+            headers.extend(protocols.into_iter().map(|protocol| (header::UPGRADE, protocol)));
+        }
+    }
+    let via = match parts.version {
+        Version::HTTP_10 => const { HeaderValue::from_static("1.0 seawall") },
+        Version::HTTP_2 => const { HeaderValue::from_static("2 seawall") },
+        _ => const { HeaderValue::from_static("1.1 seawall") },
+    };
+    append(headers, header::VIA, via);
+    if let Some(client) = client {
+        append(headers, X_FORWARDED_FOR, client.clone());
+    }
+}
+
+/// Gives a request a `Host` if it has none, and framing that agrees with its body.
+pub(super) fn complete(request: &mut Request<Body>, host: &HeaderValue) {
+    let length = request.body().size_hint().exact();
+    let headers = request.headers_mut();
+    if !headers.contains_key(header::HOST) {
+        headers.insert(header::HOST, host.clone());
+    }
+    match (length, headers.get_mut(header::CONTENT_LENGTH)) {
+        (Some(length), Some(stated)) => *stated = length.into(),
+        // Left to itself, hyper takes a GET of unknown length to have no body.
+        (None, None) => drop(headers.insert(header::TRANSFER_ENCODING, HeaderValue::from_static("chunked"))),
+        _ => {}
+    }
+}
+
+/// Checks a response's framing and removes what concerned only its connection. Returns its `Keep-Alive` timeout.
+pub(super) fn strip_response(head: &mut response::Parts, body: &Incoming) -> Result<Option<Duration>, Failure> {
+    let headers = &mut head.headers;
+    if body.size_hint().exact().is_none() {
+        if headers.contains_key(header::CONTENT_LENGTH) {
+            return Err(Failure::new(Kind::Malformed, "it has both Content-Length and Transfer-Encoding"));
+        }
+        if [&b"gzip"[..], b"deflate", b"compress"].iter().any(|c| lists(headers, header::TRANSFER_ENCODING, c)) {
+            return Err(Failure::new(Kind::Malformed, "it has a transfer coding that was not asked for"));
+        }
+        if !members(headers, header::TRANSFER_ENCODING).last().is_some_and(|c| c.eq_ignore_ascii_case(b"chunked")) {
+            head.extensions.insert(CloseDelimited);
+        }
+    }
+    head.version = Version::HTTP_11;
+    Ok(strip(headers).and_then(|keep_alive| {
+        let mut parameters = split_list(keep_alive.as_bytes()).map(|parameter| split_pair(parameter, b'='));
+        let (_, seconds) = parameters.find(|(name, _)| name.eq_ignore_ascii_case(b"timeout"))?;
+        str::from_utf8(seconds).ok()?.parse().ok().map(Duration::from_secs)
+    }))
+}
+
+fn is_hop_by_hop(name: &HeaderName) -> bool {
+    matches!(name.as_str(), "connection" | "keep-alive" | "proxy-connection" | "te" | "transfer-encoding" | "upgrade")
+}
+
+/// Returns the `Keep-Alive` that it removed.
+fn strip(headers: &mut HeaderMap) -> Option<HeaderValue> {
+    let mut names: SmallVec<[HeaderName; 4]> = SmallVec::new();
+    for (name, value) in headers.iter().filter(|(name, _)| is_hop_by_hop(name)) {
+        names.push(name.clone());
+        if name == header::CONNECTION && value != "keep-alive" {
+            let named = split_list(value.as_bytes()).filter_map(|name| HeaderName::from_bytes(name).ok());
+            names.extend(named.filter(|name| name != header::HOST && name != header::CONTENT_LENGTH));
+        }
+    }
+    let mut keep_alive = None;
+    for name in names {
+        keep_alive = headers.remove(&name).filter(|_| name.as_str() == "keep-alive").or(keep_alive);
+    }
+    keep_alive
+}
+
+fn lists(headers: &HeaderMap, name: HeaderName, token: &[u8]) -> bool {
+    members(headers, name).any(|member| member.eq_ignore_ascii_case(token))
+}
+
+/// Adds a member to a list and leaves the list on one line, since many servers read only the first.
+fn append(headers: &mut HeaderMap, name: HeaderName, member: HeaderValue) {
+    match headers.entry(name) {
+        Entry::Vacant(entry) => drop(entry.insert(member)),
+        Entry::Occupied(mut entry) => {
+            let lines: Vec<_> = entry.iter().chain([&member]).map(HeaderValue::as_bytes).collect();
+            let joined = HeaderValue::from_bytes(&lines.join(&b", "[..]));
+            entry.insert(joined.unwrap_or(member));
+        }
+    }
+}

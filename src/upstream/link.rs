@@ -1,0 +1,147 @@
+//! One HTTP/1.1 connection, driven by the task that uses it.
+//!
+//! hyper expects each connection to have a task of its own, which costs every request several trips through the
+//! scheduler. A link is polled in place instead, with a waker that reaches its user only while that user waits.
+
+use std::future::poll_fn;
+use std::pin::{Pin, pin};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::task::{Context, Poll, Wake, Waker};
+use std::time::Duration;
+
+use futures_util::task::AtomicWaker;
+use http::{Request, Response};
+use hyper::body::Incoming;
+use hyper::client::conn::{TrySendError, http1};
+use hyper_util::rt::TokioIo;
+use tokio::time::{Instant, Sleep, sleep};
+
+use super::Patience;
+use super::connect::Stream;
+use super::failure::Failure;
+use crate::model::body::Body;
+
+const MAX_HEAD: usize = 256 * 1024;
+/// How often to poll in one turn before other tasks get theirs.
+const ROUNDS: usize = 4;
+
+type Answer = Result<Response<Incoming>, TrySendError<Request<Body>>>;
+type Connection = Pin<Box<dyn Future<Output = hyper::Result<()>> + Send + Sync>>;
+
+pub struct Link {
+    sender: http1::SendRequest<Body>,
+    /// `None` once it has ended, or has a task of its own.
+    connection: Option<Connection>,
+    relay: Arc<Relay>,
+    waker: Waker,
+    /// Kept between requests, since moving a timer later is much cheaper than making one.
+    alarm: Pin<Box<Sleep>>,
+    pub opened: Instant,
+    /// How long the upstream said that it keeps an idle connection.
+    pub keep_alive: Option<Duration>,
+}
+
+struct Relay {
+    woken: AtomicBool,
+    user: AtomicWaker,
+}
+
+impl Wake for Relay {
+    fn wake(self: Arc<Self>) {
+        self.wake_by_ref();
+    }
+
+    fn wake_by_ref(self: &Arc<Self>) {
+        self.woken.store(true, Ordering::Release);
+        self.user.wake();
+    }
+}
+
+impl Link {
+    pub async fn over(stream: Box<dyn Stream>) -> Result<Box<Link>, Failure> {
+        let handshake = http1::Builder::new()
+            .max_header_size(MAX_HEAD)
+            // RFC 9112 5.1 and 5.2 ask a proxy to mend these two.
+            .allow_spaces_after_header_name_in_responses(true)
+            .allow_obsolete_multiline_headers_in_responses(true)
+            .handshake(TokioIo::new(stream));
+        let (sender, connection) = handshake.await.map_err(|error| Failure::of_exchange(&error, false))?;
+        let relay = Arc::new(Relay { woken: AtomicBool::new(true), user: AtomicWaker::new() });
+        Ok(Box::new(Link {
+            sender,
+            connection: Some(Box::pin(connection.with_upgrades())),
+            waker: Waker::from(relay.clone()),
+            relay,
+            alarm: Box::pin(sleep(Duration::ZERO)),
+            opened: Instant::now(),
+            keep_alive: None,
+        }))
+    }
+
+    pub fn send(&mut self, request: Request<Body>) -> impl Future<Output = Answer> + use<> {
+        self.sender.try_send_request(request)
+    }
+
+    /// Drives the connection until `answer` has come, or patience has run out.
+    pub async fn head(
+        &mut self,
+        answer: impl Future<Output = Answer>,
+        patience: &mut Patience,
+    ) -> Result<Answer, Failure> {
+        let mut answer = pin!(answer);
+        self.alarm.as_mut().reset(patience.until);
+        poll_fn(|cx| {
+            if let Poll::Ready(answer) = self.drive(cx, |cx| answer.as_mut().poll(cx)) {
+                return Poll::Ready(Ok(answer));
+            }
+            while self.alarm.as_mut().poll(&mut Context::from_waker(&self.waker)).is_ready() {
+                self.alarm.as_mut().reset(patience.extend()?);
+            }
+            Poll::Pending
+        })
+        .await
+    }
+
+    /// Polls something that only this connection can make ready.
+    pub fn drive<T>(&mut self, cx: &mut Context, mut poll: impl FnMut(&mut Context) -> Poll<T>) -> Poll<T> {
+        self.relay.user.take();
+        for _ in 0..ROUNDS {
+            self.catch_up();
+            if let Poll::Ready(value) = poll(&mut Context::from_waker(&self.waker)) {
+                return Poll::Ready(value);
+            }
+            if !self.relay.woken.load(Ordering::Acquire) {
+                break;
+            }
+        }
+        self.relay.user.register(cx.waker());
+        if self.relay.woken.load(Ordering::Acquire) {
+            cx.waker().wake_by_ref();
+        }
+        Poll::Pending
+    }
+
+    fn catch_up(&mut self) {
+        if self.relay.woken.swap(false, Ordering::AcqRel)
+            && let Some(connection) = &mut self.connection
+            && connection.as_mut().poll(&mut Context::from_waker(&self.waker)).is_ready()
+        {
+            // Its error, if any, has gone to the request or the body that it concerns.
+            self.connection = None;
+        }
+    }
+
+    /// Whether it can take a request. This is also where an idle link learns that the upstream has closed it.
+    pub fn is_ready(&mut self) -> bool {
+        self.catch_up();
+        self.connection.is_some() && self.sender.is_ready()
+    }
+
+    /// Gives the connection a task of its own. It will not be reused.
+    pub fn detach(&mut self) {
+        if let Some(connection) = self.connection.take() {
+            tokio::spawn(connection);
+        }
+    }
+}

@@ -1,0 +1,125 @@
+//! Idle connections. Each thread keeps its own, since a socket belongs to the runtime that opened it.
+
+use std::cell::RefCell;
+use std::collections::BTreeMap;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::time::Duration;
+
+use tokio::time::{Instant, sleep};
+
+use super::grpc::Channel;
+use super::link::Link;
+
+const MAX_IDLE_LINKS: usize = 512;
+const MAX_IDLE_TIME: Duration = Duration::from_secs(30);
+/// For a request that cannot be sent again, when the upstream names no time. gunicorn closes after 2 s.
+const SAFE_IDLE_TIME: Duration = Duration::from_secs(1);
+/// A busy connection is replaced too, or it would never follow a name that has moved.
+pub const MAX_AGE: Duration = Duration::from_secs(60);
+const SWEEP_INTERVAL: Duration = Duration::from_secs(1);
+
+thread_local! {
+    static POOLS: RefCell<BTreeMap<Pool, Connections>> = const { RefCell::new(BTreeMap::new()) };
+}
+
+/// Names one upstream's connections on whichever thread uses it.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Pool(u64);
+
+#[derive(Default)]
+pub struct Connections {
+    /// The most recently used comes last.
+    idle: Vec<Idle>,
+    pub channels: Vec<Channel>,
+}
+
+struct Idle {
+    link: Box<Link>,
+    since: Instant,
+}
+
+impl Idle {
+    fn is_fresh(&self, repeatable: bool, now: Instant) -> bool {
+        now - self.since < idle_limit(self.link.keep_alive, repeatable)
+    }
+}
+
+/// Ends well before the upstream would close the connection under a request.
+fn idle_limit(announced: Option<Duration>, repeatable: bool) -> Duration {
+    match announced {
+        Some(time) => time.saturating_sub(Duration::from_secs(1)).max(time / 2).min(MAX_IDLE_TIME),
+        None if repeatable => MAX_IDLE_TIME,
+        None => SAFE_IDLE_TIME,
+    }
+}
+
+impl Pool {
+    pub fn unique() -> Pool {
+        static NEXT: AtomicU64 = AtomicU64::new(0);
+        Pool(NEXT.fetch_add(1, Ordering::Relaxed))
+    }
+
+    pub fn take(self, repeatable: bool, now: Instant) -> Option<Box<Link>> {
+        loop {
+            let mut idle = self.with(|connections| connections.idle.pop())?;
+            if idle.is_fresh(repeatable, now) && idle.link.is_ready() {
+                return Some(idle.link);
+            }
+        }
+    }
+
+    pub fn put(self, mut link: Box<Link>) {
+        let since = Instant::now();
+        if since - link.opened < MAX_AGE && link.is_ready() {
+            self.with(|connections| {
+                if connections.idle.len() < MAX_IDLE_LINKS {
+                    connections.idle.push(Idle { link, since });
+                }
+            });
+        }
+    }
+
+    pub fn with<T>(self, action: impl FnOnce(&mut Connections) -> T) -> T {
+        POOLS.with_borrow_mut(|pools| {
+            action(pools.entry(self).or_insert_with(|| {
+                tokio::spawn(self.sweep_until_empty());
+                Connections::default()
+            }))
+        })
+    }
+
+    async fn sweep_until_empty(self) {
+        loop {
+            sleep(SWEEP_INTERVAL).await;
+            if tokio::task::unconstrained(async { self.sweep() }).await {
+                return;
+            }
+        }
+    }
+
+    /// Closes what is dead or has been idle too long, and says whether that was all.
+    fn sweep(self) -> bool {
+        POOLS.with_borrow_mut(|pools| {
+            let Some(Connections { idle, channels }) = pools.get_mut(&self) else { return true };
+            let now = Instant::now();
+            idle.retain_mut(|idle| idle.is_fresh(true, now) && idle.link.is_ready());
+            channels.retain(Channel::is_current);
+            idle.is_empty() && channels.is_empty() && pools.remove(&self).is_some()
+        })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_connection_is_retired_before_the_upstream_closes_it() {
+        let limit = |announced: Option<u64>, repeatable| idle_limit(announced.map(Duration::from_secs), repeatable);
+        assert_eq!(limit(Some(5), false), Duration::from_secs(4));
+        assert_eq!(limit(Some(1), true), Duration::from_millis(500));
+        assert_eq!(limit(Some(0), true), Duration::ZERO);
+        assert_eq!(limit(Some(u64::MAX), false), MAX_IDLE_TIME);
+        assert!(limit(None, false) < Duration::from_secs(2));
+    }
+}

@@ -1,0 +1,40 @@
+//! Ends a body whose sender has stopped sending.
+
+use std::io;
+use std::pin::Pin;
+use std::task::{Context, Poll, ready};
+use std::time::Duration;
+
+use bytes::Bytes;
+use http_body::Frame;
+use tokio::time::{Sleep, sleep};
+
+use crate::model::body::BodyError;
+
+/// How long a body may go without progress.
+pub const STALL_LIMIT: Duration = Duration::from_secs(60);
+
+type Polled<E> = Poll<Option<Result<Frame<Bytes>, E>>>;
+
+/// Only time spent waiting for the sender counts, so a slow reader is never taken for a stall.
+pub struct Stall {
+    limit: Option<Duration>,
+    waiting: Option<Pin<Box<Sleep>>>,
+}
+
+impl Stall {
+    pub fn after(limit: Option<Duration>) -> Stall {
+        Stall { limit, waiting: None }
+    }
+
+    /// Passes on what a body's `poll_frame` gave, or a `TimedOut` error if it has been pending for too long.
+    pub fn check(&mut self, cx: &mut Context, polled: Polled<hyper::Error>) -> Polled<BodyError> {
+        if let (Poll::Pending, Some(limit)) = (&polled, self.limit) {
+            ready!(self.waiting.get_or_insert_with(|| Box::pin(sleep(limit))).as_mut().poll(cx));
+            let error = io::Error::new(io::ErrorKind::TimedOut, format!("no progress for {} s", limit.as_secs()));
+            return Poll::Ready(Some(Err(error.into())));
+        }
+        self.waiting = None;
+        polled.map_err(Into::into)
+    }
+}

@@ -1,0 +1,110 @@
+//! Watches a request's body on its way up, so that a slow or broken client is not blamed on the upstream.
+
+use std::pin::Pin;
+use std::sync::Arc;
+use std::task::{Context, Poll, ready};
+use std::time::Duration;
+
+use bytes::Bytes;
+use http::{Request, StatusCode, header};
+use http_body::{Frame, SizeHint};
+use parking_lot::Mutex;
+use tokio::sync::Notify;
+use tokio::time::{Instant, timeout};
+
+use super::failure::Failure;
+use crate::model::body::{Body, BodyError};
+
+/// How long to wait for `100 Continue` from an upstream that may never send one.
+const CONTINUE_WAIT: Duration = Duration::from_millis(500);
+
+type Permission = Pin<Box<dyn Future<Output = ()> + Send + Sync>>;
+
+#[derive(Clone, Default)]
+pub struct Upload(Arc<Mutex<Progress>>);
+
+#[derive(Default)]
+struct Progress {
+    /// When the upstream was last given something; `None` while it is the client that is awaited.
+    given: Option<Instant>,
+    finished: bool,
+    failure: Option<Failure>,
+}
+
+impl Upload {
+    /// `None` for a body that is whole.
+    pub fn watch(request: &mut Request<Body>) -> Option<Upload> {
+        let Body::Stream(_) = request.body() else { return None };
+        let upload = Upload::default();
+        let permission = permission(request);
+        let body = std::mem::take(request.body_mut());
+        upload.0.lock().given = Some(Instant::now());
+        *request.body_mut() = Body::stream(Watched { body, permission, upload: upload.clone() });
+        Some(upload)
+    }
+
+    pub fn upstreams_turn_since(&self) -> Instant {
+        self.0.lock().given.unwrap_or_else(Instant::now)
+    }
+
+    pub fn is_finished(&self) -> bool {
+        self.0.lock().finished
+    }
+
+    pub fn failure(&self) -> Option<Failure> {
+        self.0.lock().failure.take()
+    }
+}
+
+/// The first read of a body tells its client to continue, so that read waits until the upstream has said the same.
+fn permission(request: &mut Request<Body>) -> Option<Permission> {
+    request.headers().get(header::EXPECT).filter(|value| value.as_bytes().eq_ignore_ascii_case(b"100-continue"))?;
+    let granted = Arc::new(Notify::new());
+    let grant = granted.clone();
+    hyper::ext::on_informational(request, move |response| {
+        if response.status() == StatusCode::CONTINUE {
+            grant.notify_one();
+        }
+    });
+    Some(Box::pin(async move { timeout(CONTINUE_WAIT, granted.notified()).await.unwrap_or_default() }))
+}
+
+struct Watched {
+    body: Body,
+    permission: Option<Permission>,
+    upload: Upload,
+}
+
+impl http_body::Body for Watched {
+    type Data = Bytes;
+    type Error = BodyError;
+
+    fn poll_frame(mut self: Pin<&mut Self>, cx: &mut Context) -> Poll<Option<Result<Frame<Bytes>, BodyError>>> {
+        if let Some(permission) = &mut self.permission {
+            ready!(permission.as_mut().poll(cx));
+            self.permission = None;
+        }
+        let polled = Pin::new(&mut self.body).poll_frame(cx);
+        let mut progress = self.upload.0.lock();
+        progress.given = polled.is_ready().then(Instant::now);
+        if let Poll::Ready(Some(Err(error))) = &polled {
+            progress.failure = Some(Failure::from_upload_error(error));
+        }
+        polled
+    }
+
+    fn is_end_stream(&self) -> bool {
+        self.body.is_end_stream()
+    }
+
+    fn size_hint(&self) -> SizeHint {
+        self.body.size_hint()
+    }
+}
+
+impl Drop for Watched {
+    fn drop(&mut self) {
+        let mut progress = self.upload.0.lock();
+        (progress.given, progress.finished) = (Some(Instant::now()), true);
+    }
+}
