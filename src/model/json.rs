@@ -13,11 +13,17 @@ impl Document {
     /// `None` for what is not JSON or is nested more than 128 deep.
     pub fn parse(bytes: &[u8]) -> Option<Document> {
         let bytes = bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(bytes);
-        serde_json::from_slice(bytes).ok().map(|body| Document(Value::Array(vec![body])))
+        serde_json::from_slice::<Value>(bytes).ok().map(Document::from)
     }
 
     pub fn root(&self) -> &Value {
         &self.0[0]
+    }
+}
+
+impl From<Value> for Document {
+    fn from(body: Value) -> Document {
+        Document(Value::Array(vec![body]))
     }
 }
 

@@ -1,0 +1,90 @@
+//! What one load has found so far: eight bytes an id, whatever its length.
+
+use regex::Regex;
+
+use crate::gate::id::{Id, Print, Shapes};
+
+const MAX_IDS: usize = 50_000_000;
+
+pub struct Harvest {
+    pattern: Option<Regex>,
+    prints: Vec<Print>,
+    /// Let through, but not counted as rows.
+    allowed: Vec<Print>,
+    shapes: Shapes,
+    wants_total: bool,
+    total: Option<u64>,
+    /// The total fell from one page to the next.
+    pub rows_moved: bool,
+}
+
+impl Harvest {
+    pub fn new(pattern: Option<Regex>, wants_total: bool) -> Harvest {
+        // Only a pattern that captures changes how an id is kept.
+        let pattern = pattern.filter(|pattern| pattern.captures_len() > 1);
+        let (prints, allowed, shapes) = Default::default();
+        Harvest { pattern, prints, allowed, shapes, wants_total, total: None, rows_moved: false }
+    }
+
+    pub fn add(&mut self, text: &str) -> Result<Print, String> {
+        self.make_room()?;
+        let id = Id::read(text, self.pattern.as_ref());
+        self.shapes.add(id.shape);
+        self.prints.push(id.whole);
+        self.allowed.extend(id.captured);
+        Ok(id.whole)
+    }
+
+    /// Adds what may or may not be an id. It says nothing of the source's size or of the shape of its ids.
+    pub fn allow(&mut self, text: &str) -> Result<(), String> {
+        self.make_room()?;
+        self.allowed.extend(Id::read(text, self.pattern.as_ref()).prints());
+        Ok(())
+    }
+
+    /// Notes the total that a page with rows states.
+    pub fn expect(&mut self, total: u64) {
+        self.rows_moved |= self.total.is_some_and(|before| total < before);
+        // The first is kept, since some sources count only the rows that remain.
+        self.total.get_or_insert(total);
+    }
+
+    pub fn has_total(&self) -> bool {
+        self.total.is_some()
+    }
+
+    /// Judges the whole load, and returns the number of different ids in it.
+    pub fn finish(&mut self) -> Result<usize, String> {
+        self.prints.sort_unstable();
+        self.prints.dedup();
+        let found = self.prints.len();
+        match self.total {
+            _ if found == 0 => Err("it lists no ids; if it is not empty, check `ids`".to_owned()),
+            None if self.wants_total => Err("`total` finds no whole number in it".to_owned()),
+            Some(total) if total.saturating_sub(found as u64) > 1 + total / 50 => {
+                Err(format!("it lists {found} ids of a `total` of {total}; check `next` and `first_page`"))
+            }
+            _ => Ok(found),
+        }
+    }
+
+    pub fn prints(&self) -> impl Iterator<Item = Print> {
+        self.prints.iter().chain(&self.allowed).copied()
+    }
+
+    pub fn shapes(&self) -> Shapes {
+        self.shapes
+    }
+
+    /// Exact, once the harvest is finished.
+    pub fn contains(&self, print: Print) -> bool {
+        self.prints.binary_search(&print).is_ok()
+    }
+
+    fn make_room(&self) -> Result<(), String> {
+        if self.prints.len() + self.allowed.len() >= MAX_IDS {
+            return Err(format!("it is too large, with over {MAX_IDS} ids"));
+        }
+        Ok(())
+    }
+}

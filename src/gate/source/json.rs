@@ -1,0 +1,211 @@
+//! JSON and NDJSON. A long list is read in batches, because a parsed tree is many times the size of its text.
+
+use std::cell::Cell;
+use std::fmt;
+use std::io::{self, BufRead as _, BufReader, Read};
+
+use serde::de::{self, DeserializeSeed, Deserializer, MapAccess, SeqAccess, Visitor};
+use serde_json::{Map, Value};
+
+use super::harvest::Harvest;
+use super::page::Page;
+use crate::config;
+use crate::model::json::{Document, JsonPath, JsonRule};
+
+/// The most text that is held as one tree.
+const MAX_HELD: usize = 16 << 20;
+const BATCH_BYTES: usize = 64 << 10;
+/// Where well-known stacks say that there is another page.
+const SIGNS_OF_MORE: [&str; 8] = [
+    "/next",
+    "/links/next",
+    "/_links/next",
+    "/next_page_url",
+    "/next_cursor",
+    "/nextPageToken",
+    "/has_more",
+    "/hasMore",
+];
+
+pub struct JsonFormat {
+    ids: JsonPath,
+    list: Option<List>,
+    next: Option<JsonPath>,
+    total: Option<JsonPath>,
+    error_when: Option<JsonRule>,
+}
+
+/// `$.data[*].id` as the way to its list, `data`, and a path that works on any part of that list, `$[*].id`.
+struct List {
+    way: Vec<String>,
+    ids: JsonPath,
+}
+
+impl List {
+    fn of(ids: &JsonPath) -> Option<List> {
+        let path = ids.as_str().strip_prefix('$')?;
+        let (way, rest) = path.find('[').map_or((path, "[*]"), |at| path.split_at(at));
+        let way: Vec<String> = way.split('.').skip(1).map(str::to_owned).collect();
+        let is_name = |name: &String| !name.is_empty() && name.chars().all(|c| c.is_alphanumeric() || c == '_');
+        let each_alone = (rest.starts_with("[*]") || rest.starts_with("[?")) && !rest.contains('$');
+        (way.iter().all(is_name) && each_alone).then_some(List { way, ids: format!("${rest}").parse().ok()? })
+    }
+}
+
+impl JsonFormat {
+    pub fn new(settings: &config::Gate, error_when: Option<&JsonRule>) -> Option<JsonFormat> {
+        let ids = settings.ids.clone()?;
+        let (next, total) = (settings.next.clone(), settings.total.clone());
+        Some(JsonFormat { list: List::of(&ids), ids, next, total, error_when: error_when.cloned() })
+    }
+
+    pub fn read(&self, text: impl Read, harvest: &mut Harvest) -> Result<Page, String> {
+        let held = Cell::new(0);
+        let mut text = BufReader::new(Metered { text, held: &held });
+        let mut reading = Reading { page: Page::default(), harvest, held: &held, rows: None };
+        if text.fill_buf().map_err(|error| error.to_string())?.is_empty() {
+            return Ok(reading.page);
+        }
+        let mut parser = serde_json::Deserializer::from_reader(text);
+        let mut documents = 0;
+        loop {
+            match parser.end() {
+                Ok(()) => break,
+                Err(error) if error.is_io() => return Err(error.to_string()),
+                Err(_) => documents += 1,
+            }
+            let tree = match &self.list {
+                Some(List { way, ids }) => Walk { way, ids, reading: &mut reading }.deserialize(&mut parser),
+                None => de::Deserialize::deserialize(&mut parser),
+            };
+            let tree: Value = tree.map_err(|error| match error.is_io() || error.is_data() {
+                true => error.to_string(),
+                false => format!("it is not JSON: {error}"),
+            })?;
+            self.read_document(&tree.into(), &mut reading)?;
+        }
+        // NDJSON has a row a line.
+        let rows = if documents > 1 { Some(documents) } else { reading.rows };
+        Ok(Page { rows: rows.unwrap_or(reading.page.rows), ..reading.page })
+    }
+
+    fn read_document(&self, document: &Document, reading: &mut Reading) -> Result<(), String> {
+        if self.error_when.as_ref().is_some_and(|rule| rule.matches(document)) {
+            return Err("its body matches the route's `error_when`".to_owned());
+        }
+        reading.take(&self.ids, document)?;
+        let first = |path: &Option<JsonPath>| path.as_ref()?.texts(document).into_iter().next();
+        if let Some(total) = first(&self.total).and_then(|total| total.parse().ok()).filter(|total| *total > 0) {
+            reading.harvest.expect(total);
+        }
+        if let Some(next) = first(&self.next).filter(|next| !next.is_empty() && next != "false") {
+            reading.page.next = Some(next);
+        }
+        // Rows of NDJSON may well have a `next` of their own, so only an envelope around a list counts.
+        let says_more = |sign: &Value| sign.is_object() || sign == true || sign.is_u64() || sign.as_str() > Some("");
+        reading.page.unfinished = reading.rows.is_some()
+            && SIGNS_OF_MORE.iter().filter_map(|sign| document.root().pointer(sign)).any(says_more);
+        Ok(())
+    }
+}
+
+struct Reading<'a> {
+    page: Page,
+    harvest: &'a mut Harvest,
+    /// Bytes read since a tree was last let go.
+    held: &'a Cell<usize>,
+    /// The length of the list. A row can have several ids, or none.
+    rows: Option<u64>,
+}
+
+impl Reading<'_> {
+    fn take(&mut self, ids: &JsonPath, document: &Document) -> Result<(), String> {
+        self.held.set(0);
+        for id in ids.texts(document) {
+            self.page.take(&id, self.harvest)?;
+            self.page.rows += 1;
+        }
+        Ok(())
+    }
+}
+
+struct Metered<'a, R> {
+    text: R,
+    held: &'a Cell<usize>,
+}
+
+impl<R: Read> Read for Metered<'_, R> {
+    fn read(&mut self, into: &mut [u8]) -> io::Result<usize> {
+        if self.held.get() > MAX_HELD {
+            let fix = "page it, or name its list in `ids`, as `$.data[*].id` does";
+            return Err(io::Error::other(format!("it is too large, at over {} MiB; {fix}", MAX_HELD >> 20)));
+        }
+        self.text.read(into).inspect(|count| self.held.set(self.held.get() + count))
+    }
+}
+
+/// Parses a value as usual, except that the list at the end of `way` keeps only its last batch.
+struct Walk<'a, 'r> {
+    way: &'a [String],
+    ids: &'a JsonPath,
+    reading: &'a mut Reading<'r>,
+}
+
+impl<'de> DeserializeSeed<'de> for Walk<'_, '_> {
+    type Value = Value;
+
+    fn deserialize<D: Deserializer<'de>>(self, parser: D) -> Result<Value, D::Error> {
+        parser.deserialize_any(self)
+    }
+}
+
+macro_rules! scalars {
+    ($($method:ident: $type:ty),*) => {
+        $(fn $method<E>(self, scalar: $type) -> Result<Value, E> {
+            Ok(scalar.into())
+        })*
+    };
+}
+
+impl<'de> Visitor<'de> for Walk<'_, '_> {
+    type Value = Value;
+
+    fn expecting(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        f.write_str("JSON")
+    }
+
+    scalars!(visit_bool: bool, visit_i64: i64, visit_u64: u64, visit_f64: f64, visit_str: &str);
+
+    fn visit_unit<E>(self) -> Result<Value, E> {
+        Ok(Value::Null)
+    }
+
+    fn visit_map<A: MapAccess<'de>>(self, mut members: A) -> Result<Value, A::Error> {
+        let mut object = Map::new();
+        while let Some(name) = members.next_key::<String>()? {
+            let value = match self.way.split_first() {
+                Some((step, way)) if *step == name => {
+                    members.next_value_seed(Walk { way, ids: self.ids, reading: self.reading })?
+                }
+                _ => members.next_value()?,
+            };
+            object.insert(name, value);
+        }
+        Ok(object.into())
+    }
+
+    fn visit_seq<A: SeqAccess<'de>>(self, mut elements: A) -> Result<Value, A::Error> {
+        let mut batch: Vec<Value> = Vec::new();
+        while let Some(element) = elements.next_element()? {
+            if self.way.is_empty() {
+                *self.reading.rows.get_or_insert(0) += 1;
+                if self.reading.held.get() > BATCH_BYTES {
+                    let full = Value::from(std::mem::take(&mut batch));
+                    self.reading.take(self.ids, &full.into()).map_err(de::Error::custom)?;
+                }
+            }
+            batch.push(element);
+        }
+        Ok(batch.into())
+    }
+}

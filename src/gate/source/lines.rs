@@ -1,0 +1,73 @@
+//! One id a line. What could be misread is refused, since a misread id is a real row taken for absent.
+
+use std::io::{BufRead, Read as _};
+
+use super::harvest::Harvest;
+use super::page::Page;
+use crate::gate::id::{Id, Shape};
+use crate::model::template::MAX_LENGTH;
+
+const SEPARATORS: [char; 4] = [',', ';', '\t', '|'];
+
+pub fn read(mut text: impl BufRead, harvest: &mut Harvest) -> Result<Page, String> {
+    let (mut page, mut line, mut heading) = (Page::default(), Vec::new(), None);
+    for number in 1u64.. {
+        line.clear();
+        let read = text.by_ref().take(MAX_LENGTH as u64 + 1).read_until(b'\n', &mut line);
+        if read.map_err(|error| error.to_string())? == 0 {
+            break;
+        }
+        let id = id_in(&line).map_err(|cause| format!("line {number} {cause}"))?;
+        if id.starts_with('#') {
+            harvest.allow(id)?;
+        } else if !id.is_empty() {
+            page.rows += 1;
+            // A column's heading must not make numeric ids look like free text, which would gate `/shops/search`.
+            if page.rows == 1 && Id::read(id, None).shape == Shape::Text {
+                heading = Some(id.to_owned());
+                continue;
+            }
+            if let Some(first) = heading.take() {
+                if Id::read(id, None).shape == Shape::Text {
+                    page.take(&first, harvest)?;
+                } else {
+                    harvest.allow(&first)?;
+                    page.rows -= 1;
+                }
+            }
+            page.take(id, harvest)?;
+        }
+    }
+    match heading {
+        // The export of an empty table.
+        Some(only) if only.eq_ignore_ascii_case("id") => page.rows = 0,
+        Some(only) => page.take(&only, harvest)?,
+        None => {}
+    }
+    Ok(page)
+}
+
+fn id_in(line: &[u8]) -> Result<&str, String> {
+    if matches!(line.trim_ascii_start(), [b'{' | b'[', ..]) {
+        return Err("is JSON; set `ids` to a path such as `$.data[*].id`".to_owned());
+    }
+    if line.len() > MAX_LENGTH {
+        return Err(format!("is longer than {MAX_LENGTH} bytes; the source must have one id a line"));
+    }
+    let line = str::from_utf8(line).map_err(|_| "is not UTF-8; save the file as UTF-8")?;
+    // Files that were joined have a byte-order mark at each seam.
+    let cell = line.trim_matches(|c: char| c.is_whitespace() || c == '\u{feff}' || SEPARATORS.contains(&c));
+    let inside = |quote| cell.strip_prefix(quote)?.strip_suffix(quote).filter(|inner| !inner.contains(quote));
+    let quoted = inside('"').or_else(|| inside('\''));
+    match quoted.map_or(cell, str::trim) {
+        id if id.bytes().all(|byte| byte.is_ascii_alphanumeric()) || id.starts_with('#') => Ok(id),
+        id if quoted.is_none() && id.contains(SEPARATORS) => {
+            Err("has several columns; keep only the ids, and quote one that holds a separator".to_owned())
+        }
+        id if id.contains(char::is_control) => Err("has a control character; end lines with LF or CRLF".to_owned()),
+        id if (id.contains("E+") || id.contains("e+") || id.ends_with(".0")) && id.parse::<f64>().is_ok() => {
+            Err(format!("is `{id}`, a number that a spreadsheet has rewritten; export the column as text"))
+        }
+        id => Ok(id),
+    }
+}

@@ -1,0 +1,88 @@
+//! One page, or one file: from bytes to ids.
+
+use std::io::{self, BufRead as _, BufReader, Read};
+
+use flate2::bufread::MultiGzDecoder;
+
+use super::harvest::Harvest;
+use super::json::JsonFormat;
+use super::lines;
+use crate::config;
+use crate::model::json::JsonRule;
+
+/// The most that all the pages of a load may decode to.
+const MAX_BYTES: u64 = 4 << 30;
+const GZIP: &[u8] = b"\x1f\x8b";
+const BYTE_ORDER_MARK: &[u8] = "\u{feff}".as_bytes();
+
+/// What paging needs to know of a page.
+#[derive(Clone, Debug, Default)]
+pub struct Page {
+    pub rows: u64,
+    pub last_id: String,
+    /// The same for two pages with the same ids, in any order.
+    pub checksum: u64,
+    pub next: Option<String>,
+    /// It shows signs of being one page of several.
+    pub unfinished: bool,
+}
+
+impl Page {
+    pub fn take(&mut self, id: &str, harvest: &mut Harvest) -> Result<(), String> {
+        self.checksum = self.checksum.wrapping_add(harvest.add(id)?.0);
+        id.clone_into(&mut self.last_id);
+        Ok(())
+    }
+}
+
+pub struct Reader {
+    pub harvest: Harvest,
+    /// `None`: one id a line.
+    json: Option<JsonFormat>,
+    bytes_left: u64,
+}
+
+impl Reader {
+    pub fn new(settings: &config::Gate, error_when: Option<&JsonRule>) -> Reader {
+        let harvest = Harvest::new(settings.pattern.clone(), settings.total.is_some());
+        Reader { harvest, json: JsonFormat::new(settings, error_when), bytes_left: MAX_BYTES }
+    }
+
+    pub fn read(&mut self, bytes: impl Read) -> Result<Page, String> {
+        let mut text = decoded(bytes).map_err(|error| error.to_string())?.take(self.bytes_left);
+        let page = match &self.json {
+            Some(json) => json.read(&mut text, &mut self.harvest),
+            None => lines::read(BufReader::new(&mut text), &mut self.harvest),
+        };
+        self.bytes_left = text.limit();
+        if self.bytes_left == 0 {
+            return Err(format!("it is too large, at over {} GiB", MAX_BYTES >> 30));
+        }
+        page
+    }
+}
+
+/// Without gzip, which is known by its first bytes since a file has no headers, and without a byte-order mark.
+fn decoded<'a>(bytes: impl Read + 'a) -> io::Result<impl Read + 'a> {
+    let bytes = peekable(bytes)?;
+    let is_gzip = bytes.buffer().starts_with(GZIP);
+    let text: Box<dyn Read> = if is_gzip { Box::new(MultiGzDecoder::new(bytes)) } else { Box::new(bytes) };
+    let mut text = peekable(text)?;
+    if text.buffer().starts_with(BYTE_ORDER_MARK) {
+        text.consume(BYTE_ORDER_MARK.len());
+    }
+    match text.buffer().trim_ascii_start() {
+        [b'<', ..] => Err(io::Error::other("it is HTML or XML; if that is a login page, send a token in `headers`")),
+        [0xff, 0xfe, ..] | [0xfe, 0xff, ..] => Err(io::Error::other("it is UTF-16; save it as UTF-8")),
+        _ => Ok(text),
+    }
+}
+
+/// A reader whose buffer holds the first bytes, however they were split on their way.
+fn peekable(mut bytes: impl Read) -> io::Result<BufReader<impl Read>> {
+    let mut first = Vec::new();
+    bytes.by_ref().take(64).read_to_end(&mut first)?;
+    let mut bytes = BufReader::with_capacity(64 << 10, io::Cursor::new(first).chain(bytes));
+    bytes.fill_buf()?;
+    Ok(bytes)
+}

@@ -1,0 +1,173 @@
+//! Which page comes next, and whether the list has truly ended. No I/O.
+
+use std::collections::HashSet;
+use std::fmt::Display;
+
+use http::{HeaderMap, StatusCode, header};
+use percent_encoding::{AsciiSet, CONTROLS, NON_ALPHANUMERIC, utf8_percent_encode};
+
+use super::page::Page;
+use crate::model::digest::Key;
+
+const PAGE: &str = "{page}";
+const OFFSET: &str = "{offset}";
+pub const LAST_ID: &str = "{last_id}";
+/// Stands for `{last_id}` on the first page.
+pub const FIRST_ID: &str = "0";
+
+const MAX_PAGES: u64 = 200_000;
+/// Some sources link onwards for ever, and others have empty pages in the middle.
+const MAX_EMPTY_PAGES: u64 = 20;
+const RESERVED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'_').remove(b'.').remove(b'~');
+const NOT_IN_A_TARGET: &AsciiSet = &CONTROLS.add(b' ').add(b'"').add(b'<').add(b'>').add(b'`');
+
+pub struct Paging<'a> {
+    template: &'a str,
+    /// Pages are found by filling in the template, rather than by links.
+    counted: bool,
+    target: String,
+    page: u64,
+    offset: u64,
+    last_id: String,
+    asked: u64,
+    empty_in_a_row: u64,
+    /// The checksums of counted pages, or the digests of linked targets.
+    seen: HashSet<u64>,
+}
+
+impl<'a> Paging<'a> {
+    pub fn new(template: &'a str, first_page: u64, follows_next: bool) -> Paging<'a> {
+        let mut paging = Paging {
+            template,
+            counted: !follows_next && [PAGE, OFFSET, LAST_ID].iter().any(|slot| template.contains(slot)),
+            target: String::new(),
+            page: first_page,
+            offset: 0,
+            last_id: FIRST_ID.to_owned(),
+            asked: 1,
+            empty_in_a_row: 0,
+            seen: HashSet::new(),
+        };
+        paging.target = paging.filled();
+        paging
+    }
+
+    pub fn target(&self) -> &str {
+        &self.target
+    }
+
+    pub fn blame(&self, cause: impl Display) -> String {
+        if self.asked == 1 { cause.to_string() } else { format!("request {}: {cause}", self.asked) }
+    }
+
+    /// Moves past a page; false at the end of the list. With `has_total`, a list that ends early is caught later.
+    pub fn turn(&mut self, page: &Page, has_total: bool) -> Result<bool, String> {
+        if self.counted { self.count_on(page, has_total) } else { self.follow(page) }
+    }
+
+    /// Moves past an answer that is no page; false at the end of the list.
+    pub fn refused(&mut self, status: StatusCode) -> Result<bool, String> {
+        match status.as_u16() {
+            400 | 404 | 422 if self.start_otherwise() => self.go(self.filled()),
+            // How Django and PostgREST answer past the last page.
+            404 | 416 if self.counted && !self.seen.is_empty() => Ok(false),
+            401 | 403 => Err(format!("it answered {status}; send a token in `headers`")),
+            300..400 => Err(format!("it answered {status}; set `source` to where it redirects")),
+            _ => Err(format!("it answered {status}")),
+        }
+    }
+
+    fn count_on(&mut self, page: &Page, has_total: bool) -> Result<bool, String> {
+        if page.rows == 0 {
+            return if self.start_otherwise() { self.go(self.filled()) } else { Ok(false) };
+        }
+        self.empty_in_a_row = if page.last_id.is_empty() { self.empty_in_a_row + 1 } else { 0 };
+        if self.empty_in_a_row == MAX_EMPTY_PAGES || self.empty_in_a_row > 0 && self.template.contains(LAST_ID) {
+            return Err("`ids` finds nothing in its rows".to_owned());
+        }
+        // Many servers that count from 1 answer page 0 with page 1.
+        let may_repeat = self.template.contains(PAGE) && self.page == 1;
+        if !page.last_id.is_empty() && !self.seen.insert(page.checksum) && !may_repeat {
+            // Some repeat their last page for ever. If that is also the first, there may be more that we cannot reach.
+            return if self.seen.len() > 1 || has_total {
+                Ok(false)
+            } else {
+                Err("every page is the same; check the paging parameter's name, or set `total`".to_owned())
+            };
+        }
+        self.page = self.page.saturating_add(1);
+        self.offset += page.rows;
+        self.last_id.clone_from(&page.last_id);
+        self.go(self.filled())
+    }
+
+    fn follow(&mut self, page: &Page) -> Result<bool, String> {
+        self.empty_in_a_row = if page.rows == 0 { self.empty_in_a_row + 1 } else { 0 };
+        let Some(link) = &page.next else {
+            return match page.unfinished && self.seen.is_empty() {
+                true => Err("it has more pages; point `next` at their link, or put {page} in `source`".to_owned()),
+                false => Ok(false),
+            };
+        };
+        let next = resolve(&self.target, link);
+        self.seen.insert(Key::of(&self.target).short());
+        match self.seen.contains(&Key::of(&next).short()) {
+            true if page.rows > 0 => Err("its links to the next page go in a circle".to_owned()),
+            false if self.empty_in_a_row < MAX_EMPTY_PAGES => self.go(next),
+            _ => Ok(false),
+        }
+    }
+
+    /// After a first request that found nothing: tries page 1 for page 0, and no `{last_id}` for a numeric one.
+    fn start_otherwise(&mut self) -> bool {
+        if self.asked == 1 && self.template.contains(PAGE) && self.page == 0 {
+            self.page = 1;
+        } else if self.asked == 1 && self.template.contains(LAST_ID) {
+            self.last_id.clear();
+        } else {
+            return false;
+        }
+        true
+    }
+
+    fn go(&mut self, target: String) -> Result<bool, String> {
+        if self.asked == MAX_PAGES {
+            return Err(format!("it is too large, with over {MAX_PAGES} pages; ask for larger ones"));
+        }
+        (self.target, self.asked) = (target, self.asked + 1);
+        Ok(true)
+    }
+
+    fn filled(&self) -> String {
+        let numbered = self.template.replace(PAGE, &self.page.to_string()).replace(OFFSET, &self.offset.to_string());
+        numbered.replace(LAST_ID, &utf8_percent_encode(&self.last_id, RESERVED).to_string())
+    }
+}
+
+/// The path and query of a link. Its host is dropped, so the source's headers go to no other server.
+fn resolve(current: &str, link: &str) -> String {
+    let link = link.trim().split('#').next().unwrap_or_default();
+    let path = current.split('?').next().unwrap_or_default();
+    let is_scheme = |text: &str| text.is_empty() || text.ends_with(':') && !text.contains(['/', '?']);
+    let target = match link.split_once("//") {
+        Some((scheme, rest)) if is_scheme(scheme) => {
+            let target = &rest[rest.find(['/', '?']).unwrap_or(rest.len())..];
+            format!("/{}", target.strip_prefix('/').unwrap_or(target))
+        }
+        _ if link.starts_with('/') => link.to_owned(),
+        _ if link.starts_with('?') => format!("{path}{link}"),
+        _ => format!("{}/{}", path.rsplit_once('/').unwrap_or_default().0, link.trim_start_matches("./")),
+    };
+    utf8_percent_encode(&target, NOT_IN_A_TARGET).to_string()
+}
+
+/// The target of `Link: <...>; rel="next"` (RFC 8288 3). A target may hold commas, so links are split at `<`.
+pub fn next_link(headers: &HeaderMap) -> Option<String> {
+    let is_next = |parameter: &str| {
+        let (name, value) = parameter.split_once('=').unwrap_or_default();
+        name.trim().eq_ignore_ascii_case("rel") && value.split([' ', '"']).any(|rel| rel.eq_ignore_ascii_case("next"))
+    };
+    let lines = headers.get_all(header::LINK).into_iter().filter_map(|line| str::from_utf8(line.as_bytes()).ok());
+    let mut links = lines.flat_map(|line| line.split('<')).filter_map(|link| link.split_once('>'));
+    links.find(|(_, parameters)| parameters.split([';', ',']).any(is_next)).map(|(target, _)| target.to_owned())
+}

@@ -1,0 +1,181 @@
+//! Whether the filter can be believed, and when to load it next. Time is an argument.
+
+use std::time::Duration;
+
+use crate::config::DEFAULT_SETTLE;
+use crate::model::time::Moment;
+
+/// This many failed loads in a row are a reason for doubt.
+const MAX_FAILURES: u32 = 3;
+/// The pause before an early load starts here, and doubles while one early load follows another.
+const MIN_PAUSE: Duration = Duration::from_millis(500);
+const MAX_PAUSE: Duration = Duration::from_secs(30);
+/// A source that has been sharply smaller for this long has really shrunk.
+const SHRUNK_FOR_GOOD: Duration = Duration::from_secs(3600);
+
+pub struct Trust {
+    reload: Duration,
+    /// The latest reason for doubt that no load has answered.
+    doubted: Option<Moment>,
+    /// Since when a load is wanted ahead of its time.
+    wanted: Option<Moment>,
+    failures: u32,
+    pause: Duration,
+    /// When the last load ended, and how long it took.
+    last: Option<(Moment, Duration)>,
+    size: usize,
+    shrunk: Option<Moment>,
+}
+
+impl Trust {
+    pub fn new(reload: Duration) -> Trust {
+        Trust { reload, doubted: None, wanted: None, failures: 0, pause: MIN_PAUSE, last: None, size: 0, shrunk: None }
+    }
+
+    pub fn is_doubted(&self) -> bool {
+        self.doubted.is_some() || self.failures >= MAX_FAILURES
+    }
+
+    /// True if there was no doubt before.
+    pub fn doubt(&mut self, now: Moment) -> bool {
+        self.hasten(now);
+        self.doubted.replace(now).is_none()
+    }
+
+    pub fn hasten(&mut self, now: Moment) {
+        self.wanted.get_or_insert(now);
+    }
+
+    pub fn next_load(&self) -> Moment {
+        let Some((ended, took)) = self.last else { return Moment::LONG_AGO };
+        let wanted = match self.wanted {
+            _ if self.failures > 0 => ended,
+            Some(wanted) => wanted + DEFAULT_SETTLE,
+            None => Moment::NEVER,
+        };
+        // Early loads keep the source busy for a third of the time at most.
+        let rested = ended + self.pause.max(took * 2).min(MAX_PAUSE.max(took));
+        wanted.max(rested).min(ended + self.reload)
+    }
+
+    /// Refuses a load of less than half the last one's size.
+    pub fn accept(&mut self, size: usize, now: Moment) -> Result<(), String> {
+        if size * 2 < self.size && now.since(*self.shrunk.get_or_insert(now)) < SHRUNK_FOR_GOOD {
+            return Err(format!(
+                "it lists {size} ids, down from {}; if that is right, restart seawall or wait an hour",
+                self.size
+            ));
+        }
+        (self.size, self.shrunk) = (size, None);
+        Ok(())
+    }
+
+    pub fn loaded(&mut self, began: Moment, now: Moment) {
+        self.ended(began, now);
+        self.failures = 0;
+        // A row made just before the load began may not have reached the replica that it read.
+        self.doubted = self.doubted.filter(|doubted| *doubted + DEFAULT_SETTLE > began);
+        self.wanted = self.doubted;
+    }
+
+    pub fn failed(&mut self, began: Moment, now: Moment) {
+        self.ended(began, now);
+        self.failures = self.failures.saturating_add(1);
+    }
+
+    /// For a gate with nothing to load, whose doubt ends after `reload` without a new reason. Returns when to ask again.
+    pub fn outwait(&mut self, now: Moment) -> Moment {
+        self.doubted = self.doubted.filter(|doubted| *doubted + self.reload > now);
+        self.doubted.map_or(Moment::NEVER, |doubted| doubted + self.reload)
+    }
+
+    fn ended(&mut self, began: Moment, now: Moment) {
+        let early = self.failures > 0 || self.wanted.is_some();
+        let in_a_row = self.last.is_some_and(|(ended, _)| began.since(ended) < MAX_PAUSE * 2);
+        self.pause = if early && in_a_row { MAX_PAUSE.min(self.pause * 2) } else { MIN_PAUSE };
+        self.last = Some((now, now.since(began)));
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn at(seconds: i64) -> Moment {
+        Moment(seconds * 1_000_000)
+    }
+
+    fn loaded() -> Trust {
+        let mut trust = Trust::new(Duration::from_secs(300));
+        assert_eq!(trust.next_load(), Moment::LONG_AGO);
+        trust.loaded(at(0), at(0));
+        assert_eq!(trust.next_load(), at(300));
+        trust
+    }
+
+    #[test]
+    fn doubt_brings_the_load_forward_and_ends_with_it() {
+        let mut trust = loaded();
+        trust.doubt(at(100));
+        assert_eq!((trust.is_doubted(), trust.next_load()), (true, at(101)));
+        trust.loaded(at(101), at(102));
+        assert_eq!((trust.is_doubted(), trust.next_load()), (false, at(402)));
+    }
+
+    #[test]
+    fn doubt_raised_during_a_load_or_just_before_it_needs_another() {
+        for raised in [at(301), at(300) - Duration::from_millis(10)] {
+            let mut trust = loaded();
+            trust.doubt(raised);
+            trust.loaded(at(300), at(302));
+            assert_eq!((trust.is_doubted(), trust.next_load()), (true, at(306)));
+            trust.loaded(at(306), at(308));
+            assert!(!trust.is_doubted());
+        }
+    }
+
+    #[test]
+    fn a_failed_load_ends_no_doubt_and_three_raise_it() {
+        let mut trust = loaded();
+        trust.doubt(at(1));
+        trust.failed(at(5), at(5));
+        assert!(trust.is_doubted());
+        trust.loaded(at(9), at(9));
+        let doubted = [10, 20, 30].map(|second| {
+            trust.failed(at(second), at(second));
+            trust.is_doubted()
+        });
+        assert_eq!(doubted, [false, false, true]);
+        trust.loaded(at(40), at(40));
+        assert!(!trust.is_doubted());
+    }
+
+    #[test]
+    fn endless_doubt_loads_at_a_bounded_rate() {
+        let (mut trust, mut loads) = (loaded(), 0);
+        for now in (0..6000).map(|tenth| Moment(tenth * 100_000)) {
+            trust.doubt(now);
+            if trust.next_load() <= now {
+                trust.loaded(now, now);
+                loads += 1;
+            }
+        }
+        assert!((20..=26).contains(&loads), "{loads} loads in ten minutes");
+    }
+
+    #[test]
+    fn a_sharply_smaller_source_is_believed_after_an_hour() {
+        let mut trust = loaded();
+        let accepted = [(1000, 0), (500, 1), (100, 2), (500, 3), (100, 4000), (100, 7599), (100, 7600)]
+            .map(|(size, second)| trust.accept(size, at(second)).is_ok());
+        assert_eq!(accepted, [true, true, false, true, false, false, true]);
+    }
+
+    #[test]
+    fn doubt_without_a_source_ends_by_itself() {
+        let mut trust = Trust::new(Duration::from_secs(300));
+        trust.doubt(at(10));
+        assert_eq!((trust.outwait(at(309)), trust.is_doubted()), (at(310), true));
+        assert_eq!((trust.outwait(at(310)), trust.is_doubted()), (Moment::NEVER, false));
+    }
+}
