@@ -72,6 +72,9 @@ pub fn shape(message: &str, line: &str) -> String {
         _ if !message.starts_with("invalid type") => message.to_owned(),
         _ if line.starts_with("[[") && !repeats => format!("there is only one of this table; write `[{heading}]`"),
         _ if line.starts_with('[') && repeats => format!("there can be many of this table; write `[[{heading}]]`"),
+        _ if line.starts_with("[route.") && message.ends_with("a sequence") => {
+            "this table belongs to a route; write [[route]] above it".to_owned()
+        }
         // serde repeats the value, which may have come from a variable.
         _ => format!("this value must be {}", message.rsplit(", expected ").next().unwrap_or(message)),
     }
@@ -83,7 +86,7 @@ fn unknown_key(key: &str, allowed: &[&str]) -> String {
     let homes: Vec<&str> = homes.map(|(heading, _)| heading).collect();
     let likeness = |known: &&str| strsim::normalized_damerau_levenshtein(&spelling, known);
     let nearest = allowed.iter().copied().max_by(|a, b| likeness(a).total_cmp(&likeness(b)));
-    match nearest.filter(|known| likeness(known) > 0.6) {
+    match nearest.filter(|known| likeness(known) > 0.65) {
         _ if !homes.is_empty() => format!("`{key}` is in the wrong table; it belongs {}", homes.join(" or ")),
         Some(known) => format!("unknown key `{key}`; did you mean `{known}`?"),
         None => format!("unknown key `{key}`; the keys here are {}", allowed.join(", ")),

@@ -98,3 +98,6 @@ fn complete(config: &mut Config, directory: &Path) {
         }
     }
 }
+
+#[cfg(test)]
+mod tests;

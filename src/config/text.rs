@@ -1,11 +1,11 @@
 //! `#[serde(with = "text")]` reads a key through `FromText`, and so an `Option` or a list of the same.
 //!
-//! Numbers and booleans are read as their text, so that `workers = "${WORKERS}"` works too.
+//! Integers and booleans are read as their text, so that `workers = "${WORKERS}"` works too.
 
 use std::fmt;
 use std::marker::PhantomData;
 
-use serde::de::{Deserialize, Deserializer, Error, SeqAccess, Visitor};
+use serde::de::{Deserialize, Deserializer, Error, SeqAccess, Unexpected, Visitor};
 
 pub trait FromText: Sized {
     /// Completes "this value must be".
@@ -13,6 +13,11 @@ pub trait FromText: Sized {
 
     /// The error gives the cause and a fix, and repeats the text only between backticks.
     fn from_text(text: &str) -> Result<Self, String>;
+
+    /// An unquoted `1.10` has lost its spelling, so it cannot stand for text.
+    fn from_float(_: f64) -> Option<Self> {
+        None
+    }
 
     fn mismatch(text: &str) -> String {
         format!("`{text}` is not {}", Self::EXPECTED)
@@ -73,7 +78,7 @@ impl<T: FromText> Visitor<'_> for One<T> {
     }
 
     fn visit_f64<E: Error>(self, number: f64) -> Result<T, E> {
-        self.visit_str(&number.to_string())
+        T::from_float(number).ok_or_else(|| E::invalid_type(Unexpected::Float(number), &self))
     }
 
     fn visit_bool<E: Error>(self, value: bool) -> Result<T, E> {

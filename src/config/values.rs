@@ -41,11 +41,22 @@ parsed! { |_, mismatch| mismatch;
     bool: "true or false",
     u64: "a whole number, 0 or more",
     usize: "a whole number, 0 or more",
-    f64: "a number such as 0.2",
     String: "text in quotes",
     PathBuf: "the path of a file",
     HeaderName: "a header name such as \"x-api-key\"",
     StatusCode: "a status such as 404",
+}
+
+impl FromText for f64 {
+    const EXPECTED: &str = "a number such as 0.2";
+
+    fn from_text(text: &str) -> Result<f64, String> {
+        text.trim().parse().map_err(|_| Self::mismatch(text))
+    }
+
+    fn from_float(number: f64) -> Option<f64> {
+        Some(number)
+    }
 }
 
 impl FromText for Duration {
@@ -170,7 +181,7 @@ pub fn token<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Option<String
 }
 
 impl FromText for HeaderValue {
-    const EXPECTED: &str = "a header value: one line of text";
+    const EXPECTED: &str = "a header value: one line of text in quotes";
 
     fn from_text(text: &str) -> Result<HeaderValue, String> {
         text.trim().parse().map_err(|_| format!("this is not {}", Self::EXPECTED))
