@@ -157,6 +157,8 @@ mod tests {
         assert_eq!(target("seawall purge --all"), ("127.0.0.1:9901".to_owned(), None));
         assert_eq!(target("seawall purge --all --admin :7").0, "127.0.0.1:7");
         assert_eq!(target("seawall --admin http://localhost:7/ purge --all").0, "127.0.0.1:7");
+        // Only the resolver knows this spelling, as it does a host's name.
+        assert_eq!(target("seawall purge --all --admin 127.1:7").0, "127.0.0.1:7");
     }
 
     #[test]

@@ -39,6 +39,8 @@ pub fn syntax(message: &str, line: &str) -> String {
             "merge the two tables; only [[route]] and [[write]] repeat, in double brackets".to_owned()
         }
         _ if message.contains("duplicate") => "keep one, or start a new [[route]] or [[write]] above it".to_owned(),
+        _ if line.contains('\r') => "save the file with LF or CRLF line endings".to_owned(),
+        _ if line.starts_with("```") => "remove this Markdown fence".to_owned(),
         _ if line.contains(['“', '”', '‘', '’']) => "use straight quotes, \" or '".to_owned(),
         _ if line.contains(|c: char| c.is_whitespace() && !c.is_ascii()) => {
             "the line holds a special space, such as a no-break space; type it again".to_owned()

@@ -98,6 +98,7 @@ fn a_file_as_editors_save_it_reads_the_same() {
     let saved = format!("\u{feff}\r\n{}", clean.replace('\n', " \r\n\t"));
     assert_eq!(format!("{:?}", parse(&saved).unwrap()), format!("{:?}", parse(clean).unwrap()));
     assert!(parse("\u{feff}\r\n\r\nlisten = 1\r\n").unwrap_err().to_string().ends_with("\n  3 | listen = 1"));
+    assert!(parse(&clean.replace('\n', "\r")).unwrap_err().to_string().contains("line endings"));
 }
 
 #[test]
@@ -122,6 +123,8 @@ fn mistakes_at_the_top() {
     let cases = [
         ("listen = 8080", "`127.0.0.1:8080`"),
         ("listen = 'api:80'", "is not an address"),
+        ("```toml", "Markdown fence"),
+        ("listen =\u{a0}':1'", "no-break space"),
         ("workers = 0", "from 1 to 256"),
         ("[upstrem]", "did you mean `upstream`?"),
         ("[redis]", "unknown key `redis`"),
