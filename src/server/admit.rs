@@ -93,7 +93,7 @@ fn settle_host(request: &mut Request<Incoming>, default: &HeaderValue) -> Result
 }
 
 fn origin_form(target: &Uri) -> Option<Uri> {
-    match target.path_and_query()? {
+    match target.scheme().and(target.path_and_query())? {
         path if path.as_str().starts_with('?') => Uri::try_from(format!("/{}", path.as_str())).ok(),
         path => Some(path.clone().into()),
     }

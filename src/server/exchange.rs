@@ -66,6 +66,10 @@ impl Future for Exchange {
             open.0.flags.switched.set(true);
         } else if self.is_http1 && (self.refused || open.0.site().draining.load(Relaxed)) {
             response.headers_mut().insert(header::CONNECTION, HeaderValue::from_static("close"));
+            if open.0.flags.ends_by_close.get() {
+                // Otherwise hyper turns that header into the keep-alive that the client asked for.
+                *response.version_mut() = Version::HTTP_10;
+            }
         }
         Poll::Ready(Ok(response.map(|body| Outgoing { body, open, unread: false, error: None })))
     }

@@ -10,6 +10,8 @@ mod http2;
 mod listener;
 mod serving;
 mod socket;
+#[cfg(test)]
+mod tests;
 mod wire;
 mod workers;
 

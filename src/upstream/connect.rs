@@ -195,3 +195,31 @@ fn roots(ca: Option<&Path>) -> Result<RootCertStore, String> {
         None => Err("this system has no root certificates: install them, or name a PEM file in upstream.ca".into()),
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use tokio::net::{TcpListener, TcpSocket};
+
+    use super::*;
+
+    #[tokio::test]
+    async fn a_name_that_has_moved_is_followed() {
+        let (old, new) = (TcpSocket::new_v4().unwrap(), TcpListener::bind("127.0.0.1:0").await.unwrap());
+        old.bind("127.0.0.1:0".parse().unwrap()).unwrap();
+        let authority = format!("localhost:{}", new.local_addr().unwrap().port()).parse().unwrap();
+        let connector = Connector {
+            origin: Origin::Tcp { tls: false, authority },
+            host: HeaderValue::from_static("localhost"),
+            tls: None,
+            lookup: Mutex::default(),
+        };
+        let remember = async |at| {
+            *connector.lookup.lock().await = Some(Lookup { at, found: Ok(vec![old.local_addr().unwrap()]) });
+        };
+        let deadline = Instant::now() + Duration::from_secs(30);
+        remember(deadline).await;
+        assert!(connector.connect(Protocol::Http1, deadline).await.is_err_and(|failure| !failure.maybe_delivered()));
+        remember(Instant::now() - LOOKUP_LIFETIME).await;
+        assert!(connector.connect(Protocol::Http1, deadline).await.is_ok());
+    }
+}

@@ -1,0 +1,152 @@
+//! The limits that take minutes, on a paused clock.
+
+use std::time::Duration;
+
+use http::{Request, Response};
+use http_body_util::BodyExt as _;
+use tokio::io::{AsyncReadExt as _, AsyncWriteExt as _};
+use tokio::net::UnixStream;
+use tokio::time::{Instant, sleep};
+
+use super::serving::{Seat, Site};
+use super::socket::Socket;
+use super::{Listener, Peer, Reply, Service, Serving, connection};
+use crate::config::Address;
+use crate::model::body::Body;
+use crate::upstream::Failure;
+
+const GET: &str = "GET / HTTP/1.1\r\nHost: a\r\n\r\n";
+const LARGE: usize = 8 << 20;
+
+struct Sample;
+
+impl Service for Sample {
+    fn call(&'static self, request: Request<Body>, _: &Peer) -> Reply {
+        Reply::Later(Box::pin(async move {
+            match request.uri().path() {
+                "/large" => return Response::new(vec![0; LARGE].into()),
+                "/slow" => sleep(Duration::from_mins(20)).await,
+                _ => {}
+            }
+            match request.collect().await {
+                Ok(_) => Response::new("fine".into()),
+                Err(error) => Failure::from_upload_error(&error).problem().response(),
+            }
+        }))
+    }
+}
+
+/// A paused clock jumps to the next timer even while bytes are in a socket. This keeps the jumps short.
+fn slow_the_clock() {
+    tokio::spawn(async {
+        loop {
+            sleep(Duration::from_millis(100)).await;
+        }
+    });
+}
+
+async fn connect(sending: &str, over_limit: bool) -> UnixStream {
+    slow_the_clock();
+    let (mut client, server) = UnixStream::pair().unwrap();
+    let mut seat = Seat::take(&Site::new(&Sample, &Address::Unix("a".into())));
+    seat.over_limit = over_limit;
+    tokio::spawn(connection::serve(Socket::Unix(server), None, seat));
+    client.write_all(sending.as_bytes()).await.unwrap();
+    client
+}
+
+/// All that arrives, and the seconds until the connection closes.
+async fn rest(client: &mut UnixStream) -> (String, u64) {
+    let (began, mut bytes) = (Instant::now(), Vec::new());
+    client.read_to_end(&mut bytes).await.unwrap();
+    (String::from_utf8_lossy(&bytes).into(), began.elapsed().as_secs())
+}
+
+#[tokio::test(start_paused = true)]
+async fn an_idle_connection_lasts_15_minutes_from_its_last_request() {
+    let mut client = connect(GET, false).await;
+    sleep(Duration::from_mins(14)).await;
+    client.write_all(GET.as_bytes()).await.unwrap();
+    let (answers, seconds) = rest(&mut client).await;
+    assert_eq!((answers.matches("HTTP/1.1").count(), answers.matches("fine").count()), (2, 2));
+    assert!((900..905).contains(&seconds), "{seconds}");
+}
+
+#[tokio::test(start_paused = true)]
+async fn an_idle_http_2_connection_is_closed_too() {
+    let mut client = connect("PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n\0\0\0\x04\0\0\0\0\0", false).await;
+    let (_, seconds) = rest(&mut client).await;
+    assert!((900..910).contains(&seconds), "{seconds}");
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_head_has_30_seconds_however_it_trickles() {
+    for before in ["", GET] {
+        let mut client = connect(&format!("{before}GET / HTTP/1.1\r\n"), false).await;
+        for _ in 0..5 {
+            sleep(Duration::from_secs(5)).await;
+            client.write_all(b"X: y\r\n").await.unwrap();
+        }
+        let (answer, seconds) = rest(&mut client).await;
+        assert!(answer.contains("HTTP/1.1 408") && answer.contains("within 30 s"), "{answer}");
+        assert!((5..10).contains(&seconds), "{seconds}");
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn an_upload_may_be_slow_but_may_not_stop() {
+    let mut client = connect("PUT / HTTP/1.1\r\nHost: a\r\nContent-Length: 9\r\n\r\n", false).await;
+    for _ in 0..3 {
+        sleep(Duration::from_secs(50)).await;
+        client.write_all(b"x").await.unwrap();
+    }
+    let (answer, seconds) = rest(&mut client).await;
+    assert!(answer.starts_with("HTTP/1.1 408") && answer.contains("60 s"), "{answer}");
+    assert!((60..63).contains(&seconds), "{seconds}");
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_reader_may_be_slow_but_may_not_stop() {
+    for (pause, is_complete) in [(50, true), (70, false)] {
+        let mut client = connect("GET /large HTTP/1.1\r\nHost: a\r\nConnection: close\r\n\r\n", false).await;
+        let mut read = 0;
+        for _ in 0..2 {
+            sleep(Duration::from_secs(pause)).await;
+            read += (&mut client).take(1 << 20).read_to_end(&mut Vec::new()).await.unwrap();
+        }
+        assert_eq!(read + rest(&mut client).await.0.len() > LARGE, is_complete);
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_slow_service_is_not_an_idle_connection() {
+    let mut client = connect("GET /slow HTTP/1.1\r\nHost: a\r\nConnection: close\r\n\r\n", false).await;
+    assert!(rest(&mut client).await.0.ends_with("fine"));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_connection_past_the_limit_is_told_so_and_closed() {
+    let (answer, seconds) = rest(&mut connect(GET, true).await).await;
+    assert!(answer.starts_with("HTTP/1.1 503") && answer.contains("connection_limit_reached"), "{answer}");
+    assert_eq!(seconds, 0);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_drain_is_bounded() {
+    slow_the_clock();
+    let cases = [("", false, 1), (GET, true, 15), ("GET /slow HTTP/1.0\r\n\r\n", false, 31)];
+    for (request, repeats, expected) in cases {
+        let directory = tempfile::tempdir().unwrap();
+        let path = directory.path().join("socket");
+        let serving = Serving::here(Listener::bind(&Address::Unix(path.clone())).unwrap(), &Sample);
+        tokio::spawn(async move {
+            while let Ok(mut client) = UnixStream::connect(&path).await {
+                client.write_all(request.as_bytes()).await.ok();
+                sleep(if repeats { Duration::from_millis(500) } else { Duration::from_hours(1) }).await;
+            }
+        });
+        let began = Instant::now();
+        serving.drain().await;
+        assert_eq!(began.elapsed().as_secs(), expected);
+    }
+}
