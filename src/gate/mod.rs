@@ -6,6 +6,8 @@ mod known;
 mod reload;
 mod reply;
 mod source;
+#[cfg(test)]
+mod tests;
 mod trust;
 
 use std::sync::Arc;
@@ -153,7 +155,7 @@ impl Gate {
         if self.settings.source.is_none() && why != Doubt::ProvedWrong {
             return;
         }
-        if self.state.write().trust.doubt(Moment::now()) {
+        if self.state.write().trust.doubt(why, Moment::now()) {
             let why = match why {
                 Doubt::ProvedWrong => "the upstream has an id that the gate took for absent",
                 Doubt::UnseenCreate => {

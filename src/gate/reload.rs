@@ -42,7 +42,7 @@ impl Gate {
         self.state.read().trust.next_load().since(Moment::now())
     }
 
-    async fn load(
+    pub(super) async fn load(
         self: &Arc<Self>,
         source: &GateSource,
         upstream: &config::Upstream,
@@ -53,7 +53,7 @@ impl Gate {
         source::blocking(move || gate.install(harvest, began)).await
     }
 
-    pub(super) fn install(&self, mut harvest: Harvest, began: Moment) -> Result<(), String> {
+    fn install(&self, mut harvest: Harvest, began: Moment) -> Result<(), String> {
         let ids = harvest.finish()?;
         self.state.write().trust.accept(ids, Moment::now())?;
         let filter = Filter::build(harvest.prints(), harvest.shapes(), self.settings.false_positive_rate)?;
@@ -68,7 +68,7 @@ impl Gate {
         let mut state = self.state.write();
         let _retired = state.known.install(filter, &listed);
         let recovered = state.trust.is_doubted();
-        state.trust.loaded(began, Moment::now());
+        state.trust.loaded(began, harvest.written, Moment::now());
         drop(state);
 
         let millis = Moment::now().since(began).as_millis() as u64;

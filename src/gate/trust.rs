@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use super::Doubt;
 use crate::config::DEFAULT_SETTLE;
 use crate::model::time::Moment;
 
@@ -12,11 +13,16 @@ const MIN_PAUSE: Duration = Duration::from_millis(500);
 const MAX_PAUSE: Duration = Duration::from_secs(30);
 /// A source that has been sharply smaller for this long has really shrunk.
 const SHRUNK_FOR_GOOD: Duration = Duration::from_secs(3600);
+/// An app may write its file of ids this long before the create is answered.
+const WRITE_TO_ANSWER: Duration = Duration::from_secs(5);
 
+#[derive(Default)]
 pub struct Trust {
     reload: Duration,
     /// The latest reason for doubt that no load has answered.
     doubted: Option<Moment>,
+    /// The latest create whose id is in no table. Reading an old file again does not find it.
+    lost: Option<Moment>,
     /// Since when a load is wanted ahead of its time.
     wanted: Option<Moment>,
     failures: u32,
@@ -29,17 +35,22 @@ pub struct Trust {
 
 impl Trust {
     pub fn new(reload: Duration) -> Trust {
-        Trust { reload, doubted: None, wanted: None, failures: 0, pause: MIN_PAUSE, last: None, size: 0, shrunk: None }
+        Trust { reload, pause: MIN_PAUSE, ..Trust::default() }
     }
 
     pub fn is_doubted(&self) -> bool {
-        self.doubted.is_some() || self.failures >= MAX_FAILURES
+        self.doubted.or(self.lost).is_some() || self.failures >= MAX_FAILURES
     }
 
     /// True if there was no doubt before.
-    pub fn doubt(&mut self, now: Moment) -> bool {
+    pub fn doubt(&mut self, why: Doubt, now: Moment) -> bool {
+        let is_new = !self.is_doubted();
         self.hasten(now);
-        self.doubted.replace(now).is_none()
+        self.doubted = Some(now);
+        if matches!(why, Doubt::UnseenCreate | Doubt::TooManyLearned) {
+            self.lost = Some(now);
+        }
+        is_new
     }
 
     pub fn hasten(&mut self, now: Moment) {
@@ -70,12 +81,15 @@ impl Trust {
         Ok(())
     }
 
-    pub fn loaded(&mut self, began: Moment, now: Moment) {
+    /// `written` is when the source was last changed, if it is a file.
+    pub fn loaded(&mut self, began: Moment, written: Option<Moment>, now: Moment) {
         self.ended(began, now);
         self.failures = 0;
         // A row made just before the load began may not have reached the replica that it read.
         self.doubted = self.doubted.filter(|doubted| *doubted + DEFAULT_SETTLE > began);
-        self.wanted = self.doubted;
+        self.lost = self.lost.filter(|lost| written.is_some_and(|written| written + WRITE_TO_ANSWER < *lost));
+        // A file that is not rewritten soon is left to the regular reloads.
+        self.wanted = self.doubted.or(self.lost.filter(|lost| now.since(*lost) < MAX_PAUSE * 2));
     }
 
     pub fn failed(&mut self, began: Moment, now: Moment) {
@@ -108,7 +122,7 @@ mod tests {
     fn loaded() -> Trust {
         let mut trust = Trust::new(Duration::from_secs(300));
         assert_eq!(trust.next_load(), Moment::LONG_AGO);
-        trust.loaded(at(0), at(0));
+        trust.loaded(at(0), None, at(0));
         assert_eq!(trust.next_load(), at(300));
         trust
     }
@@ -116,9 +130,9 @@ mod tests {
     #[test]
     fn doubt_brings_the_load_forward_and_ends_with_it() {
         let mut trust = loaded();
-        trust.doubt(at(100));
+        trust.doubt(Doubt::ProvedWrong, at(100));
         assert_eq!((trust.is_doubted(), trust.next_load()), (true, at(101)));
-        trust.loaded(at(101), at(102));
+        trust.loaded(at(101), None, at(102));
         assert_eq!((trust.is_doubted(), trust.next_load()), (false, at(402)));
     }
 
@@ -126,27 +140,39 @@ mod tests {
     fn doubt_raised_during_a_load_or_just_before_it_needs_another() {
         for raised in [at(301), at(300) - Duration::from_millis(10)] {
             let mut trust = loaded();
-            trust.doubt(raised);
-            trust.loaded(at(300), at(302));
+            trust.doubt(Doubt::ProvedWrong, raised);
+            trust.loaded(at(300), None, at(302));
             assert_eq!((trust.is_doubted(), trust.next_load()), (true, at(306)));
-            trust.loaded(at(306), at(308));
+            trust.loaded(at(306), None, at(308));
             assert!(!trust.is_doubted());
         }
     }
 
     #[test]
+    fn only_a_newer_file_can_hold_a_row_whose_id_was_not_seen() {
+        let mut trust = loaded();
+        trust.doubt(Doubt::UnseenCreate, at(100));
+        trust.loaded(at(101), Some(at(0)), at(101));
+        assert_eq!((trust.is_doubted(), trust.next_load()), (true, at(101) + MIN_PAUSE));
+        trust.loaded(at(200), Some(at(0)), at(200));
+        assert_eq!((trust.is_doubted(), trust.next_load()), (true, at(500)));
+        trust.loaded(at(500), Some(at(400)), at(500));
+        assert!(!trust.is_doubted());
+    }
+
+    #[test]
     fn a_failed_load_ends_no_doubt_and_three_raise_it() {
         let mut trust = loaded();
-        trust.doubt(at(1));
+        trust.doubt(Doubt::ProvedWrong, at(1));
         trust.failed(at(5), at(5));
         assert!(trust.is_doubted());
-        trust.loaded(at(9), at(9));
+        trust.loaded(at(9), None, at(9));
         let doubted = [10, 20, 30].map(|second| {
             trust.failed(at(second), at(second));
             trust.is_doubted()
         });
         assert_eq!(doubted, [false, false, true]);
-        trust.loaded(at(40), at(40));
+        trust.loaded(at(40), None, at(40));
         assert!(!trust.is_doubted());
     }
 
@@ -154,9 +180,9 @@ mod tests {
     fn endless_doubt_loads_at_a_bounded_rate() {
         let (mut trust, mut loads) = (loaded(), 0);
         for now in (0..6000).map(|tenth| Moment(tenth * 100_000)) {
-            trust.doubt(now);
+            trust.doubt(Doubt::ProvedWrong, now);
             if trust.next_load() <= now {
-                trust.loaded(now, now);
+                trust.loaded(now, None, now);
                 loads += 1;
             }
         }
@@ -174,7 +200,7 @@ mod tests {
     #[test]
     fn doubt_without_a_source_ends_by_itself() {
         let mut trust = Trust::new(Duration::from_secs(300));
-        trust.doubt(at(10));
+        trust.doubt(Doubt::ProvedWrong, at(10));
         assert_eq!((trust.outwait(at(309)), trust.is_doubted()), (at(310), true));
         assert_eq!((trust.outwait(at(310)), trust.is_doubted()), (Moment::NEVER, false));
     }

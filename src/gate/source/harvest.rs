@@ -3,6 +3,7 @@
 use regex::Regex;
 
 use crate::gate::id::{Id, Print, Shapes};
+use crate::model::time::Moment;
 
 const MAX_IDS: usize = 50_000_000;
 
@@ -16,6 +17,8 @@ pub struct Harvest {
     total: Option<u64>,
     /// The total fell from one page to the next.
     pub rows_moved: bool,
+    /// When the source was last changed, if it is a file.
+    pub written: Option<Moment>,
 }
 
 impl Harvest {
@@ -23,7 +26,7 @@ impl Harvest {
         // Only a pattern that captures changes how an id is kept.
         let pattern = pattern.filter(|pattern| pattern.captures_len() > 1);
         let (prints, allowed, shapes) = Default::default();
-        Harvest { pattern, prints, allowed, shapes, wants_total, total: None, rows_moved: false }
+        Harvest { pattern, prints, allowed, shapes, wants_total, total: None, rows_moved: false, written: None }
     }
 
     pub fn add(&mut self, text: &str) -> Result<Print, String> {

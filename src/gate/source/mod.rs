@@ -5,6 +5,8 @@ mod json;
 mod lines;
 mod page;
 mod paging;
+#[cfg(test)]
+mod tests;
 
 use std::io::{self, Read};
 use std::path::Path;
@@ -22,6 +24,7 @@ use self::paging::Paging;
 use crate::config::{self, GateSource};
 use crate::model::body::Body;
 use crate::model::json::JsonRule;
+use crate::model::time::Moment;
 use crate::upstream::{Retry, Upstream};
 
 const MAX_TIME: Duration = Duration::from_secs(30 * 60);
@@ -69,6 +72,7 @@ fn read_file(path: &Path, mut reader: Reader) -> Result<Harvest, String> {
     if version()? != before {
         return Err("it changed while it was read; write a new file and rename it into place".to_owned());
     }
+    reader.harvest.written = before.1.map(|modified| Moment::now() - modified.elapsed().unwrap_or_default());
     Ok(reader.harvest)
 }
 

@@ -29,6 +29,7 @@ pub struct Paging<'a> {
     page: u64,
     offset: u64,
     last_id: String,
+    page_size: u64,
     asked: u64,
     empty_in_a_row: u64,
     /// The checksums of counted pages, or the digests of linked targets.
@@ -44,6 +45,7 @@ impl<'a> Paging<'a> {
             page: first_page,
             offset: 0,
             last_id: FIRST_ID.to_owned(),
+            page_size: 0,
             asked: 1,
             empty_in_a_row: 0,
             seen: HashSet::new(),
@@ -88,15 +90,16 @@ impl<'a> Paging<'a> {
         // Many servers that count from 1 answer page 0 with page 1.
         let may_repeat = self.template.contains(PAGE) && self.page == 1;
         if !page.last_id.is_empty() && !self.seen.insert(page.checksum) && !may_repeat {
-            // Some repeat their last page for ever. If that is also the first, there may be more that we cannot reach.
-            return if self.seen.len() > 1 || has_total {
+            // Some repeat their last page for ever. A full page that repeats may hide more that we cannot reach.
+            return if page.rows < self.page_size || has_total {
                 Ok(false)
             } else {
-                Err("every page is the same; check the paging parameter's name, or set `total`".to_owned())
+                Err("a page repeats; check the paging parameter's name, or set `total`".to_owned())
             };
         }
         self.page = self.page.saturating_add(1);
         self.offset += page.rows;
+        self.page_size = self.page_size.max(page.rows);
         self.last_id.clone_from(&page.last_id);
         self.go(self.filled())
     }

@@ -1,0 +1,178 @@
+//! Formats and paging, without sockets.
+
+use std::io::Write as _;
+
+use proptest::prelude::*;
+
+use super::*;
+use crate::gate::id::Id;
+use crate::seeded;
+
+fn reader(keys: &str) -> Reader {
+    let route = "path = '/{id}'\nshared = true\nerror_when = '@.code == 500'";
+    let text = format!("upstream.url = 'http://a'\n[[route]]\n{route}\n[route.gate]\nsource = '/ids'\n{keys}");
+    let route = config::parse(&text).unwrap().routes.remove(0);
+    Reader::new(&route.gate.unwrap(), route.error_when.as_ref())
+}
+
+#[track_caller]
+fn assert_lists(keys: &str, bytes: impl AsRef<[u8]>, ids: &[impl AsRef<str>]) -> Page {
+    let mut reader = reader(keys);
+    let page = reader.read(bytes.as_ref()).unwrap();
+    assert_eq!(reader.harvest.finish(), Ok(ids.len()));
+    assert!(ids.iter().all(|id| reader.harvest.contains(Id::read(id.as_ref(), None).whole)));
+    page
+}
+
+#[track_caller]
+fn assert_refused(keys: &str, bytes: impl AsRef<[u8]>, cause: &str) {
+    let mut reader = reader(keys);
+    let error = reader.read(bytes.as_ref()).and_then(|_| reader.harvest.finish()).unwrap_err();
+    assert!(error.contains(cause), "{error}");
+}
+
+fn gzip(text: &str) -> Vec<u8> {
+    let mut encoder = flate2::write::GzEncoder::new(Vec::new(), flate2::Compression::fast());
+    encoder.write_all(text.as_bytes()).unwrap();
+    encoder.finish().unwrap()
+}
+
+#[test]
+fn lines_are_read_as_people_save_them() {
+    for text in
+        ["1\n2\n3", "\u{feff}1\r\n\r\n 2\t\r\n3\u{a0}\r\n", "id\n\"1\"\n'2',\n\" 3\";\n", "# a, b\n1\n2\n3\n3\n"]
+    {
+        assert_lists("", text, &["1", "2", "3"]);
+        assert_lists("", gzip(text), &["1", "2", "3"]);
+    }
+    assert_lists("", "ann\n\"smith, bob\"\no'neil\n", &["ann", "smith, bob", "o'neil"]);
+}
+
+#[test]
+fn lines_that_could_be_misread_are_refused() {
+    assert_refused("", "1\n2,Bakery\n", "line 2 has several columns");
+    assert_refused("", "\"1\",\"2\"\n", "several columns");
+    assert_refused("", "1\r2\r3\r", "LF or CRLF");
+    assert_refused("", "9.00719E+15\n", "spreadsheet");
+    assert_refused("", "[1,2]", "set `ids`");
+    assert_refused("", b"\xff\xfe1\0", "UTF-16");
+    assert_refused("", b"caf\xe9", "not UTF-8");
+    assert_refused("", "7".repeat(2000), "longer than");
+    assert_refused("", "id\n", "no ids");
+    assert_refused("", &gzip("1\n2\n3\n")[..20], "");
+}
+
+#[test]
+fn json_is_read_in_every_layout() {
+    let ids = ["1", "18446744073709551615", "c"];
+    assert_lists("ids = '$[*]'", "\u{feff}[1,\r\n18446744073709551615,\"c\",null]\n", &ids);
+    assert_lists("ids = '$.a.ids'", gzip(r#"{"a":{"ids":[1,18446744073709551615,"c"]}}"#), &ids);
+    assert_lists("ids = '$.id'", "{\"id\":1}\r\n\r\n{\"id\":18446744073709551615}\n{\"id\":\"c\"}", &ids);
+    assert_lists("ids = '$..id'", r#"[{"id":1,"a":{"id":18446744073709551615}},{"id":"c"}]"#, &ids);
+    assert_lists("ids = '$.a[*].id'", r#"{"a":{"x":{"id":1},"y":{"id":"c"}}}"#, &["1", "c"]);
+}
+
+#[test]
+fn a_long_list_is_read_in_batches() {
+    let rows: Vec<String> = (0..9000).map(|n| format!(r#"{{"id":{n},"also":"x{n}","open":{}}}"#, n % 2 == 0)).collect();
+    let text = format!(r#"{{"data":[{}],"next":"/more"}}"#, rows.join(","));
+    let even: Vec<String> = (0..9000).step_by(2).flat_map(|n| [n.to_string(), format!("x{n}")]).collect();
+    let page = assert_lists("ids = '$.data[?@.open == true][\"also\",\"id\"]'\nnext = '$.next'", text, &even);
+    assert_eq!((page.rows, &*page.last_id, page.next.as_deref()), (9000, "8998", Some("/more")));
+}
+
+#[test]
+fn broken_json_is_refused_with_its_cause() {
+    let keys = "ids = '$.data[*]'\ntotal = '$.count'";
+    assert_refused(keys, "\n<!DOCTYPE html>", "HTML");
+    assert_refused(keys, r#"{"data":[1,2"#, "not JSON");
+    assert_refused(keys, "[".repeat(5000), "not JSON");
+    assert_refused(keys, r#"{"data":[1],"code":500}"#, "error_when");
+    assert_refused(keys, r#"{"results":[1],"count":1}"#, "check `ids`");
+    assert_refused(keys, r#"{"data":[1]}"#, "`total` finds no");
+    assert_refused(keys, r#"{"data":[1,2,2,2],"count":4}"#, "2 ids of a `total` of 4");
+    assert_refused(keys, format!(r#"{{"a":"{}"}}"#, "x".repeat(17 << 20)), "too large");
+}
+
+/// Pages through a server that answers a target with a list of ids or a status, and returns every id.
+fn crawl(template: &str, server: impl Fn(&str) -> Result<Vec<u64>, u16>) -> Result<Vec<u64>, String> {
+    let (mut paging, mut found) = (Paging::new(template, 0, false), Vec::new());
+    loop {
+        let more = match server(paging.target().split_once('=').unwrap().1) {
+            Ok(ids) => {
+                found.extend(&ids);
+                let last_id = ids.last().map(u64::to_string).unwrap_or_default();
+                let checksum = ids.first().copied().unwrap_or(0);
+                paging.turn(&Page { rows: ids.len() as u64, last_id, checksum, ..Page::default() }, false)
+            }
+            Err(status) => paging.refused(StatusCode::from_u16(status).unwrap()),
+        };
+        if !more? {
+            return Ok(std::collections::BTreeSet::from_iter(found).into_iter().collect());
+        }
+    }
+}
+
+proptest! {
+    #![proptest_config(seeded())]
+
+    #[test]
+    fn every_kind_of_server_gives_up_all_its_rows(rows in 1..60u64, size in 2..12u64) {
+        let all = Ok((1..=rows).collect::<Vec<u64>>());
+        let after = |skip: u64| (skip + 1..=rows).take(size as usize).collect::<Vec<u64>>();
+        let number = |text: &str| text.parse::<u64>().unwrap();
+        let from_one = |zero: Result<Vec<u64>, u16>| crawl("/?p={page}", |page| match number(page) {
+            0 => zero.clone(),
+            page => Some(after((page - 1) * size)).filter(|ids| !ids.is_empty()).ok_or(404),
+        });
+        prop_assert_eq!(&crawl("/?p={page}", |page| Ok(after(number(page) * size))), &all);
+        for zero in [Err(404), Err(422), Ok(Vec::new()), Ok(after(0))] {
+            prop_assert_eq!(&from_one(zero), &all);
+        }
+        prop_assert_eq!(&crawl("/?skip={offset}", |skip| Ok(after(number(skip)))), &all);
+        prop_assert_eq!(&crawl("/?after={last_id}", |id| Ok(after(number(id)))), &all);
+        let zero_is_no_id = |id: &str| if id == "0" { Err(400) } else { Ok(after(id.parse().unwrap_or(0))) };
+        prop_assert_eq!(&crawl("/?after={last_id}", zero_is_no_id), &all);
+        if rows > size && rows % size != 0 {
+            let repeats_its_last = |page: &str| Ok(after(number(page).min((rows - 1) / size) * size));
+            prop_assert_eq!(&crawl("/?p={page}", repeats_its_last), &all);
+        }
+    }
+
+    #[test]
+    fn no_bytes_cause_a_panic(text in r#"[\[\]{}",:0-9a\r\n\x00é #-]{0,40}"#) {
+        let _ = (reader("").read(text.as_bytes()), reader("ids = '$.a[*]'").read(text.as_bytes()));
+    }
+}
+
+#[test]
+fn a_list_that_did_not_end_properly_is_a_failure() {
+    for template in ["/?p={page}", "/?p={offset}", "/?p={last_id}"] {
+        assert!(crawl(template, |_| Ok(vec![1, 2])).unwrap_err().contains("a page repeats"));
+        assert!(crawl(template, |_| Err(404)).unwrap_err().contains("404"));
+        assert!(crawl(template, |at| if at == "0" { Ok(vec![1]) } else { Err(500) }).is_err());
+        assert!(crawl(template, |at| if at == "0" { Err(500) } else { Ok(vec![]) }).is_err());
+    }
+    let first_of_many = reader("ids = '$.results[*]'").read(&br#"{"results":[1],"next":"/?page=2"}"#[..]).unwrap();
+    assert!(Paging::new("/", 0, false).turn(&first_of_many, false).unwrap_err().contains("more pages"));
+    let circular = Page { rows: 1, next: Some("/".to_owned()), ..Page::default() };
+    assert!(Paging::new("/", 0, false).turn(&circular, false).unwrap_err().contains("circle"));
+}
+
+#[test]
+fn a_link_gives_only_a_path_and_a_query() {
+    for (link, target) in [
+        ("https://elsewhere.test:8/v1/ids?page=2#top", "/v1/ids?page=2"),
+        ("//elsewhere.test?page=2", "/?page=2"),
+        ("/ids?from=http://a/b c", "/ids?from=http://a/b%20c"),
+        ("?from=http://a", "/v1/ids?from=http://a"),
+        ("more?page=2", "/v1/more?page=2"),
+    ] {
+        let mut paging = Paging::new("/v1/ids?page=1", 0, true);
+        assert_eq!(paging.turn(&Page { rows: 1, next: Some(link.to_owned()), ..Page::default() }, false), Ok(true));
+        assert_eq!(paging.target(), target);
+    }
+    let link = r#"</?a=1,2>; rel="prev", </?a=3,4>; title="next"; REL="next last", </?a=5>; rel=last"#;
+    let headers = http::HeaderMap::from_iter([(header::LINK, HeaderValue::from_static(link))]);
+    assert_eq!(paging::next_link(&headers).as_deref(), Some("/?a=3,4"));
+}
