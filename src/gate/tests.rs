@@ -85,7 +85,7 @@ async fn every_spelling_of_a_listed_id_is_present() {
 #[tokio::test]
 async fn free_text_is_gated_only_among_free_text() {
     assert_eq!(Fixture::loaded(0, "", "ann bob").await.verdicts(["eve", "7"]), [Verdict::Suspect; 2]);
-    assert_eq!(Fixture::loaded(0, "", "shop_id 1 2").await.verdicts(["search"]), [Verdict::OtherShape]);
+    assert_eq!(Fixture::loaded(0, "", "``` Shops shop_id 1 2 ```").await.verdicts(["search"]), [Verdict::OtherShape]);
 }
 
 #[tokio::test]

@@ -121,11 +121,19 @@ struct Reading<'a> {
 impl Reading<'_> {
     fn take(&mut self, ids: &JsonPath, document: &Document) -> Result<(), String> {
         self.held.set(0);
-        for id in ids.texts(document) {
-            self.page.take(&id, self.harvest)?;
-            self.page.rows += 1;
+        let texts = ids.texts(document);
+        if texts.iter().any(|id| id.len() > 15) && ids.select(document).into_iter().any(is_rounded) {
+            return Err("an id is a number too large to be exact; list it as a string".to_owned());
         }
-        Ok(())
+        texts.iter().try_for_each(|id| self.page.take(id, self.harvest))
+    }
+}
+
+/// A number with a point, or past 64 bits, is a float, which holds 53 bits.
+fn is_rounded(value: &Value) -> bool {
+    match value {
+        Value::Array(elements) => elements.iter().any(is_rounded),
+        _ => value.is_f64() && value.as_f64().is_some_and(|float| float.abs() >= 2f64.powi(53)),
     }
 }
 

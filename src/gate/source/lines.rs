@@ -8,9 +8,12 @@ use crate::gate::id::{Id, Shape};
 use crate::model::template::MAX_LENGTH;
 
 const SEPARATORS: [char; 4] = [',', ';', '\t', '|'];
+/// Comments, and the fences of a list pasted from Markdown.
+const REMARKS: [char; 2] = ['#', '`'];
+const MAX_HEADINGS: usize = 8;
 
 pub fn read(mut text: impl BufRead, harvest: &mut Harvest) -> Result<Page, String> {
-    let (mut page, mut line, mut heading) = (Page::default(), Vec::new(), None);
+    let (mut page, mut line, mut headings) = (Page::default(), Vec::new(), Vec::new());
     for number in 1u64.. {
         line.clear();
         let read = text.by_ref().take(MAX_LENGTH as u64 + 1).read_until(b'\n', &mut line);
@@ -18,31 +21,26 @@ pub fn read(mut text: impl BufRead, harvest: &mut Harvest) -> Result<Page, Strin
             break;
         }
         let id = id_in(&line).map_err(|cause| format!("line {number} {cause}"))?;
-        if id.starts_with('#') {
+        if id.starts_with(REMARKS) {
             harvest.allow(id)?;
         } else if !id.is_empty() {
-            page.rows += 1;
-            // A column's heading must not make numeric ids look like free text, which would gate `/shops/search`.
-            if page.rows == 1 && Id::read(id, None).shape == Shape::Text {
-                heading = Some(id.to_owned());
-                continue;
-            }
-            if let Some(first) = heading.take() {
-                if Id::read(id, None).shape == Shape::Text {
-                    page.take(&first, harvest)?;
-                } else {
-                    harvest.allow(&first)?;
-                    page.rows -= 1;
+            // Headings must not make numeric ids look like free text, which would gate `/shops/search`.
+            if page.rows == 0 {
+                let is_text = Id::read(id, None).shape == Shape::Text;
+                if is_text && headings.len() < MAX_HEADINGS {
+                    headings.push(id.to_owned());
+                    continue;
+                }
+                for line in headings.drain(..) {
+                    if is_text { page.take(&line, harvest)? } else { harvest.allow(&line)? }
                 }
             }
             page.take(id, harvest)?;
         }
     }
-    match heading {
-        // The export of an empty table.
-        Some(only) if only.eq_ignore_ascii_case("id") => page.rows = 0,
-        Some(only) => page.take(&only, harvest)?,
-        None => {}
+    // A heading alone is the export of an empty table.
+    if !matches!(&headings[..], [only] if only.eq_ignore_ascii_case("id")) {
+        headings.iter().try_for_each(|id| page.take(id, harvest))?;
     }
     Ok(page)
 }
@@ -60,7 +58,7 @@ fn id_in(line: &[u8]) -> Result<&str, String> {
     let inside = |quote| cell.strip_prefix(quote)?.strip_suffix(quote).filter(|inner| !inner.contains(quote));
     let quoted = inside('"').or_else(|| inside('\''));
     match quoted.map_or(cell, str::trim) {
-        id if id.bytes().all(|byte| byte.is_ascii_alphanumeric()) || id.starts_with('#') => Ok(id),
+        id if id.bytes().all(|byte| byte.is_ascii_alphanumeric()) || id.starts_with(REMARKS) => Ok(id),
         id if quoted.is_none() && id.contains(SEPARATORS) => {
             Err("has several columns; keep only the ids, and quote one that holds a separator".to_owned())
         }

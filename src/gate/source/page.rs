@@ -30,6 +30,7 @@ pub struct Page {
 impl Page {
     pub fn take(&mut self, id: &str, harvest: &mut Harvest) -> Result<(), String> {
         self.checksum = self.checksum.wrapping_add(harvest.add(id)?.0);
+        self.rows += 1;
         id.clone_into(&mut self.last_id);
         Ok(())
     }

@@ -89,6 +89,7 @@ fn broken_json_is_refused_with_its_cause() {
     assert_refused(keys, "[".repeat(5000), "not JSON");
     assert_refused(keys, r#"{"data":[1],"code":500}"#, "error_when");
     assert_refused(keys, r#"{"results":[1],"count":1}"#, "check `ids`");
+    assert_refused(keys, r#"{"data":[9007199254740993.0]}"#, "as a string");
     assert_refused(keys, r#"{"data":[1]}"#, "`total` finds no");
     assert_refused(keys, r#"{"data":[1,2,2,2],"count":4}"#, "2 ids of a `total` of 4");
     assert_refused(keys, format!(r#"{{"a":"{}"}}"#, "x".repeat(17 << 20)), "too large");
