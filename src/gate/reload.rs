@@ -48,7 +48,8 @@ impl Gate {
         upstream: &config::Upstream,
         began: Moment,
     ) -> Result<(), String> {
-        let harvest = source::load(source, &self.settings, self.error_when.as_ref(), upstream).await?;
+        let expected = self.state.read().trust.size();
+        let harvest = source::load(source, &self.settings, self.error_when.as_ref(), upstream, expected).await?;
         let gate = self.clone();
         source::blocking(move || gate.install(harvest, began)).await
     }

@@ -69,6 +69,11 @@ impl Trust {
         wanted.max(rested).min(ended + self.reload)
     }
 
+    /// The number of ids in the last good load.
+    pub fn size(&self) -> usize {
+        self.size
+    }
+
     /// Refuses a load of less than half the last one's size.
     pub fn accept(&mut self, size: usize, now: Moment) -> Result<(), String> {
         if size * 2 < self.size && now.since(*self.shrunk.get_or_insert(now)) < SHRUNK_FOR_GOOD {

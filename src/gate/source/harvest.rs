@@ -29,6 +29,11 @@ impl Harvest {
         Harvest { pattern, prints, allowed, shapes, wants_total, total: None, rows_moved: false, written: None }
     }
 
+    /// Room taken at once leaves the allocator no outgrown buffers to hold on to.
+    pub fn reserve(&mut self, expected: usize) {
+        self.prints.reserve(expected + expected / 8);
+    }
+
     pub fn add(&mut self, text: &str) -> Result<Print, String> {
         self.make_room()?;
         let id = Id::read(text, self.pattern.as_ref());

@@ -34,8 +34,10 @@ pub async fn load(
     settings: &config::Gate,
     error_when: Option<&JsonRule>,
     upstream: &config::Upstream,
+    expected: usize,
 ) -> Result<Harvest, String> {
-    let reader = Reader::new(settings, error_when);
+    let mut reader = Reader::new(settings, error_when);
+    reader.harvest.reserve(expected);
     let (server, target) = match source.clone() {
         GateSource::File(path) => {
             return blocking(move || read_file(&path, reader).map_err(|cause| format!("{}: {cause}", path.display())))
