@@ -19,6 +19,7 @@ use tokio::time::{Instant, Sleep, sleep};
 
 use super::Patience;
 use super::connect::Stream;
+use super::early::EarlyAnswers;
 use super::failure::Failure;
 use crate::model::body::Body;
 
@@ -65,7 +66,7 @@ impl Link {
             // RFC 9112 5.1 and 5.2 ask a proxy to mend these two.
             .allow_spaces_after_header_name_in_responses(true)
             .allow_obsolete_multiline_headers_in_responses(true)
-            .handshake(TokioIo::new(stream));
+            .handshake(TokioIo::new(EarlyAnswers(stream)));
         let (sender, connection) = handshake.await.map_err(|error| Failure::of_exchange(&error, false))?;
         let relay = Arc::new(Relay { woken: AtomicBool::new(true), user: AtomicWaker::new() });
         Ok(Box::new(Link {

@@ -2,6 +2,7 @@
 
 mod connect;
 mod download;
+mod early;
 mod failure;
 mod grpc;
 mod hop;

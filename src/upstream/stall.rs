@@ -1,4 +1,4 @@
-//! Ends a body whose sender has stopped sending.
+//! Fails a body whose sender has stopped sending, and keeps a failed body failed.
 
 use std::io;
 use std::pin::Pin;
@@ -20,21 +20,27 @@ type Polled<E> = Poll<Option<Result<Frame<Bytes>, E>>>;
 pub struct Stall {
     limit: Option<Duration>,
     waiting: Option<Pin<Box<Sleep>>>,
+    failed: bool,
 }
 
 impl Stall {
     pub fn after(limit: Option<Duration>) -> Stall {
-        Stall { limit, waiting: None }
+        Stall { limit, waiting: None, failed: false }
     }
 
     /// Passes on what a body's `poll_frame` gave, or a `TimedOut` error if it has been pending for too long.
     pub fn check(&mut self, cx: &mut Context, polled: Polled<hyper::Error>) -> Polled<BodyError> {
+        if self.failed {
+            // After an error hyper reports an orderly end, which a second reader would believe.
+            return Poll::Ready(Some(Err("the body was cut off".into())));
+        }
         if let (Poll::Pending, Some(limit)) = (&polled, self.limit) {
             ready!(self.waiting.get_or_insert_with(|| Box::pin(sleep(limit))).as_mut().poll(cx));
+            self.failed = true;
             let error = io::Error::new(io::ErrorKind::TimedOut, format!("no progress for {} s", limit.as_secs()));
             return Poll::Ready(Some(Err(error.into())));
         }
-        self.waiting = None;
+        (self.waiting, self.failed) = (None, matches!(polled, Poll::Ready(Some(Err(_)))));
         polled.map_err(Into::into)
     }
 }
