@@ -1,3 +1,97 @@
 //! Arguments, signals, exit codes and subcommands.
 
-pub mod arguments;
+mod arguments;
+mod client;
+mod logging;
+
+use std::fmt::Display;
+use std::process::ExitCode;
+
+use clap::Parser as _;
+use http::Method;
+use tokio::signal::unix::{SignalKind, signal};
+
+use self::arguments::{Arguments, Command, PurgeArguments};
+use crate::app::App;
+use crate::config::{self, Overrides};
+use crate::proxy::Purge;
+
+/// Why the process ends badly.
+struct Exit {
+    code: u8,
+    message: String,
+}
+
+impl Exit {
+    fn failure(message: impl Display) -> Exit {
+        Exit { code: 1, message: message.to_string() }
+    }
+
+    /// The user has something to correct.
+    fn usage(message: impl Display) -> Exit {
+        Exit { code: 2, message: message.to_string() }
+    }
+}
+
+impl From<config::Error> for Exit {
+    fn from(error: config::Error) -> Exit {
+        Exit::usage(error)
+    }
+}
+
+pub fn main() -> ExitCode {
+    let arguments = Arguments::parse();
+    let result = tokio::runtime::Builder::new_current_thread().enable_all().build().map_err(Exit::failure);
+    let result = result.and_then(|runtime| {
+        let result = runtime.block_on(run(arguments));
+        // A gate may be in the middle of a long load.
+        runtime.shutdown_background();
+        result
+    });
+    result.map_or_else(
+        |exit| {
+            eprintln!("seawall: {}", exit.message);
+            ExitCode::from(exit.code)
+        },
+        |()| ExitCode::SUCCESS,
+    )
+}
+
+async fn run(arguments: Arguments) -> Result<(), Exit> {
+    match arguments.command {
+        None => serve(&arguments).await,
+        Some(Command::Check { file }) => {
+            let config = config::load(Some(&file), &Overrides::default())?;
+            println!(
+                "{} is valid: routes {}, write rules {}",
+                file.display(),
+                config.routes.len(),
+                config.writes.len()
+            );
+            Ok(())
+        }
+        Some(Command::Purge(PurgeArguments { path, prefix, tag, all, soft, admin })) => {
+            let purge = Purge { paths: path, prefixes: prefix, tags: tag, all, soft };
+            client::call(&admin, Method::POST, "/purge", serde_json::json!(purge).to_string().into()).await?;
+            println!("purged");
+            Ok(())
+        }
+    }
+}
+
+async fn serve(arguments: &Arguments) -> Result<(), Exit> {
+    let config = config::load(arguments.config.as_deref(), &arguments.overrides())?;
+    logging::start();
+    let mut terminate = signal(SignalKind::terminate()).map_err(Exit::failure)?;
+    let mut interrupt = signal(SignalKind::interrupt()).map_err(Exit::failure)?;
+    let app = App::start(config).map_err(Exit::failure)?;
+    tokio::select! {
+        _ = terminate.recv() => tracing::info!("draining"),
+        _ = interrupt.recv() => return Ok(()),
+    }
+    tokio::select! {
+        () = app.drain() => {}
+        _ = interrupt.recv() => {}
+    }
+    Ok(())
+}

@@ -42,6 +42,8 @@ pub fn config(config: &Config) -> Checked {
     require(timeout, "upstream.timeout", "no request could meet a timeout of zero; write one like \"60s\"")?;
     let memory = config.cache.memory >= MIN_MEMORY;
     require(memory, "cache.memory", "memory must be at least 64KiB; write it with a unit, like \"128MiB\"")?;
+    let tags = (16..=10_000_000).contains(&config.cache.tracked_tags);
+    require(tags, "cache.tracked_tags", "tracked_tags must be from 16 to 10000000; leave it out for the default")?;
     addresses(config)?;
     each("route", &config.routes, route)?;
     each("write", &config.writes, write)?;

@@ -82,11 +82,20 @@ pub struct Cache {
     pub session_cookies: Vec<String>,
     #[serde(with = "text")]
     pub version: String,
+    /// The tags in each of the two generations that remember writes.
+    #[serde(with = "text")]
+    pub tracked_tags: usize,
 }
 
 impl Default for Cache {
     fn default() -> Cache {
-        Cache { memory: machine::memory(), max_body: 8 << 20, session_cookies: Vec::new(), version: String::new() }
+        Cache {
+            memory: machine::memory(),
+            max_body: 8 << 20,
+            session_cookies: Vec::new(),
+            version: String::new(),
+            tracked_tags: 50_000,
+        }
     }
 }
 
@@ -133,6 +142,10 @@ pub struct Route {
 }
 
 impl Route {
+    pub fn has_json_rules(&self) -> bool {
+        self.error_when.is_some() || self.null_when.is_some()
+    }
+
     /// A route with every default.
     pub fn new(path: Pattern) -> Route {
         Route {

@@ -74,6 +74,25 @@ pub struct Life {
     pub unsettled: bool,
 }
 
+impl Life {
+    /// For a response that is shared with waiters and never stored.
+    pub fn spent(now: Moment) -> Life {
+        Life { born: now, fresh_until: now, serve_until: now, cover_until: now, keep_until: now, unsettled: false }
+    }
+
+    /// The same life, ended in every way at `until`.
+    pub fn unsettled(self, until: Moment) -> Life {
+        Life {
+            born: self.born,
+            fresh_until: self.fresh_until.min(until),
+            serve_until: self.serve_until.min(until),
+            cover_until: self.cover_until.min(until),
+            keep_until: self.keep_until.min(until),
+            unsettled: true,
+        }
+    }
+}
+
 /// Header values and body in one allocation of their own, so that an entry pins no connection's buffer.
 #[derive(Clone, Debug)]
 pub struct Content {

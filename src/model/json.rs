@@ -6,7 +6,7 @@ use std::str::FromStr;
 use serde_json::Value;
 
 /// A parsed body, held in a one-element array so that a filter's `@` is the body itself.
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub struct Document(Value);
 
 impl Document {

@@ -3,6 +3,9 @@
 use bytes::{BufMut as _, BytesMut};
 use http::StatusCode;
 
+use super::entry::Entry;
+use super::time::Moment;
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Outcome {
     /// Answered without the upstream. `ttl` is in seconds, and negative once the entry is stale.
@@ -61,6 +64,8 @@ pub enum Reason {
     ErrorWhen,
     TooLarge,
     Stream,
+    /// The body went to its caller as it came. It is stored if it ends well.
+    Slow,
     Unreadable,
     TooManyTags,
     Invalidated,
@@ -87,6 +92,7 @@ impl Reason {
             Reason::ErrorWhen => "error-when",
             Reason::TooLarge => "too-large",
             Reason::Stream => "stream",
+            Reason::Slow => "slow-body",
             Reason::Unreadable => "unreadable",
             Reason::TooManyTags => "too-many-tags",
             Reason::Invalidated => "invalidated",
@@ -144,6 +150,13 @@ impl Detail {
 }
 
 impl Outcome {
+    pub fn hit(entry: &Entry, now: Moment) -> Outcome {
+        let ttl = entry.life.fresh_until.0.saturating_sub(now.0).div_euclid(1_000_000);
+        let detail =
+            if now >= entry.life.fresh_until { Some(Detail::Stale) } else { entry.null.then_some(Detail::Null) };
+        Outcome::Hit { ttl, detail }
+    }
+
     pub fn passed(cause: Cause, reason: Option<Reason>) -> Outcome {
         Outcome::Forwarded { cause, status: None, fate: Fate::Passed, detail: reason.map(Detail::NotStored) }
     }

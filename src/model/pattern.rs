@@ -43,6 +43,16 @@ impl Pattern {
         matches!(self.segments[..], [Segment::Rest(_)])
     }
 
+    /// Of two patterns that match one path, the more specific has the greater value.
+    pub fn exactness(&self) -> Vec<u8> {
+        let rank = |segment: &Segment| match segment {
+            Segment::Literal(_) => 2,
+            Segment::Parameter(_) => 1,
+            Segment::Rest(_) => 0,
+        };
+        self.segments.iter().map(rank).chain([3]).collect()
+    }
+
     /// The pattern that matches the folded form of every path that this one matches.
     pub fn folded(&self) -> Pattern {
         let fold_literal = |segment: &Segment| match segment {

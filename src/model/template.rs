@@ -49,6 +49,12 @@ pub struct Scope<'a> {
     pub response: Option<&'a Document>,
 }
 
+impl<'a> Scope<'a> {
+    pub fn new(parameters: &'a [(String, String)], query: Option<&'a str>, headers: &'a HeaderMap) -> Scope<'a> {
+        Scope { parameters, query: query.unwrap_or_default(), headers, request: None, response: None }
+    }
+}
+
 /// A template would have yielded more than `MAX_VALUES`, or a value longer than `MAX_LENGTH`.
 #[derive(Debug, PartialEq, Eq)]
 pub struct PastLimits;

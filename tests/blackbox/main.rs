@@ -1,3 +1,4 @@
 //! Tests of the real binary over real sockets, one file a behaviour.
 
+mod config;
 pub mod harness;

@@ -1,0 +1,63 @@
+//! Who may use the admin endpoints that show or change the cache.
+
+use std::net::IpAddr;
+
+use http::uri::Authority;
+use http::{HeaderMap, HeaderValue, Response, StatusCode, header};
+
+use crate::config::{self, Address};
+use crate::model::body::Body;
+use crate::model::digest::Key;
+use crate::model::fields::split_pair;
+use crate::model::problem::Problem;
+
+pub enum Guard {
+    /// Digests are compared, so that timing says nothing about the token.
+    Token(Key),
+    /// Local programs only: a web page can reach loopback too, but not with a local `Host` and `Origin`.
+    Local,
+    Off,
+}
+
+impl Guard {
+    pub fn new(settings: &config::Admin) -> Guard {
+        match (&settings.token, &settings.listen) {
+            (Some(token), _) => Guard::Token(Key::of(token.trim())),
+            (None, Address::Tcp(address)) if !address.ip().to_canonical().is_loopback() => Guard::Off,
+            (None, _) => Guard::Local,
+        }
+    }
+
+    pub fn admit(&self, request: &HeaderMap) -> Result<(), Box<Response<Body>>> {
+        let refusal = |status, why| Box::new(Problem::new(status, "http_request_denied", why).response());
+        match self {
+            Guard::Token(token) if bearer(request).map(Key::of) != Some(*token) => {
+                let mut response =
+                    refusal(StatusCode::UNAUTHORIZED, "Send the admin token as Authorization: Bearer TOKEN.");
+                response.headers_mut().insert(header::WWW_AUTHENTICATE, HeaderValue::from_static("Bearer"));
+                Err(response)
+            }
+            Guard::Local if !is_local(request) => {
+                Err(refusal(StatusCode::FORBIDDEN, "Without admin.token, Host and Origin must be local."))
+            }
+            Guard::Off => {
+                Err(refusal(StatusCode::FORBIDDEN, "Set admin.token to use this on a listener beyond loopback."))
+            }
+            Guard::Token(_) | Guard::Local => Ok(()),
+        }
+    }
+}
+
+fn bearer(request: &HeaderMap) -> Option<&[u8]> {
+    let (scheme, token) = split_pair(request.get(header::AUTHORIZATION)?.as_bytes(), b' ');
+    scheme.eq_ignore_ascii_case(b"bearer").then_some(token)
+}
+
+fn is_local(request: &HeaderMap) -> bool {
+    let Some(authority) = request.get(header::HOST).and_then(|host| Authority::try_from(host.as_bytes()).ok()) else {
+        return false;
+    };
+    let host = authority.host().trim_matches(['[', ']']);
+    (host.eq_ignore_ascii_case("localhost") || host.parse().is_ok_and(|ip: IpAddr| ip.is_loopback()))
+        && request.get_all(header::ORIGIN).iter().all(|origin| *origin == format!("http://{authority}"))
+}

@@ -1,0 +1,3 @@
+//! Who may go to the upstream, and when.
+
+pub mod flights;

@@ -1,0 +1,261 @@
+//! The tag table: for each tag, the latest records that named it.
+//!
+//! An entry is valid while none of its tags is newer than its stamp. So a purge costs the same however much it
+//! matches, and a fill that raced a write is born invalid:
+//!
+//! ```text
+//! reader   stamp = 4, fetch ........................ arrives: the mark (5) is newer, so it is never stored
+//! writer              upstream commits, mark = 5, answer
+//! ```
+
+use std::sync::atomic::{AtomicI64, AtomicU64, Ordering};
+use std::time::Duration;
+
+use foldhash::HashMap;
+use parking_lot::RwLock;
+use tokio::sync::Notify;
+
+use crate::model::entry::Stamp;
+use crate::model::record::{Position, Record};
+use crate::model::tag::Tag;
+use crate::model::time::Moment;
+
+const SLOTS: usize = 1 << 14;
+/// How far past its capacity a generation may grow while the entries are being restamped.
+const OVERFLOW: usize = 4;
+/// After a write of unknown outcome, the commit may come at any time; each fetch is trusted for this long.
+const UNSURE_LIFETIME: Duration = Duration::from_secs(1);
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Validity {
+    Valid,
+    /// It must be refetched, and covers only for errors.
+    Soft,
+    Invalid,
+}
+
+pub struct TagTable {
+    head: AtomicU64,
+    /// The latest position of any tag that falls in each slot. Hits consult these and take no lock.
+    slots: Box<[AtomicU64]>,
+    /// When the last settle of any tag ends.
+    settled_at: AtomicI64,
+    generations: RwLock<Generations>,
+    capacity: usize,
+    crowded: Notify,
+}
+
+#[derive(Default)]
+struct Generations {
+    current: HashMap<Tag, Mark>,
+    older: HashMap<Tag, Mark>,
+    /// The latest of everything in `current`, in `older`, and in the generations that were dropped.
+    all_current: Mark,
+    all_older: Mark,
+    forgotten: Mark,
+}
+
+#[derive(Clone, Copy)]
+struct Mark {
+    hard: Position,
+    soft: Position,
+    settles: Moment,
+    unsure_until: Moment,
+}
+
+impl Default for Mark {
+    fn default() -> Mark {
+        Mark { hard: Position(0), soft: Position(0), settles: Moment::LONG_AGO, unsure_until: Moment::LONG_AGO }
+    }
+}
+
+impl Mark {
+    fn merged(self, other: Mark) -> Mark {
+        Mark {
+            hard: self.hard.max(other.hard),
+            soft: self.soft.max(other.soft),
+            settles: self.settles.max(other.settles),
+            unsure_until: self.unsure_until.max(other.unsure_until),
+        }
+    }
+}
+
+impl Generations {
+    /// Whatever was forgotten may have named any tag.
+    fn latest(&self, tags: impl Iterator<Item = Tag>) -> Mark {
+        let marks = tags.flat_map(|tag| [self.current.get(&tag), self.older.get(&tag)]).flatten();
+        marks.fold(self.forgotten, |latest, mark| latest.merged(*mark))
+    }
+
+    fn rotate(&mut self) {
+        self.forgotten = self.forgotten.merged(self.all_older);
+        self.all_older = std::mem::take(&mut self.all_current);
+        std::mem::swap(&mut self.current, &mut self.older);
+        self.current.clear();
+    }
+}
+
+impl TagTable {
+    /// `capacity` is the number of tags in one of its two generations.
+    pub fn new(capacity: usize) -> TagTable {
+        TagTable {
+            head: AtomicU64::new(0),
+            slots: (0..SLOTS).map(|_| AtomicU64::new(0)).collect(),
+            settled_at: AtomicI64::new(Moment::LONG_AGO.0),
+            generations: RwLock::default(),
+            capacity,
+            crowded: Notify::new(),
+        }
+    }
+
+    pub fn position(&self) -> Position {
+        Position(self.head.load(Ordering::Acquire))
+    }
+
+    /// Applies a record, and returns its position.
+    pub fn append(&self, record: &Record, now: Moment) -> Position {
+        let mut generations = self.generations.write();
+        let position = Position(self.position().0 + 1);
+        let ends = if record.settle.is_zero() { Moment::LONG_AGO } else { now + record.settle };
+        let mark = match record.soft {
+            true => Mark { soft: position, unsure_until: ends, ..Mark::default() },
+            false => Mark { hard: position, settles: ends, ..Mark::default() },
+        };
+        if generations.current.len() >= self.capacity * OVERFLOW {
+            generations.rotate();
+        }
+        for &tag in &record.tags {
+            generations.current.entry(tag).and_modify(|old| *old = old.merged(mark)).or_insert(mark);
+            self.slot(tag).store(position.0, Ordering::Relaxed);
+        }
+        generations.all_current = generations.all_current.merged(mark);
+        self.settled_at.fetch_max(ends.0, Ordering::Relaxed);
+        // Last, so that whoever sees this position sees the slots too.
+        self.head.store(position.0, Ordering::Release);
+        if generations.current.len() >= self.capacity {
+            self.crowded.notify_one();
+        }
+        position
+    }
+
+    /// Judges an entry, and moves its stamp up to the present unless it is invalid.
+    pub fn check(&self, tags: &[Tag], stamp: &Stamp) -> Validity {
+        let head = self.position();
+        let (stamped, mut softened) = stamp.read();
+        if stamped < head {
+            let mut suspects =
+                with_all(tags).filter(|&tag| self.slot(tag).load(Ordering::Relaxed) > stamped.0).peekable();
+            if suspects.peek().is_some() {
+                let latest = self.generations.read().latest(suspects);
+                if latest.hard > stamped {
+                    return Validity::Invalid;
+                }
+                softened |= latest.soft > stamped;
+            }
+            stamp.advance(head, softened);
+        }
+        if softened { Validity::Soft } else { Validity::Valid }
+    }
+
+    /// How long the result of a fetch that began at `began` may live, if a write had not yet settled then.
+    pub fn unsettled_until(&self, tags: &[Tag], began: Moment, now: Moment) -> Option<Moment> {
+        if began.0 >= self.settled_at.load(Ordering::Relaxed) {
+            return None;
+        }
+        let latest = self.generations.read().latest(with_all(tags));
+        let settles = (began < latest.settles).then_some(latest.settles);
+        let unsure = (began < latest.unsure_until).then(|| latest.unsure_until.min(now + UNSURE_LIFETIME));
+        settles.into_iter().chain(unsure).min()
+    }
+
+    /// Resolves once the current generation is full.
+    pub async fn crowded(&self) {
+        while !self.is_crowded() {
+            self.crowded.notified().await;
+        }
+    }
+
+    /// Runs `restamp`, which must `check` every entry, and then drops the older generation if room is needed.
+    /// In that order, forgetting expires nothing that nobody wrote to.
+    pub fn tidy(&self, restamp: impl FnOnce()) {
+        let crowded = self.is_crowded();
+        restamp();
+        if crowded && self.is_crowded() {
+            self.generations.write().rotate();
+        }
+    }
+
+    fn is_crowded(&self) -> bool {
+        self.generations.read().current.len() >= self.capacity
+    }
+
+    fn slot(&self, tag: Tag) -> &AtomicU64 {
+        &self.slots[tag.0 as usize % SLOTS]
+    }
+}
+
+fn with_all(tags: &[Tag]) -> impl Iterator<Item = Tag> {
+    tags.iter().copied().chain([Tag::ALL])
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+    use crate::seeded;
+
+    fn record(tag: u64, soft: bool, settle: u64) -> Record {
+        Record { tags: vec![Tag(tag)], soft, settle: Duration::from_secs(settle), created: Vec::new() }
+    }
+
+    #[test]
+    fn what_is_fetched_while_a_write_settles_lives_only_until_then() {
+        let (table, second) = (TagTable::new(8), |seconds: i64| Moment(seconds * 1_000_000));
+        table.append(&record(1, false, 5), second(0));
+        table.append(&record(2, true, 10), second(0));
+        assert_eq!(table.unsettled_until(&[Tag(1)], second(1), second(2)), Some(second(5)));
+        assert_eq!(table.unsettled_until(&[Tag(2)], second(1), second(2)), Some(second(3)));
+        assert_eq!(table.unsettled_until(&[Tag(1)], second(5), second(6)), None);
+        assert_eq!(table.unsettled_until(&[Tag(3)], second(1), second(2)), None);
+    }
+
+    #[test]
+    fn the_table_stays_bounded_and_errs_towards_invalid_when_nobody_restamps() {
+        let table = TagTable::new(8);
+        let stamp = Stamp::new(table.position());
+        for tag in 1..1000 {
+            table.append(&record(tag, false, 0), Moment(0));
+        }
+        assert_eq!(table.check(&[Tag(1)], &stamp), Validity::Invalid);
+        let generations = table.generations.read();
+        assert!(generations.current.len() + generations.older.len() <= 2 * 8 * OVERFLOW);
+    }
+
+    proptest! {
+        #![proptest_config(seeded())]
+
+        #[test]
+        fn rolling_over_loses_no_write_and_invents_none(writes in prop::collection::vec((1..40u64, any::<bool>()), 0..60)) {
+            // Multiples of the slot count all share one slot, so the slots prove nothing.
+            let tag = |n: u64| n * SLOTS as u64;
+            let table = TagTable::new(4);
+            let stamps: Vec<Stamp> = (0..40).map(|_| Stamp::new(table.position())).collect();
+            let check = |n: u64| table.check(&[Tag(tag(n))], &stamps[n as usize]);
+            for &(n, soft) in &writes {
+                table.append(&record(tag(n), soft, 0), Moment(0));
+                if table.is_crowded() {
+                    table.tidy(|| (1..40).for_each(|n| _ = check(n)));
+                }
+            }
+            for n in 1..40 {
+                let expected = match (writes.contains(&(n, false)), writes.contains(&(n, true))) {
+                    (true, _) => Validity::Invalid,
+                    (false, true) => Validity::Soft,
+                    (false, false) => Validity::Valid,
+                };
+                prop_assert_eq!(check(n), expected);
+            }
+        }
+    }
+}

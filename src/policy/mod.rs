@@ -1,0 +1,6 @@
+//! The caching rules. No I/O happens here, and the time is an argument.
+
+pub mod conditional;
+pub mod directives;
+pub mod roles;
+pub mod storing;

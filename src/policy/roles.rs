@@ -1,0 +1,90 @@
+//! What each request header means for a key. docs/privacy.md lists them for users.
+
+use http::HeaderName;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Role {
+    /// Never identifies a caller.
+    Neutral,
+    /// Changes what the request means, so it is in every key.
+    Rewriting,
+    /// Chooses between forms of one answer.
+    Negotiating,
+    Credential,
+    Other,
+}
+
+const NEUTRAL_PREFIXES: &[&str] = &["sec-ch-", "sec-fetch-", "x-b3-", "x-datadog-", "x-newrelic-", "x-instana-"];
+
+/// Parts of a name that suggest a key, token, session, user or tenant.
+#[rustfmt::skip]
+const CREDENTIAL_HINTS: &[&str] = &[
+    "auth", "key", "token", "session", "sess-", "-sid", "user", "uid", "tenant", "secret", "password", "credential", "jwt",
+    "assertion", "signature", "cert", "account", "customer", "client-id", "consumer", "member", "identity", "principal",
+    "subject", "email", "login", "role", "group", "-org", "org-", "organi", "workspace", "company", "team", "project",
+    "ticket", "oidc", "cookie",
+];
+
+pub fn role(name: &HeaderName) -> Role {
+    match name.as_str() {
+        "accept" | "accept-language" => Role::Negotiating,
+        "authorization" | "cookie" => Role::Credential,
+        "content-type" | "referer" | "x-requested-with" => Role::Other,
+
+        "host" | "origin" | "forwarded" | "x-forwarded-host" | "x-forwarded-proto" | "x-forwarded-protocol"
+        | "x-forwarded-scheme" | "x-forwarded-ssl" | "x-forwarded-port" | "x-forwarded-prefix" | "x-forwarded-path"
+        | "x-forwarded-uri" | "x-forwarded-server" | "x-host" | "x-scheme" | "x-url-scheme" | "x-script-name"
+        | "front-end-https" | "x-original-host" | "x-original-url" | "x-original-uri" | "x-rewrite-url"
+        | "x-envoy-original-path" | "x-http-method-override" | "x-http-method" | "x-method-override" => Role::Rewriting,
+
+        // Tracing.
+        "traceparent" | "tracestate" | "baggage" | "b3" | "x-request-id" | "request-id" | "x-correlation-id"
+        | "correlation-id" | "x-trace-id" | "x-amzn-trace-id" | "x-amz-cf-id" | "x-cloud-trace-context"
+        | "uber-trace-id" | "sentry-trace" | "newrelic" | "elastic-apm-traceparent" | "sw8" | "x-ot-span-context"
+        | "request-context" | "x-request-start" | "x-queue-start" | "cf-ray" | "x-varnish" | "postman-token"
+        | "x-envoy-attempt-count" | "x-envoy-expected-rq-timeout-ms"
+        // The user agent.
+        | "user-agent" | "dnt" | "sec-gpc" | "priority" | "upgrade-insecure-requests"
+        // The client's address.
+        | "x-forwarded-for" | "x-original-forwarded-for" | "x-real-ip" | "x-client-ip" | "true-client-ip"
+        | "cf-connecting-ip" | "fastly-client-ip" | "x-envoy-external-address" | "via" | "cdn-loop"
+        // Conditionals, ranges, cache directives and encodings.
+        | "if-none-match" | "if-modified-since" | "if-match" | "if-unmodified-since" | "if-range" | "range"
+        | "cache-control" | "pragma" | "accept-encoding"
+        // Hop-by-hop and framing.
+        | "connection" | "keep-alive" | "proxy-connection" | "proxy-authorization" | "te" | "trailer" | "upgrade"
+        | "http2-settings" | "transfer-encoding" | "content-length" | "expect" => Role::Neutral,
+
+        name if NEUTRAL_PREFIXES.iter().any(|prefix| name.starts_with(prefix)) => Role::Neutral,
+        name if CREDENTIAL_HINTS.iter().any(|hint| name.contains(hint)) => Role::Credential,
+        // CGI-style servers read `x_forwarded_host` as `x-forwarded-host`.
+        name if name.contains('_') => match name.replace('_', "-").parse().as_ref().map(role) {
+            Ok(role @ (Role::Rewriting | Role::Credential)) => role,
+            _ => Role::Other,
+        },
+        _ => Role::Other,
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn names_get_their_roles() {
+        let cases = [
+            ("x-api-key", Role::Credential),
+            ("apikey", Role::Credential),
+            ("x-forwarded-user", Role::Credential),
+            ("x-tenant", Role::Credential),
+            ("x_client_id", Role::Credential),
+            ("user-agent", Role::Neutral),
+            ("sec-fetch-user", Role::Neutral),
+            ("x_forwarded_host", Role::Rewriting),
+            ("x-currency", Role::Other),
+        ];
+        for (name, expected) in cases {
+            assert_eq!(role(&HeaderName::from_static(name)), expected, "{name}");
+        }
+    }
+}

@@ -1,0 +1,118 @@
+//! Tells the user, once each, what keeps a route from caching and how to change that.
+
+use std::hash::BuildHasher as _;
+use std::sync::atomic::{AtomicBool, AtomicU32, Ordering};
+
+use foldhash::fast::FixedState;
+use foldhash::{HashMap, HashSet};
+use http::header;
+use parking_lot::Mutex;
+
+use super::read::Read;
+use super::routes::Route;
+use crate::config;
+use crate::model::outcome::Reason;
+use crate::model::template::Template;
+use crate::policy::roles::{Role, role};
+use crate::routing::key::Field;
+
+/// How many misses a header must have caused, by itself, before it is named.
+const MISSES_TO_BLAME: u32 = 8;
+const SAMPLED_TARGETS: usize = 256;
+const MAX_SUSPECTS: usize = 64;
+
+#[derive(Default)]
+pub struct Advice {
+    has_stored: AtomicBool,
+    /// One bit for each `Reason`.
+    reasons_told: AtomicU32,
+    splits: Mutex<Splits>,
+    templates_told: Mutex<HashSet<String>>,
+}
+
+#[derive(Default)]
+struct Splits {
+    /// By a hash of the target: that hash, and the names and values of its last miss, hashed too.
+    last_miss: HashMap<usize, (u64, Vec<(u64, u64)>)>,
+    blame: HashMap<String, u32>,
+}
+
+impl Advice {
+    pub fn not_stored(&self, route: &Route, reason: Reason) {
+        let bit = 1 << reason as u32;
+        let is_news = !self.has_stored.load(Ordering::Relaxed) && self.reasons_told.load(Ordering::Relaxed) & bit == 0;
+        let Some(fix) = reason.fix().filter(|_| is_news) else { return };
+        if self.reasons_told.fetch_or(bit, Ordering::Relaxed) & bit != 0 {
+            return;
+        }
+        let (path, name) = (route.label(), reason.name());
+        if route.configured {
+            tracing::warn!(route = path, reason = name, "this route has stored nothing: {fix}");
+        } else {
+            let fix =
+                if reason == Reason::NoLifetime { fix.to_owned() } else { format!("with --ttl or a route: {fix}") };
+            tracing::info!(reason = name, "nothing has been stored yet: {fix}");
+        }
+    }
+
+    /// `is_new`: nothing was held under that key before.
+    pub fn stored(&self, read: &Read, is_new: bool) {
+        if !self.has_stored.load(Ordering::Relaxed) {
+            self.has_stored.store(true, Ordering::Relaxed);
+        }
+        if is_new && read.route.rules.ttl.is_some() && !read.route.rules.shared {
+            self.compare_with_last_miss(read);
+        }
+    }
+
+    /// Blames the fields in which two misses for one target differ, unless they came from different callers.
+    fn compare_with_last_miss(&self, read: &Read) {
+        let Some(mut splits) = self.splits.try_lock() else { return };
+        let hasher = FixedState::default();
+        let fields = read.route.keying.fields(&read.head.headers);
+        let hashed = |field: &Field| (hasher.hash_one((field.header, field.part)), hasher.hash_one(field.value));
+        let target = hasher.hash_one((read.head.uri.path(), read.head.uri.query()));
+        let miss = (target, fields.iter().map(hashed).collect());
+        let last = splits.last_miss.insert(target as usize % SAMPLED_TARGETS, miss);
+        let Some((_, last)) = last.filter(|(last_target, _)| *last_target == target) else { return };
+        let (same, changed): (Vec<&Field>, Vec<&Field>) =
+            fields.iter().partition(|field| last.contains(&hashed(field)));
+        let same_caller =
+            same.iter().any(|field| field.credential) && !changed.iter().any(|f| f.header == header::AUTHORIZATION);
+        if changed.iter().any(|field| field.credential) && !same_caller {
+            return;
+        }
+        for field in changed.iter().filter(|field| matches!(role(field.header), Role::Other | Role::Credential)) {
+            splits.blame(&read.route, field);
+        }
+    }
+
+    pub fn found_nothing(&self, rule: &config::Write, template: &Template) {
+        let (write, template) = (rule.path.as_str(), template.as_str());
+        if self.templates_told.lock().insert(format!("{write} {template}")) {
+            tracing::warn!(
+                write,
+                template,
+                "a template found nothing, so the write invalidated broadly; check it against the request and response"
+            );
+        }
+    }
+}
+
+impl Splits {
+    fn blame(&mut self, route: &Route, field: &Field) {
+        let name = field.header.as_str();
+        if self.blame.len() >= MAX_SUSPECTS && !self.blame.contains_key(name) {
+            return;
+        }
+        let misses = self.blame.entry(name.to_owned()).or_default();
+        *misses = misses.saturating_add(1);
+        if *misses == MISSES_TO_BLAME {
+            let fix = match name {
+                "cookie" => "name the cookies that identify a caller in cache.session_cookies",
+                _ => "if the answer does not depend on it, add it to the route's ignore_headers",
+            };
+            tracing::warn!(route = route.label(), header = name, "a header keeps changing and causes misses: {fix}");
+        }
+    }
+}

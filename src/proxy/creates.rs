@@ -1,0 +1,155 @@
+//! Finds the new rows in a write, for the gates to learn and for their nulls to end.
+
+use std::sync::Arc;
+
+use http::HeaderMap;
+use serde_json::Value;
+
+use super::routes::Route;
+use crate::gate::{Gate, Verdict};
+use crate::model::fold::{fold, fold_path};
+use crate::model::json::{Document, scalar_text};
+use crate::model::pattern::{Pattern, Segment};
+use crate::model::record::{Created, Record};
+use crate::model::tag::Place;
+use crate::model::template::{Scope, Source, Template};
+use crate::routing::tree::segments;
+
+/// A gate, with the shape of the paths that name its rows.
+pub struct Gated {
+    pub gate: Arc<Gate>,
+    id: Template,
+    /// The route's folded pattern. The first `row_length` segments name a row: for `/shops/{id}/reviews`, two.
+    path: Pattern,
+    row_length: usize,
+    id_is_in_path: bool,
+}
+
+impl Gated {
+    pub fn of(route: &Route) -> Option<Gated> {
+        let id = route.rules.gate.as_ref()?.id.clone()?;
+        let path = route.rules.path.folded();
+        let is_read = |name: &String| id.sources().any(|source| matches!(source, Source::Path(read) if read == name));
+        let last_read = path.segments().iter().rposition(|segment| match segment {
+            Segment::Literal(_) => false,
+            Segment::Parameter(name) | Segment::Rest(name) => is_read(name),
+        });
+        let row_length = last_read.map_or(path.segments().len(), |index| index + 1);
+        Some(Gated { gate: route.gate.clone()?, id, path, row_length, id_is_in_path: last_read.is_some() })
+    }
+
+    pub fn name(&self) -> &str {
+        self.path.as_str()
+    }
+
+    /// Whether a create at this path makes one of the gate's rows.
+    pub fn is_collection(&self, path: &str) -> bool {
+        let path: Vec<&str> = segments(path).collect();
+        path.len() + usize::from(self.id_is_in_path) == self.row_length && self.agrees_with(&path)
+    }
+
+    /// Whether a path matches the pattern as far as both go.
+    fn agrees_with(&self, path: &[&str]) -> bool {
+        self.path.segments().iter().take(self.row_length).zip(path).all(|(segment, text)| match segment {
+            Segment::Literal(literal) => *literal == fold(text),
+            Segment::Parameter(_) | Segment::Rest(_) => true,
+        })
+    }
+
+    /// The ids that a target names; `None` if it is not one of the gate's rows.
+    fn ids_at(&self, target: &str, headers: &HeaderMap) -> Option<Vec<String>> {
+        let (path, query) = target.split_once('?').unwrap_or((target, ""));
+        let path: Vec<&str> = segments(path).collect();
+        let parameters =
+            (path.len() >= self.row_length && self.agrees_with(&path)).then(|| self.path.capture(&path))?;
+        Some(self.id.expand(&Scope::new(&parameters, Some(query), headers)).unwrap_or_default())
+    }
+
+    /// The member of a response that is likely to hold the id, beside `id` itself.
+    fn id_name(&self) -> Option<&str> {
+        match self.id.sole_source()? {
+            Source::Path(name) | Source::Query(name) => Some(name),
+            _ => None,
+        }
+    }
+}
+
+/// The ids in a create's response: `id`, `data.id` or `data`, for one row or a list of them.
+pub fn ids_in(response: &Document, gates: &[Gated]) -> Vec<String> {
+    let rows = |value| Value::as_array(value).map_or(std::slice::from_ref(value), Vec::as_slice);
+    let (root, data) = (rows(response.root()), rows(&response.root()["data"]));
+    let names: Vec<&str> = gates.iter().filter_map(Gated::id_name).chain(["id"]).collect();
+    let members = root.iter().chain(data).flat_map(|row| names.iter().map(move |name| &row[name]));
+    let mut ids: Vec<String> = members.chain(data).filter(|id| !id.is_boolean()).filter_map(scalar_text).collect();
+    ids.retain(|id| !id.is_empty());
+    ids.sort_unstable();
+    ids.dedup();
+    ids
+}
+
+/// The rows that one write made.
+pub struct Rows<'a> {
+    gates: &'a [Gated],
+    headers: &'a HeaderMap,
+    found: Record,
+    /// Gates that have a new row, whether or not its id was seen.
+    grown: Vec<&'a Gated>,
+}
+
+impl<'a> Rows<'a> {
+    pub fn new(gates: &'a [Gated], headers: &'a HeaderMap) -> Rows<'a> {
+        Rows { gates, headers, found: Record::default(), grown: Vec::new() }
+    }
+
+    /// A row exists at `target`. If it `is_new`, the nulls there end even without a gate.
+    pub fn add_path(&mut self, target: &str, is_new: bool) {
+        for gated in self.gates {
+            let Some(ids) = gated.ids_at(target, self.headers) else { continue };
+            self.grown.extend(is_new.then_some(gated));
+            for id in ids {
+                self.learn(gated, id);
+            }
+        }
+        if is_new {
+            self.found.tags.push(Place::of(&fold_path(target)).nulls());
+        }
+    }
+
+    pub fn add_to_collection(&mut self, path: &str, ids: &[String]) {
+        for gated in self.gates.iter().filter(|gated| gated.is_collection(path)) {
+            self.grown.push(gated);
+            for id in ids {
+                let row = format!("{path}/{id}");
+                let spelled = match gated.id.sole_source() {
+                    Some(_) => vec![id.clone()],
+                    None => gated.ids_at(&row, self.headers).unwrap_or_default(),
+                };
+                // `"data": "ok"` is no id where all ids are numbers.
+                for id in spelled.into_iter().filter(|id| gated.gate.verdict(id) != Verdict::OtherShape) {
+                    self.learn(gated, id);
+                    self.found.tags.push(Place::of(&fold_path(if gated.id_is_in_path { &row } else { path })).nulls());
+                }
+            }
+        }
+    }
+
+    pub fn add_unseen_beneath(&mut self, prefix: &str) {
+        let prefix: Vec<&str> = segments(prefix).collect();
+        self.grown.extend(self.gates.iter().filter(|gated| gated.agrees_with(&prefix)));
+    }
+
+    /// Adds the rows to a record, and doubt for each gate that has grown by an id that nobody saw.
+    pub fn finish(mut self, record: &mut Record) {
+        for gated in self.grown {
+            if !self.found.created.iter().any(|row| row.gate == gated.name()) {
+                self.found.created.push(Created { gate: gated.name().to_owned(), id: None });
+            }
+        }
+        record.tags.append(&mut self.found.tags);
+        record.created.append(&mut self.found.created);
+    }
+
+    fn learn(&mut self, gated: &Gated, id: String) {
+        self.found.created.push(Created { gate: gated.name().to_owned(), id: Some(id) });
+    }
+}

@@ -1,0 +1,265 @@
+//! What a write or a purge invalidates. docs/writes.md gives the rules.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use http::request::Parts;
+use http::{HeaderMap, Method, StatusCode, Uri, header};
+use serde::Deserialize;
+
+use super::Proxy;
+use super::creates::{self, Rows};
+use super::routes::{Routes, overriding_method};
+use crate::config::{self, DEFAULT_SETTLE, Origin};
+use crate::model::fields::members;
+use crate::model::fold::fold_path;
+use crate::model::json::Document;
+use crate::model::pattern::{Pattern, Segment};
+use crate::model::record::Record;
+use crate::model::tag::{Place, Tag};
+use crate::model::template::{Scope, Template};
+use crate::routing::tags::{self, CACHE_GROUP_INVALIDATION};
+
+/// An app that has not answered may still commit.
+const UNKNOWN_SETTLE: Duration = Duration::from_secs(10);
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Ending {
+    Done { created: bool },
+    Redirected { repeated: bool },
+    Unknown,
+}
+
+impl Ending {
+    /// `None`: the write was refused.
+    pub fn of(status: StatusCode) -> Option<Ending> {
+        match status.as_u16() {
+            100..=299 => Some(Ending::Done { created: status == StatusCode::CREATED }),
+            code @ 300..=399 => Some(Ending::Redirected { repeated: code >= 307 }),
+            400..=499 => None,
+            _ => Some(Ending::Unknown),
+        }
+    }
+}
+
+pub struct Write {
+    routes: Arc<Routes>,
+    rule: Option<Arc<config::Write>>,
+    /// The method that the upstream takes it for.
+    method: Method,
+    uri: Uri,
+    headers: HeaderMap,
+    folded: Vec<String>,
+    pub request: Option<Document>,
+}
+
+/// What the rule's templates and the gates find in a write and its response.
+pub struct Findings {
+    pub rejected: bool,
+    /// For each of `invalidates`; `None` where it found nothing.
+    invalidates: Vec<Option<Vec<String>>>,
+    creates: Option<Vec<String>>,
+    ids: Vec<String>,
+}
+
+impl Write {
+    pub fn new(routes: Arc<Routes>, rule: Option<Arc<config::Write>>, head: &Parts) -> Write {
+        let method = overriding_method(head).unwrap_or_else(|| head.method.clone());
+        let folded = fold_path(head.uri.path());
+        Write { routes, rule, method, uri: head.uri.clone(), headers: head.headers.clone(), folded, request: None }
+    }
+
+    fn templates(&self) -> impl Iterator<Item = &Template> {
+        self.rule.iter().flat_map(|rule| rule.invalidates.iter().chain(&rule.creates))
+    }
+
+    pub fn reads_request(&self) -> bool {
+        self.templates().any(Template::reads_request)
+    }
+
+    pub fn reads_response(&self) -> bool {
+        self.templates().any(Template::reads_response)
+            || self.rule.as_ref().is_some_and(|rule| rule.rejected_when.is_some())
+            || self.routes.gated().iter().any(|gated| gated.is_collection(self.uri.path()))
+    }
+
+    pub fn findings(&self, response: Option<&Document>) -> Findings {
+        let rule = self.rule.as_deref();
+        let parameters = rule.map(|rule| rule.path.capture(&self.folded)).unwrap_or_default();
+        let scope = Scope::new(&parameters, self.uri.query(), &self.headers);
+        let scope = Scope { request: self.request.as_ref(), response, ..scope };
+        let expand = |template: &Template| template.expand(&scope).ok().filter(|values| !values.is_empty());
+        let rejects = rule.and_then(|rule| rule.rejected_when.as_ref());
+        Findings {
+            rejected: rejects.zip(response).is_some_and(|(rule, body)| rule.matches(body)),
+            invalidates: rule.iter().flat_map(|rule| &rule.invalidates).map(expand).collect(),
+            creates: rule.and_then(|rule| expand(rule.creates.as_ref()?)),
+            ids: response.map(|body| creates::ids_in(body, self.routes.gated())).unwrap_or_default(),
+        }
+    }
+
+    pub fn record(&self, ending: Ending, response: &HeaderMap, findings: Findings) -> Record {
+        let settle = self.rule.as_ref().map_or(DEFAULT_SETTLE, |rule| rule.settle);
+        let soft = ending == Ending::Unknown;
+        let settle = if soft { UNKNOWN_SETTLE.max(settle.saturating_mul(2)) } else { settle };
+        let mut record = Record { soft, settle, ..Record::default() };
+        let locations = self.locations(response);
+        if self.rule.as_ref().is_none_or(|rule| rule.defaults) {
+            self.add_defaults(&mut record.tags, ending, &locations);
+        }
+        record.tags.extend(tags::groups(response, CACHE_GROUP_INVALIDATION).iter().map(|name| Tag::named(name)));
+        let templates = self.rule.iter().flat_map(|rule| &rule.invalidates);
+        for (template, values) in templates.zip(&findings.invalidates) {
+            match values {
+                Some(values) => record.tags.extend(values.iter().map(|value| named_tag(template, value))),
+                None => record.tags.push(self.broad_tag(template, ending, Place::subtree)),
+            }
+        }
+        if ending != (Ending::Redirected { repeated: true }) {
+            self.add_created(&mut record, ending, locations, findings);
+        }
+        record.tags.sort_unstable();
+        record.tags.dedup();
+        record
+    }
+
+    fn add_defaults(&self, tags: &mut Vec<Tag>, ending: Ending, locations: &[String]) {
+        tags.extend(Place::lineage(&self.folded).map(Place::here));
+        let place = Place::of(&self.folded);
+        match ending {
+            Ending::Redirected { .. } => {}
+            _ if self.method == Method::POST && !self.is_to_a_row() => tags.push(place.nulls()),
+            _ => tags.push(place.subtree()),
+        }
+        tags.extend(locations.iter().map(|location| Place::of(&fold_path(location)).here()));
+        tags.extend(tags::of_credentials(&self.routes.unrouted.keying.fields(&self.headers)));
+    }
+
+    fn add_created(&self, record: &mut Record, ending: Ending, locations: Vec<String>, findings: Findings) {
+        let mut rows = Rows::new(self.routes.gated(), &self.headers);
+        let created = ending == Ending::Done { created: true };
+        let target = self.uri.path_and_query().map_or("/", |target| target.as_str());
+        for location in &locations {
+            rows.add_path(location, created);
+        }
+        if self.method == Method::PUT || (created && self.method == Method::PATCH) {
+            rows.add_path(target, false);
+        }
+        match (self.rule.as_ref().and_then(|rule| rule.creates.as_ref()), findings.creates) {
+            (Some(_), Some(paths)) => paths.iter().for_each(|path| rows.add_path(path, true)),
+            (Some(template), None) => {
+                record.tags.push(self.broad_tag(template, ending, Place::nulls));
+                rows.add_unseen_beneath(fixed_part(template));
+            }
+            (None, _) => {}
+        }
+        if self.method == Method::POST || created {
+            rows.add_to_collection(self.uri.path(), &findings.ids);
+        }
+        rows.finish(record);
+    }
+
+    /// `POST /shops/7` changes what is beneath it, unlike `POST /shops`.
+    fn is_to_a_row(&self) -> bool {
+        let looks_like_id = |name: &String| {
+            name.starts_with(|c: char| c.is_ascii_digit())
+                || (name.len() >= 16 && name.contains(|c: char| c.is_ascii_digit()))
+        };
+        let ends_in_parameter = |path: &Pattern| matches!(path.segments().last(), Some(Segment::Parameter(_)));
+        self.folded.last().is_some_and(looks_like_id)
+            || self.rule.as_ref().is_some_and(|rule| ends_in_parameter(&rule.path))
+            || self
+                .routes
+                .folded_route(&self.folded, &Method::GET)
+                .is_some_and(|route| ends_in_parameter(&route.rules.path))
+    }
+
+    /// What covers everything that a template could have named.
+    fn broad_tag(&self, template: &Template, ending: Ending, beneath: fn(Place) -> Tag) -> Tag {
+        if let (Some(rule), Ending::Done { .. }) = (&self.rule, ending) {
+            self.routes.unrouted.advice.found_nothing(rule, template);
+        }
+        if template.prefix().starts_with('/') { beneath(Place::of(&fold_path(fixed_part(template)))) } else { Tag::ALL }
+    }
+
+    /// The same-origin targets that `Location` and `Content-Location` name.
+    fn locations(&self, response: &HeaderMap) -> Vec<String> {
+        let values = [header::LOCATION, header::CONTENT_LOCATION].into_iter().filter_map(|name| response.get(name));
+        values.filter_map(|value| self.resolve(&String::from_utf8_lossy(value.as_bytes()))).collect()
+    }
+
+    fn resolve(&self, reference: &str) -> Option<String> {
+        let reference = reference.split('#').next().unwrap_or_default();
+        let schemeless =
+            ["http:", "https:"].iter().find_map(|scheme| reference.strip_prefix(scheme)).unwrap_or(reference);
+        if let Some(absolute) = schemeless.strip_prefix("//") {
+            let (authority, target) = absolute.split_at(absolute.find(['/', '?']).unwrap_or(absolute.len()));
+            return self.is_own_host(authority).then(|| target.to_owned());
+        }
+        let directory = self.uri.path().rsplit_once('/').map_or("", |(directory, _)| directory);
+        Some(if reference.starts_with('/') { reference.to_owned() } else { format!("{directory}/{reference}") })
+    }
+
+    /// Ports are not compared: an app behind a sidecar often names its own.
+    fn is_own_host(&self, authority: &str) -> bool {
+        let host = |authority: &[u8]| Some(http::uri::Authority::try_from(authority).ok()?.host().to_ascii_lowercase());
+        let upstream = match &self.routes.upstream {
+            Origin::Tcp { authority, .. } => Some(authority.as_str().as_bytes()),
+            Origin::Unix(_) => None,
+        };
+        let mut own =
+            members(&self.headers, header::HOST).chain(members(&self.headers, "x-forwarded-host")).chain(upstream);
+        host(authority.as_bytes()).is_some_and(|named| own.any(|own| host(own).as_ref() == Some(&named)))
+    }
+}
+
+/// One value of `invalidates`: a prefix, a path or a tag.
+fn named_tag(template: &Template, value: &str) -> Tag {
+    match value.strip_suffix("/*").filter(|_| template.as_str().ends_with("/*")) {
+        Some(prefix) => Place::of(&fold_path(prefix)).subtree(),
+        None if value.starts_with('/') => Place::of(&fold_path(value)).here(),
+        None => Tag::named(value),
+    }
+}
+
+/// The whole segments before a path template's first placeholder.
+fn fixed_part(template: &Template) -> &str {
+    let prefix = template.prefix();
+    prefix.split_once('?').or_else(|| prefix.rsplit_once('/')).map_or("", |(fixed, _)| fixed)
+}
+
+#[derive(Debug, Default, Deserialize, serde::Serialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Purge {
+    pub paths: Vec<String>,
+    pub prefixes: Vec<String>,
+    pub tags: Vec<String>,
+    pub all: bool,
+    pub soft: bool,
+}
+
+impl Proxy {
+    pub async fn purge(&self, purge: &Purge) {
+        let place = |path: &str| Place::of(&fold_path(path));
+        let paths = purge.paths.iter().map(|path| place(path).here());
+        let prefixes = purge.prefixes.iter().map(|prefix| place(prefix.trim_end_matches('*')).subtree());
+        let named = purge.tags.iter().map(|name| Tag::named(name));
+        let tags = paths.chain(prefixes).chain(named).chain(purge.all.then_some(Tag::ALL)).collect();
+        self.publish(Record { tags, soft: purge.soft, ..Record::default() }).await;
+    }
+
+    /// Announces rows that were made behind seawall's back.
+    pub async fn created(&self, paths: &[String]) {
+        let (routes, headers) = (self.routes.load_full(), HeaderMap::new());
+        let mut record = Record { settle: DEFAULT_SETTLE, ..Record::default() };
+        let mut rows = Rows::new(routes.gated(), &headers);
+        for path in paths {
+            rows.add_path(path, true);
+            record.tags.extend(Place::lineage(&fold_path(path)).map(Place::here));
+        }
+        rows.finish(&mut record);
+        record.tags.sort_unstable();
+        record.tags.dedup();
+        self.publish(record).await;
+    }
+}

@@ -1,0 +1,231 @@
+//! One fetch from the upstream, up to the point where its body is at hand or known not to be wanted.
+
+use std::sync::Arc;
+use std::time::{Duration, SystemTime};
+
+use http::response::Parts;
+use http::{HeaderMap, HeaderValue, Method, Request, Response, StatusCode, header};
+
+use super::lookup::Miss;
+use super::read::Read;
+use super::respond::Row;
+use crate::coordination::flights::Permit;
+use crate::invalidation::Validity;
+use crate::model::body::{Body, Gathered, Gatherer};
+use crate::model::digest::Key;
+use crate::model::entry::Entry;
+use crate::model::fields::is_event_stream;
+use crate::model::outcome::Reason;
+use crate::model::record::Position;
+use crate::model::time::Moment;
+use crate::policy::conditional::update_from_not_modified;
+use crate::policy::storing::{self, Arrival, Terms, is_null, is_trouble};
+use crate::store::hints::Hint;
+use crate::upstream::{Failure, Retry};
+
+/// A body that is still arriving after this long goes to its caller as it comes.
+pub const BODY_PATIENCE: Duration = Duration::from_secs(1);
+
+pub struct Fill {
+    pub read: Arc<Read>,
+    /// The entry that this fetch replaces or ends.
+    pub previous: Option<Arc<Entry>>,
+    pub permit: Option<Permit<Landed>>,
+    /// Where the invalidation log stood before the request was sent.
+    pub position: Position,
+    pub began: Moment,
+    /// The upstream said that `previous` is current.
+    pub revalidated: bool,
+    /// It asks for the whole answer, whatever the client wanted.
+    whole: bool,
+    /// `previous` will stand in for an error.
+    covered: bool,
+}
+
+/// What the request that made the fetch gets.
+pub enum Fetched {
+    Entry { entry: Arc<Entry>, refused: Option<Reason>, cookies: Vec<HeaderValue>, revalidated: bool },
+    Own { response: Response<Body>, reason: Reason, row: Row, whole: bool },
+    Failed(Failure),
+}
+
+/// What those who waited get.
+pub enum Landed {
+    Entry(Arc<Entry>),
+    /// An answer that a stale copy covers for; with the server error itself, if that may be shared.
+    Trouble(Option<Arc<Entry>>),
+    /// With the credentials that the request carried.
+    Failed(Failure, Option<Key>),
+    /// Nothing was fetched, since the store had changed.
+    Again,
+}
+
+impl Fill {
+    pub fn new(read: Arc<Read>, miss: &Miss, whole: bool, permit: Option<Permit<Landed>>) -> Fill {
+        Fill::of(read, miss.previous.clone(), miss.cover().is_some(), whole, permit)
+    }
+
+    pub fn refresh(read: Arc<Read>, stale: Arc<Entry>, permit: Permit<Landed>) -> Fill {
+        Fill::of(read, Some(stale), true, true, Some(permit))
+    }
+
+    fn of(
+        read: Arc<Read>,
+        previous: Option<Arc<Entry>>,
+        covered: bool,
+        whole: bool,
+        permit: Option<Permit<Landed>>,
+    ) -> Fill {
+        let position = read.proxy.tags.position();
+        Fill { read, previous, permit, position, began: Moment::now(), revalidated: false, whole, covered }
+    }
+
+    pub async fn run(mut self) -> Fetched {
+        let (head, body) = match self.exchange().await {
+            Ok(response) => response.into_parts(),
+            Err(failure) => return self.fail(failure),
+        };
+        let terms = self.judge(head.status, &head.headers, is_null(head.status));
+        let rules = &self.read.route.rules;
+        if !self.whole
+            && self.read.is_partial()
+            && (self.read.head.method == Method::HEAD || terms == Err(Reason::Partial))
+        {
+            return self.pass_partial(head, body);
+        }
+        if is_trouble(head.status) && self.covered {
+            return self.pass(head, body, Reason::Status);
+        }
+        if let Err(reason) = terms {
+            let is_read_by_rules =
+                head.status.is_success() && rules.has_json_rules() && !is_event_stream(&head.headers);
+            let is_shared = self.permit.is_some() && storing::may_share_error(rules, head.status, &head.headers);
+            if !is_read_by_rules && !is_shared {
+                return self.pass(head, body, reason);
+            }
+        }
+        match body {
+            Body::Whole(body) if body.len() <= self.read.proxy.max_body => self.keep(head, body, terms).await,
+            body => Box::pin(self.gather(head, body, terms)).await,
+        }
+    }
+
+    async fn gather(self, head: Parts, body: Body, terms: Result<Terms, Reason>) -> Fetched {
+        let mut gatherer = Gatherer::new(body);
+        match tokio::time::timeout(BODY_PATIENCE, gatherer.gather(self.read.proxy.max_body)).await {
+            Ok(Ok(end)) => self.finish(head, gatherer.into_body(0), end, terms).await,
+            Ok(Err(error)) => self.fail(Failure::from_body_error(error)),
+            Err(_) => match terms {
+                Ok(terms) => self.trickle(head, gatherer, terms),
+                Err(reason) => self.pass(head, gatherer.into_body(0), reason),
+            },
+        }
+    }
+
+    pub async fn finish(self, head: Parts, body: Body, end: Gathered, terms: Result<Terms, Reason>) -> Fetched {
+        match (end, body) {
+            (Gathered::Complete, Body::Whole(body)) => self.keep(head, body, terms).await,
+            (Gathered::Trailers, body) => self.pass(head, body, terms.err().unwrap_or(Reason::Stream)),
+            (_, body) => self.pass(head, body, terms.err().unwrap_or(Reason::TooLarge)),
+        }
+    }
+
+    /// Sends the request. A 304 to seawall's own validators comes back as the full response that it stands for.
+    async fn exchange(&mut self) -> Result<Response<Body>, Failure> {
+        let mut request = self.read.for_fill(self.whole);
+        let validated = self.add_validators(&mut request);
+        let mut response = self.read.proxy.upstream.send(request, Retry::Allowed).await?;
+        if let Some(previous) = validated.filter(|_| response.status() == StatusCode::NOT_MODIFIED) {
+            let mut headers = previous.content.headers().collect();
+            update_from_not_modified(&mut headers, response.headers());
+            response = Response::new(previous.content.body().into());
+            (*response.status_mut(), *response.headers_mut()) = (previous.status, headers);
+            self.revalidated = true;
+        }
+        if self.read.loses_credentials() {
+            // A session begun for nobody must not replace the caller's.
+            if response.status().is_server_error() || self.read.route.rules.drop_set_cookie {
+                response.headers_mut().remove(header::SET_COOKIE);
+            }
+        }
+        Ok(response)
+    }
+
+    /// After a write, or soon after one, a same-second `Last-Modified` would bless the old body.
+    fn add_validators(&self, request: &mut Request<Body>) -> Option<Arc<Entry>> {
+        let previous =
+            self.previous.as_ref().filter(|entry| entry.status == StatusCode::OK && !entry.life.unsettled)?;
+        if !self.whole || request.method() != Method::GET || self.read.proxy.validity(previous) != Validity::Valid {
+            return None;
+        }
+        let pairs = [(header::ETAG, header::IF_NONE_MATCH), (header::LAST_MODIFIED, header::IF_MODIFIED_SINCE)];
+        let before = request.headers().len();
+        request.headers_mut().extend(pairs.into_iter().filter_map(|(validator, condition)| {
+            Some((condition, HeaderValue::from_bytes(previous.content.header(&validator)?).ok()?))
+        }));
+        (request.headers().len() > before).then(|| previous.clone())
+    }
+
+    pub fn judge(&self, status: StatusCode, headers: &HeaderMap, null: bool) -> Result<Terms, Reason> {
+        let now = Moment::now();
+        let arrival =
+            Arrival { status, headers, null, now, wall_clock: SystemTime::now(), delay: now.since(self.began) };
+        storing::judge(&self.read.route.rules, self.read.key.caller, &arrival, fastrand::f64())
+    }
+
+    /// The answer lacks some or all of its body, but shows whether the next request should ask for it.
+    fn pass_partial(self, head: Parts, body: Body) -> Fetched {
+        let (hints, key, now) = (&self.read.proxy.hints, self.read.hint_key(), Moment::now());
+        let status = if matches!(head.status.as_u16(), 206 | 304) { StatusCode::OK } else { head.status };
+        let terms = self.judge(status, &head.headers, is_null(status));
+        if terms.is_ok() && hints.get(key, now).is_none() {
+            hints.set(key, Hint::Storable, now);
+        }
+        let row = Row::unread(&self.read.route.rules, status);
+        self.own(head, body, terms.err().unwrap_or(Reason::Partial), row)
+    }
+
+    pub fn pass(self, head: Parts, body: Body, reason: Reason) -> Fetched {
+        let row = Row::unread(&self.read.route.rules, head.status);
+        self.refuse(head, body, reason, row)
+    }
+
+    /// The response is not stored, and goes to its own caller alone.
+    pub fn refuse(mut self, head: Parts, body: Body, reason: Reason, row: Row) -> Fetched {
+        let read = self.read.clone();
+        let is_error = head.status.is_server_error() || is_trouble(head.status);
+        if is_trouble(head.status) || reason == Reason::ErrorWhen {
+            self.land(Landed::Trouble(None));
+        } else {
+            self.end_previous();
+        }
+        // Errors pass, and then one fetch for all matters most. But an `error_when` may be asking for a login.
+        let is_lasting = !is_error && (reason != Reason::ErrorWhen || read.loses_credentials());
+        if is_lasting && reason != Reason::Disabled {
+            read.proxy.hints.set(read.hint_key(), Hint::Unstorable(reason), self.began);
+            read.route.advice.not_stored(&read.route, reason);
+        }
+        self.own(head, body, reason, row)
+    }
+
+    pub fn own(&self, head: Parts, body: Body, reason: Reason, row: Row) -> Fetched {
+        Fetched::Own { response: Response::from_parts(head, body), reason, row, whole: self.whole }
+    }
+
+    pub fn fail(mut self, failure: Failure) -> Fetched {
+        self.land(Landed::Failed(failure.clone(), self.read.key.credentials));
+        Fetched::Failed(failure)
+    }
+
+    pub fn land(&mut self, landed: Landed) {
+        if let Some(permit) = self.permit.take() {
+            permit.land(landed);
+        }
+    }
+
+    pub fn end_previous(&self) {
+        if let Some(previous) = &self.previous {
+            self.read.proxy.store.remove(previous);
+        }
+    }
+}

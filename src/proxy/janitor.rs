@@ -1,0 +1,27 @@
+//! Reclaims dead entries, and restamps the living so that the tag table can forget.
+
+use std::time::{Duration, Instant};
+
+use super::Proxy;
+use crate::invalidation::Validity;
+use crate::model::time::Moment;
+
+const SHORTEST_REST: Duration = Duration::from_secs(5);
+/// Resting this many times as long as a sweep took keeps sweeps under 1% of a core.
+const REST_FACTOR: u32 = 100;
+
+impl Proxy {
+    pub async fn keep_tidy(&'static self) {
+        let mut rest = SHORTEST_REST;
+        loop {
+            _ = tokio::time::timeout(rest, self.tags.crowded()).await;
+            let began = Instant::now();
+            _ = tokio::task::spawn_blocking(|| self.tags.tidy(|| self.sweep(Moment::now()))).await;
+            rest = SHORTEST_REST.max(began.elapsed() * REST_FACTOR);
+        }
+    }
+
+    fn sweep(&self, now: Moment) {
+        self.store.sweep(now, |entry| entry.life.keep_until <= now || self.validity(entry) == Validity::Invalid);
+    }
+}

@@ -1,0 +1,207 @@
+//! From a complete response to an entry in the store.
+
+use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+use std::time::SystemTime;
+
+use bytes::Bytes;
+use http::response::Parts;
+use http::{HeaderMap, HeaderValue, header};
+
+use super::fill::{Fetched, Fill, Landed};
+use super::inspect::inspect;
+use super::read::{Location, Read};
+use super::respond::Row;
+use super::routes::Route;
+use crate::invalidation::Validity;
+use crate::model::entry::{Content, Entry, Life, Selector, Stamp};
+use crate::model::fields::{is_json, members};
+use crate::model::json::Document;
+use crate::model::outcome::Reason;
+use crate::model::tag::Tag;
+use crate::model::template::{PastLimits, Scope, Template};
+use crate::model::time::Moment;
+use crate::policy::storing::{Terms, is_null, may_share_error};
+use crate::routing::tags;
+use crate::store::compression::is_compressible;
+use crate::upstream::CloseDelimited;
+
+/// What a route's rules and tags make of a body.
+struct Reading {
+    is_json: bool,
+    error: bool,
+    null: bool,
+    tags: Result<Vec<String>, PastLimits>,
+}
+
+impl Fill {
+    pub async fn keep(mut self, mut head: Parts, body: Bytes, terms: Result<Terms, Reason>) -> Fetched {
+        let mut row = Row::unread(&self.read.route.rules, head.status);
+        let built = match self.read_body(&head, &body).await {
+            Ok(reading) => {
+                let null = reading.null || is_null(head.status);
+                row = Row::of(head.status, null);
+                let terms = if reading.null { self.judge(head.status, &head.headers, true) } else { terms };
+                terms.and_then(|terms| self.describe(&head, terms, null, reading))
+            }
+            Err(reason) => Err(reason),
+        };
+        let (selector, tags, life) = match built {
+            Ok(built) => built,
+            Err(reason) => {
+                self.share_error(&head, &body);
+                return self.refuse(head, body.into(), reason, row);
+            }
+        };
+        let cookies = head.headers.get_all(header::SET_COOKIE).iter().cloned().collect();
+        let entry = Arc::new(Entry { null: row == Row::Absent, tags, ..self.entry(&mut head, &body, selector, life) });
+        let refused = self.store(&entry).err();
+        self.end_previous();
+        self.land(Landed::Entry(entry.clone()));
+        Fetched::Entry { entry, refused, cookies, revalidated: self.revalidated }
+    }
+
+    async fn read_body(&self, head: &Parts, body: &Bytes) -> Result<Reading, Reason> {
+        let read = &self.read;
+        let tagging = read.tagging_routes();
+        let templates = || tagging.iter().flat_map(|route| &route.rules.tags);
+        // A real 404 or 500 means what its status says, whatever its body holds.
+        let has_content = head.status.is_success() && !body.is_empty();
+        let tags_need_it = has_content && templates().any(Template::reads_response);
+        // Where the connection's end is the body's end, only the JSON can show a cut.
+        let may_be_cut = has_content && head.extensions.get::<CloseDelimited>().is_some() && is_json(&head.headers);
+        let reading = if tags_need_it || may_be_cut || (has_content && read.route.rules.has_json_rules()) {
+            let read = read.clone();
+            inspect(&head.headers, body, move |body| read.reading(&tagging, body)).await.ok_or(Reason::Unreadable)?
+        } else {
+            read.reading(&tagging, None)
+        };
+        match reading {
+            Reading { error: true, .. } => Err(Reason::ErrorWhen),
+            Reading { is_json: false, .. } if tags_need_it || may_be_cut => Err(Reason::Unreadable),
+            reading => Ok(reading),
+        }
+    }
+
+    /// Whom the response fits, which writes end it, and how long it lives.
+    fn describe(
+        &self,
+        head: &Parts,
+        terms: Terms,
+        null: bool,
+        reading: Reading,
+    ) -> Result<(Selector, Box<[Tag]>, Life), Reason> {
+        let read = &self.read;
+        let selector = read.route.keying.selector(&head.headers, terms.by_credential).ok_or(Reason::VaryStar)?;
+        let mut names = reading.tags.map_err(|PastLimits| Reason::TooManyTags)?;
+        names.extend(tags::named_by(&head.headers));
+        let mut tags: Vec<Tag> = path_tags(read.location(), null).chain(tags::within_limits(&names)?).collect();
+        if read.key.caller.has_credentials {
+            let mut fields = read.route.keying.fields(&read.head.headers);
+            fields.retain(|field| field.in_base || terms.by_credential || selector.vary().contains(field.header));
+            tags.extend(tags::of_credentials(&fields));
+        }
+        let unsettled = read.proxy.tags.unsettled_until(&tags, self.began, Moment::now());
+        Ok((selector, tags.into(), unsettled.map_or(terms.life, |until| terms.life.unsettled(until))))
+    }
+
+    fn entry(&self, head: &mut Parts, body: &[u8], selector: Selector, life: Life) -> Entry {
+        let compressible = is_compressible(head.status, &head.headers, body.len());
+        prepare_for_reuse(&mut head.headers, compressible);
+        let compressed =
+            self.previous.as_ref().filter(|_| self.revalidated).map(|previous| previous.compressed.clone());
+        Entry {
+            key: self.read.key.narrow(&selector, &self.read.head.headers),
+            selector,
+            status: head.status,
+            content: Content::new(&head.headers, body),
+            life,
+            null: false,
+            compressible,
+            tags: Box::default(),
+            stamp: Stamp::new(self.position),
+            compressed: compressed.unwrap_or_default(),
+            compression_ordered: AtomicBool::new(false),
+        }
+    }
+
+    fn store(&self, entry: &Arc<Entry>) -> Result<(), Reason> {
+        let Read { proxy, route, key, .. } = &*self.read;
+        if proxy.validity(entry) != Validity::Valid || entry.life.keep_until <= Moment::now() {
+            return Err(Reason::Invalidated);
+        }
+        let personal = key.caller.has_credentials && entry.selector.by_credential;
+        if !proxy.store.insert(key.base, entry, personal) {
+            route.advice.not_stored(route, Reason::TooLarge);
+            return Err(Reason::TooLarge);
+        }
+        proxy.hints.clear(self.read.hint_key());
+        route.advice.stored(&self.read, self.previous.is_none());
+        Ok(())
+    }
+
+    /// Those who wait get a server error too, or each of them would go and ask a failing upstream.
+    fn share_error(&mut self, head: &Parts, body: &Bytes) {
+        let route = &self.read.route;
+        if self.permit.is_some()
+            && may_share_error(&route.rules, head.status, &head.headers)
+            && let Some(selector) = route.keying.selector(&head.headers, true)
+        {
+            let error = self.entry(&mut head.clone(), body, selector, Life::spent(Moment::now()));
+            self.land(Landed::Trouble(Some(Arc::new(error))));
+        }
+    }
+}
+
+impl Read {
+    /// `/SHOPS/7` matches no route as sent, yet the tags of `/shops/{id}` must end it too.
+    fn tagging_routes(&self) -> Vec<Arc<Route>> {
+        let routes = self.proxy.routes.load();
+        let respelled = routes.folded_route(&self.location().folded, &self.head.method);
+        let both = [&self.route].into_iter().chain(respelled.filter(|route| !Arc::ptr_eq(route, &self.route)));
+        both.filter(|route| !route.rules.tags.is_empty()).cloned().collect()
+    }
+
+    fn reading(&self, tagging: &[Arc<Route>], body: Option<&Document>) -> Reading {
+        let rules = &self.route.rules;
+        let [error, null] = [&rules.error_when, &rules.null_when]
+            .map(|rule| rule.as_ref().zip(body).is_some_and(|(rule, body)| rule.matches(body)));
+        Reading { is_json: body.is_some(), error, null, tags: self.route_tags(tagging, body) }
+    }
+
+    fn route_tags(&self, tagging: &[Arc<Route>], response: Option<&Document>) -> Result<Vec<String>, PastLimits> {
+        let mut names = Vec::new();
+        for route in tagging {
+            let parameters = route.rules.path.capture(&self.location().folded);
+            let request =
+                route.rules.tags.iter().any(Template::reads_request).then(|| Document::parse(&self.body)).flatten();
+            let scope = Scope::new(&parameters, self.head.uri.query(), &self.head.headers);
+            for template in &route.rules.tags {
+                names.extend(template.expand(&Scope { request: request.as_ref(), response, ..scope })?);
+            }
+        }
+        Ok(names)
+    }
+}
+
+/// The tags that an entry has from its path alone.
+pub fn path_tags(location: &Location, null: bool) -> impl Iterator<Item = Tag> {
+    let places = location.lineage.iter();
+    let nulls = places.clone().filter(move |_| null).map(|place| place.nulls());
+    places.map(|place| place.subtree()).chain(nulls).chain(location.lineage.last().map(|place| place.here()))
+}
+
+/// Leaves the headers that every hit sends, so that a hit parses none.
+fn prepare_for_reuse(headers: &mut HeaderMap, compressible: bool) {
+    for name in [header::AGE, header::CONTENT_LENGTH, header::SET_COOKIE] {
+        headers.remove(name);
+    }
+    if !headers.contains_key(header::DATE) {
+        headers
+            .extend(HeaderValue::try_from(httpdate::fmt_http_date(SystemTime::now())).map(|date| (header::DATE, date)));
+    }
+    if compressible && !members(headers, header::VARY).any(|name| name.eq_ignore_ascii_case(b"accept-encoding")) {
+        let names: Vec<&[u8]> = members(headers, header::VARY).chain([&b"Accept-Encoding"[..]]).collect();
+        headers.extend(HeaderValue::from_bytes(&names.join(&b", "[..])).map(|names| (header::VARY, names)));
+    }
+}

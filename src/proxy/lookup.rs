@@ -1,0 +1,58 @@
+//! What the memory holds for a request, as a decision.
+
+use std::sync::Arc;
+
+use http::HeaderMap;
+
+use super::Proxy;
+use crate::invalidation::Validity;
+use crate::model::digest::Key;
+use crate::model::entry::Entry;
+use crate::model::outcome::Cause;
+use crate::model::time::Moment;
+use crate::routing::key::RequestKey;
+
+pub enum Found {
+    Fresh(Arc<Entry>),
+    /// To be served while a refresh runs.
+    Stale(Arc<Entry>),
+    Miss(Miss),
+}
+
+#[derive(Clone)]
+pub struct Miss {
+    /// The narrowest key known for the request.
+    pub key: Key,
+    pub cause: Cause,
+    /// An entry that has expired, or that a soft record names.
+    pub previous: Option<Arc<Entry>>,
+    /// Something has been stored under the base key.
+    pub known: bool,
+}
+
+impl Miss {
+    /// The copy that may stand in for an error.
+    pub fn cover(&self) -> Option<&Arc<Entry>> {
+        self.previous.as_ref().filter(|entry| Moment::now() < entry.life.cover_until)
+    }
+}
+
+impl Proxy {
+    pub(super) fn look_up(&self, key: &RequestKey, request: &HeaderMap, now: Moment) -> Found {
+        let lookup = self.store.get(key.base, |selector| key.narrow(selector, request));
+        let miss = |cause, previous| Found::Miss(Miss { key: lookup.key, cause, previous, known: lookup.known });
+        let Some(entry) = lookup.entry else {
+            return miss(if lookup.known { Cause::VaryMiss } else { Cause::UriMiss }, None);
+        };
+        match self.validity(&entry) {
+            Validity::Valid if now < entry.life.fresh_until => Found::Fresh(entry),
+            Validity::Valid if now < entry.life.serve_until => Found::Stale(entry),
+            Validity::Valid | Validity::Soft if now < entry.life.keep_until => miss(Cause::Stale, Some(entry)),
+            _ => miss(Cause::UriMiss, None),
+        }
+    }
+
+    pub(super) fn validity(&self, entry: &Entry) -> Validity {
+        self.tags.check(&entry.tags, &entry.stamp)
+    }
+}

@@ -1,0 +1,243 @@
+//! From a miss to an answer: the gate's verdict, then one fetch for all who want the key.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use http::{Method, Response, StatusCode, header};
+
+use super::detached;
+use super::fill::{Fetched, Fill, Landed};
+use super::keep::path_tags;
+use super::lookup::{Found, Miss};
+use super::read::Read;
+use super::respond::{Answer, Row, tailored};
+use crate::coordination::flights::{Flight, Permit, Role};
+use crate::gate::{Admission, Gate};
+use crate::invalidation::Validity;
+use crate::model::body::Body;
+use crate::model::digest::Key;
+use crate::model::entry::{Entry, Stamp};
+use crate::model::fields::members;
+use crate::model::outcome::{Detail, Fate, Outcome, Reason};
+use crate::model::record::Position;
+use crate::model::time::Moment;
+use crate::policy::storing::is_trouble;
+use crate::store::hints::Hint;
+
+/// One to learn what the answer depends on, one that a write outdates, and one that must then fit.
+const MAX_FLIGHTS_JOINED: usize = 3;
+/// A key that nothing is known of may be a long poll.
+const PATIENCE_WITH_STRANGERS: Duration = Duration::from_secs(1);
+
+/// A request whose id the gate's filter lacks.
+pub struct Suspect {
+    pub gate: Arc<Gate>,
+    pub id: String,
+    pub admission: Admission,
+}
+
+enum Waited {
+    Answered(Answer),
+    /// Look again, and then join the flight for this key, if one is given.
+    Again(Option<Key>),
+    Released,
+}
+
+impl Read {
+    pub async fn answer_miss(self: Arc<Self>, miss: Miss, suspect: Option<Suspect>) -> Answer {
+        let admission = match suspect {
+            Some(Suspect { gate, id, admission: Admission::Wait }) => {
+                Box::pin(gate.wait(&id, &self.head.headers)).await
+            }
+            Some(suspect) => suspect.admission,
+            None => Admission::Pass,
+        };
+        let check = match admission {
+            Admission::Refuse(reply) => return Answer::own(reply),
+            Admission::Verify(check) => Some(check),
+            Admission::Pass | Admission::Wait => None,
+        };
+        let mut answer = self.fetch_once(miss).await;
+        // Only the request that fetched has asked the upstream anything.
+        let Some(Outcome::Forwarded { fate: Fate::Passed | Fate::Stored, detail, .. }) = &mut answer.outcome else {
+            return answer;
+        };
+        if check.is_some() {
+            *detail = Some(Detail::GateVerify);
+        }
+        match (check, answer.row, &self.route.gate) {
+            (Some(check), Row::Absent, _) => check.absent(&self.head.headers, answer.response.headers()),
+            (Some(check), Row::Present, _) => check.present(),
+            (None, Row::Absent, Some(gate)) => gate.saw_null(&self.head.headers, answer.response.headers()),
+            _ => {}
+        }
+        answer
+    }
+
+    /// Starts the one background refresh of an entry.
+    pub fn refresh(self: &Arc<Self>, key: Key) {
+        let Role::Lead(permit) = self.proxy.flights.join(key, self.position, |_| false) else { return };
+        match self.look_again() {
+            Found::Stale(entry) => drop(tokio::spawn(Fill::refresh(self.clone(), entry, permit).run())),
+            Found::Fresh(_) | Found::Miss(_) => permit.land(Landed::Again),
+        }
+    }
+
+    async fn fetch_once(self: &Arc<Self>, mut miss: Miss) -> Answer {
+        let hint = self.proxy.hints.get(self.hint_key(), self.arrived).filter(|_| miss.previous.is_none());
+        let expected = miss.known || hint == Some(Hint::Storable) || self.route.rules.ttl.is_some();
+        let disabled = self.route.rules.ttl == Some(Duration::ZERO);
+        match hint {
+            Some(Hint::Unstorable(reason)) if self.loses_credentials() => return self.pass(&miss, reason).await,
+            _ if disabled && self.loses_credentials() => return self.pass(&miss, Reason::Disabled).await,
+            Some(Hint::Unstorable(_)) => return self.fetch_alone(miss, false).await,
+            _ if disabled || (!expected && self.is_partial()) => return self.fetch_alone(miss, false).await,
+            _ if self.wants_events() => return self.fetch_alone(miss, expected).await,
+            _ => {}
+        }
+        let patience = (!expected && !self.route.configured).then_some(self.arrived + PATIENCE_WITH_STRANGERS);
+        let mut key = miss.key;
+        for _ in 0..MAX_FLIGHTS_JOINED {
+            let waited = match self.proxy.flights.join(key, self.proxy.tags.position(), |at| self.is_outdated(at)) {
+                Role::Lead(permit) => self.lead(permit, key).await,
+                Role::Follow(flight) => self.follow(&flight, &miss, patience).await,
+                Role::Alone => break,
+            };
+            let next = match waited {
+                Waited::Answered(answer) => return answer,
+                Waited::Again(next) => next,
+                Waited::Released => break,
+            };
+            miss = match self.look_again() {
+                Found::Fresh(entry) | Found::Stale(entry) => {
+                    return self.serve(&entry, Outcome::hit(&entry, Moment::now()));
+                }
+                Found::Miss(miss) => miss,
+            };
+            key = next.unwrap_or(miss.key);
+        }
+        self.fetch_alone(miss, expected).await
+    }
+
+    async fn lead(self: &Arc<Self>, permit: Permit<Landed>, key: Key) -> Waited {
+        // Another flight may have landed between the lookup and the permit.
+        match self.look_again() {
+            Found::Miss(miss) if miss.key == key || !miss.known => {
+                let fill = Fill::new(self.clone(), &miss, true, Some(permit));
+                Waited::Answered(match detached(fill.run()).await {
+                    Ok(fetched) => self.conclude(fetched, &miss).await,
+                    Err(failure) => Answer::own(*failure),
+                })
+            }
+            _ => {
+                permit.land(Landed::Again);
+                Waited::Again(None)
+            }
+        }
+    }
+
+    async fn follow(&self, flight: &Flight<Landed>, miss: &Miss, patience: Option<Moment>) -> Waited {
+        let landed = match patience {
+            Some(until) => tokio::time::timeout(until.since(Moment::now()), flight.landed()).await.unwrap_or(None),
+            None => flight.landed().await,
+        };
+        let collapsed = |detail| Outcome::Forwarded { cause: miss.cause, status: None, fate: Fate::Collapsed, detail };
+        let share = |entry: &Arc<Entry>| match self.fits(entry) {
+            true => Waited::Answered(self.serve(entry, collapsed(entry.null.then_some(Detail::Null)))),
+            false => Waited::Again(Some(self.key.narrow(&entry.selector, &self.head.headers))),
+        };
+        match (landed, miss.cover()) {
+            (Some(Landed::Entry(entry)), _) if self.fits(entry) && !self.may_take(entry, flight) => {
+                Waited::Again(Some(entry.key))
+            }
+            (Some(Landed::Entry(entry)), _) => share(entry),
+            (Some(Landed::Trouble(_) | Landed::Failed(..)), Some(cover)) => {
+                Waited::Answered(self.serve(cover, collapsed(Some(Detail::Stale))).unconfirmed())
+            }
+            (Some(Landed::Trouble(Some(error))), None) => share(error),
+            (Some(Landed::Failed(failure, credentials)), None) if *credentials == self.key.credentials => {
+                Waited::Answered(Answer::new(failure.problem().response(), collapsed(None)))
+            }
+            (Some(Landed::Again), _) => Waited::Again(None),
+            _ => Waited::Released,
+        }
+    }
+
+    /// A result is judged by this request's arrival, not by the present, or constant writes would starve it.
+    fn may_take(&self, entry: &Entry, flight: &Flight<Landed>) -> bool {
+        let current = self.position <= flight.position || self.proxy.validity(entry) == Validity::Valid;
+        current && (!entry.life.unsettled || self.arrived < entry.life.serve_until)
+    }
+
+    /// Whether a write to this path has come since a flight began.
+    fn is_outdated(&self, began: Position) -> bool {
+        let tags = || path_tags(self.location(), false).collect::<Vec<_>>();
+        began < self.position && self.proxy.tags.check(&tags(), &Stamp::new(began)) != Validity::Valid
+    }
+
+    fn wants_events(&self) -> bool {
+        members(&self.head.headers, header::ACCEPT).any(|accepted| accepted.starts_with(b"text/event-stream"))
+    }
+
+    fn look_again(&self) -> Found {
+        self.proxy.look_up(&self.key, &self.head.headers, Moment::now())
+    }
+
+    /// Nobody waits on this fetch, so it ends with its client.
+    async fn fetch_alone(self: &Arc<Self>, miss: Miss, whole: bool) -> Answer {
+        let fetched = Fill::new(self.clone(), &miss, whole || self.loses_credentials(), None).run().await;
+        self.conclude(fetched, &miss).await
+    }
+
+    /// Sends the request as it came, credentials and all, and stores nothing.
+    async fn pass(&self, miss: &Miss, reason: Reason) -> Answer {
+        let answer = Box::pin(self.proxy.pass(self.original(), miss.cause, Some(reason))).await;
+        Answer { row: Row::unread(&self.route.rules, answer.response.status()), ..answer }
+    }
+
+    /// Turns the result of this request's own fetch into its answer.
+    async fn conclude(&self, fetched: Fetched, miss: &Miss) -> Answer {
+        let forwarded = |status, fate, detail| Outcome::Forwarded { cause: miss.cause, status, fate, detail };
+        let covered = |status| {
+            let outcome = forwarded(status, Fate::Passed, Some(Detail::Stale));
+            miss.cover().map(|cover| self.serve(cover, outcome).unconfirmed())
+        };
+        match fetched {
+            Fetched::Failed(failure) => covered(None)
+                .unwrap_or_else(|| Answer::new(failure.problem().response(), Outcome::passed(miss.cause, None))),
+            Fetched::Entry { entry, refused, cookies, revalidated } => {
+                let status = revalidated.then_some(StatusCode::NOT_MODIFIED);
+                let outcome = match refused {
+                    None => forwarded(status, Fate::Stored, entry.null.then_some(Detail::Null)),
+                    Some(reason) => forwarded(status, Fate::Passed, Some(Detail::NotStored(reason))),
+                };
+                let mut answer = self.serve(&entry, outcome);
+                for cookie in cookies {
+                    answer.response.headers_mut().append(header::SET_COOKIE, cookie);
+                }
+                answer
+            }
+            Fetched::Own { response, reason, row, whole } => {
+                let status = response.status();
+                let troubled = is_trouble(status) || reason == Reason::ErrorWhen;
+                if let Some(answer) = troubled.then(|| covered(Some(status))).flatten() {
+                    return answer;
+                }
+                if self.needs_its_own_request(&response, reason, whole) {
+                    drop(response);
+                    return self.pass(miss, reason).await;
+                }
+                let response = if whole { tailored(response, &self.head) } else { response };
+                Answer { row, ..Answer::new(response, Outcome::passed(miss.cause, Some(reason))) }
+            }
+        }
+    }
+
+    /// A fill leaves out credentials and ranges. That is harmless only while its answer is everybody's.
+    fn needs_its_own_request(&self, response: &Response<Body>, reason: Reason, whole: bool) -> bool {
+        let status = response.status();
+        let wants_range = self.head.method == Method::GET && self.head.headers.contains_key(header::RANGE);
+        (self.loses_credentials() && !status.is_server_error() && reason != Reason::Slow)
+            || (whole && wants_range && status == StatusCode::OK)
+    }
+}

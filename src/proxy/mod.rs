@@ -1,0 +1,171 @@
+//! A request's journey, one file a step.
+
+mod advice;
+mod creates;
+mod effects;
+mod fill;
+mod inspect;
+mod janitor;
+mod keep;
+mod lookup;
+mod miss;
+mod read;
+mod respond;
+mod routes;
+mod trickle;
+mod write;
+
+use std::sync::Arc;
+
+use arc_swap::ArcSwap;
+use bytes::Bytes;
+use http::request::Parts;
+use http::{HeaderValue, Request, Response};
+
+use self::fill::Landed;
+use self::lookup::Found;
+use self::read::Read;
+use self::respond::{Answer, Selection};
+use self::routes::{Kind, Route, Routes};
+use crate::config::Config;
+use crate::coordination::flights::Flights;
+use crate::gate::Gate;
+use crate::invalidation::TagTable;
+use crate::model::body::{Body, Gatherer};
+use crate::model::outcome::{Cause, Outcome, Reason};
+use crate::model::record::Record;
+use crate::model::time::Moment;
+use crate::policy::conditional::restore_etags;
+use crate::server::{Peer, Reply, Service};
+use crate::store::Store;
+use crate::store::compression::Compressor;
+use crate::store::hints::Hints;
+use crate::upstream::{self, Failure, Retry, Upstream};
+
+pub use self::effects::Purge;
+
+pub struct Proxy {
+    routes: ArcSwap<Routes>,
+    store: Arc<Store>,
+    hints: Hints,
+    compressor: Compressor,
+    tags: TagTable,
+    flights: Flights<Landed>,
+    upstream: Upstream,
+    max_body: usize,
+}
+
+impl Service for Proxy {
+    fn call(&'static self, request: Request<Body>, peer: &Peer) -> Reply {
+        let (mut head, body) = request.into_parts();
+        read::drop_connection_options(&mut head.headers);
+        let routes = self.routes.load();
+        match routes.classify(&head, &body) {
+            Kind::Read(route) => self.read(route, head, Bytes::new(), peer),
+            Kind::ReadWithBody(route) => later(self.read_with_body(route.clone(), head, body, peer.clone())),
+            Kind::Write(rule) => later(self.write(Arc::clone(&routes), rule.cloned(), head, body, peer.clone())),
+            Kind::Pass(cause, reason) => {
+                let request = outgoing(head, body, peer.address.as_ref());
+                later(self.pass(request, cause, reason))
+            }
+        }
+    }
+}
+
+impl Proxy {
+    pub fn new(config: &Config) -> Result<Proxy, String> {
+        let store = Arc::new(Store::new(config.cache.memory, config.cache.max_body));
+        Ok(Proxy {
+            routes: ArcSwap::from_pointee(Routes::new(config)),
+            compressor: Compressor::start(store.clone()).map_err(|error| format!("cannot start a thread: {error}"))?,
+            store,
+            hints: Hints::default(),
+            tags: TagTable::new(config.cache.tracked_tags),
+            flights: Flights::default(),
+            upstream: Upstream::new(&config.upstream)?,
+            max_body: config.cache.max_body,
+        })
+    }
+
+    /// A hit is answered right here, with no task and no await.
+    fn read(&'static self, route: &Arc<Route>, head: Parts, body: Bytes, peer: &Peer) -> Reply {
+        let now = Moment::now();
+        let key = route.keying.key(&head, &body);
+        let begin = |head| Read::new(self, route.clone(), head, body, peer, key, now);
+        match self.look_up(&key, &head.headers, now) {
+            Found::Stale(entry) if !self.flights.is_flying(entry.key) => {
+                let read = begin(head);
+                read.refresh(entry.key);
+                Reply::Now(read.serve(&entry, Outcome::hit(&entry, now)).into_response())
+            }
+            Found::Fresh(entry) | Found::Stale(entry) => {
+                let selection = Selection::new(&entry, &head, &self.compressor);
+                // The request's header table is done with, and saves the response an allocation.
+                let response = selection.response(head.headers, now);
+                Reply::Now(Answer::new(response, Outcome::hit(&entry, now)).into_response())
+            }
+            Found::Miss(miss) => match route.screen(&head) {
+                Ok(suspect) => later(begin(head).answer_miss(miss, suspect)),
+                Err(refusal) => Reply::Now(*refusal),
+            },
+        }
+    }
+
+    /// QUERY and POST on a route that lists them. The body is part of the key.
+    async fn read_with_body(&'static self, route: Arc<Route>, head: Parts, body: Body, peer: Peer) -> Answer {
+        let mut gatherer = Gatherer::new(body);
+        if let Err(error) = gatherer.gather(self.max_body).await {
+            return Answer::own(Failure::from_upload_error(&error).problem().response());
+        }
+        match gatherer.into_body(0) {
+            Body::Whole(body) => Answer::own(match self.read(&route, head, body, &peer) {
+                Reply::Now(response) => response,
+                Reply::Later(response) => response.await,
+            }),
+            body => self.pass(outgoing(head, body, peer.address.as_ref()), Cause::Bypass, Some(Reason::TooLarge)).await,
+        }
+    }
+
+    /// Forwards a request that changes nothing, and stores nothing.
+    async fn pass(&self, request: Request<Body>, cause: Cause, reason: Option<Reason>) -> Answer {
+        let result = self.upstream.send(request, Retry::Allowed).await;
+        Answer::new(result.unwrap_or_else(|failure| failure.problem().response()), Outcome::passed(cause, reason))
+    }
+
+    /// Once this returns, no later read gets what the record names.
+    async fn publish(&self, record: Record) {
+        if !record.tags.is_empty() || !record.created.is_empty() {
+            self.apply(&record);
+        }
+    }
+
+    fn apply(&self, record: &Record) {
+        // The gate first: a read that finds the null gone must not find the id absent.
+        self.routes.load().teach_gates(&record.created);
+        self.tags.append(record, Moment::now());
+    }
+
+    pub fn gates(&self) -> Vec<Arc<Gate>> {
+        self.routes.load().gated().iter().map(|gated| gated.gate.clone()).collect()
+    }
+}
+
+fn later(answer: impl Future<Output = Answer> + Send + 'static) -> Reply {
+    Reply::Later(Box::pin(futures_util::FutureExt::map(answer, Answer::into_response)))
+}
+
+/// A client's request, as the upstream gets it.
+fn outgoing(mut head: Parts, body: Body, client: Option<&HeaderValue>) -> Request<Body> {
+    restore_etags(&mut head.headers);
+    upstream::prepare(&mut head, client);
+    Request::from_parts(head, body)
+}
+
+/// Runs in a task of its own, because hyper drops a handler when its client leaves.
+async fn detached<T: Send + 'static>(work: impl Future<Output = T> + Send + 'static) -> Result<T, Box<Response<Body>>> {
+    tokio::spawn(work).await.map_err(|error| {
+        tracing::error!(%error, "a request's task failed");
+        let status = http::StatusCode::INTERNAL_SERVER_ERROR;
+        Box::new(crate::model::problem::Problem::new(status, "proxy_internal_error", "seawall failed.").response())
+    })
+}

@@ -1,0 +1,124 @@
+//! A read that the memory could not answer at once, and all that its fetch needs to know.
+
+use std::sync::{Arc, OnceLock};
+
+use bytes::Bytes;
+use http::request::Parts;
+use http::{HeaderMap, HeaderName, HeaderValue, Method, Request, header};
+
+use super::respond::{Answer, Row, Selection};
+use super::routes::Route;
+use super::{Proxy, outgoing};
+use crate::model::body::Body;
+use crate::model::digest::{Digest, Key};
+use crate::model::entry::Entry;
+use crate::model::fields::members;
+use crate::model::fold::fold_path;
+use crate::model::outcome::Outcome;
+use crate::model::record::Position;
+use crate::model::tag::Place;
+use crate::model::time::Moment;
+use crate::policy::conditional::PARTIAL_HEADERS;
+use crate::routing::key::RequestKey;
+use crate::server::Peer;
+
+pub struct Read {
+    pub proxy: &'static Proxy,
+    pub route: Arc<Route>,
+    pub head: Parts,
+    pub key: RequestKey,
+    pub arrived: Moment,
+    /// Where the invalidation log stood on arrival. Nothing older may answer it.
+    pub position: Position,
+    pub body: Bytes,
+    client: Option<HeaderValue>,
+    location: OnceLock<Location>,
+}
+
+pub struct Location {
+    pub folded: Vec<String>,
+    /// The root, each ancestor, and the path itself.
+    pub lineage: Vec<Place>,
+}
+
+impl Read {
+    pub fn new(
+        proxy: &'static Proxy,
+        route: Arc<Route>,
+        head: Parts,
+        body: Bytes,
+        peer: &Peer,
+        key: RequestKey,
+        arrived: Moment,
+    ) -> Arc<Read> {
+        let (position, client) = (proxy.tags.position(), peer.address.clone());
+        Arc::new(Read { proxy, route, head, key, arrived, position, body, client, location: OnceLock::new() })
+    }
+
+    pub fn location(&self) -> &Location {
+        self.location.get_or_init(|| {
+            let folded = fold_path(self.head.uri.path());
+            Location { lineage: Place::lineage(&folded).collect(), folded }
+        })
+    }
+
+    /// Whether the upstream could answer it, as sent, with less than the whole body.
+    pub fn is_partial(&self) -> bool {
+        self.head.method == Method::HEAD || PARTIAL_HEADERS.iter().any(|name| self.head.headers.contains_key(name))
+    }
+
+    /// Whether a fill goes without something that identifies this caller.
+    pub fn loses_credentials(&self) -> bool {
+        self.key.caller.has_credentials && self.head.headers.keys().any(|name| self.route.keying.strips(name))
+    }
+
+    /// What callers with credentials are told says little about the others, so each group has its own hint.
+    pub fn hint_key(&self) -> Key {
+        match self.key.caller.has_credentials {
+            true => Digest::default().part(self.key.base.0).finish(),
+            false => self.key.base,
+        }
+    }
+
+    pub fn fits(&self, entry: &Entry) -> bool {
+        self.key.narrow(&entry.selector, &self.head.headers) == entry.key
+    }
+
+    /// The request as the client sent it.
+    pub fn original(&self) -> Request<Body> {
+        outgoing(self.head.clone(), self.body.clone().into(), self.client.as_ref())
+    }
+
+    /// The request for a fill. With `whole`, it asks for all of the answer, whatever the client wanted.
+    pub fn for_fill(&self, whole: bool) -> Request<Body> {
+        let mut request = self.original();
+        for name in self.head.headers.keys() {
+            if self.route.keying.strips(name) || (whole && PARTIAL_HEADERS.contains(name)) {
+                request.headers_mut().remove(name);
+            }
+        }
+        if whole && request.method() == Method::HEAD {
+            *request.method_mut() = Method::GET;
+        }
+        request
+    }
+
+    pub fn serve(&self, entry: &Arc<Entry>, outcome: Outcome) -> Answer {
+        let selection = Selection::new(entry, &self.head, &self.proxy.compressor);
+        let response = selection.response(HeaderMap::new(), Moment::now());
+        Answer { row: Row::of(entry.status, entry.null), ..Answer::new(response, outcome) }
+    }
+}
+
+/// A header that `Connection` names never reaches the upstream, so it must not reach a key either:
+/// `Connection: Accept-Language` would store the default language under another's name.
+pub fn drop_connection_options(request: &mut HeaderMap) {
+    if request.get_all(header::CONNECTION).iter().all(|value| value == "keep-alive" || value == "close") {
+        return;
+    }
+    let named: Vec<HeaderName> = members(request, header::CONNECTION).flat_map(HeaderName::from_bytes).collect();
+    let needed = [header::HOST, header::UPGRADE, header::TE, header::CONTENT_LENGTH, header::TRANSFER_ENCODING];
+    for name in named.iter().filter(|name| !needed.contains(name) && *name != header::CONNECTION) {
+        request.remove(name);
+    }
+}

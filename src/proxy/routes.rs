@@ -1,0 +1,223 @@
+//! The routes and write rules of one configuration, and what each request is to them.
+
+use std::sync::Arc;
+
+use http::request::Parts;
+use http::{HeaderMap, Method, Response, header};
+use http_body::Body as _;
+
+use super::advice::Advice;
+use super::creates::Gated;
+use super::miss::Suspect;
+use crate::config::{self, Config};
+use crate::gate::{Admission, Doubt, Gate, Verdict};
+use crate::model::body::Body;
+use crate::model::fields::members;
+use crate::model::fold::fold_path;
+use crate::model::outcome::{Cause, Reason};
+use crate::model::record::Created;
+use crate::model::template::Scope;
+use crate::routing::key::Keying;
+use crate::routing::tree::{Tree, segments};
+
+/// A catch-all spares a path that begins or ends with one of these.
+#[rustfmt::skip]
+const PROBES: &[&str] = &[
+    "health", "healthz", "healthcheck", "health-check", "health_check", "_health", "ready", "readyz", "readiness",
+    "live", "livez", "liveness", "startupz", "metrics", "prometheus", "actuator", "ping", "up", "status",
+];
+
+pub struct Route {
+    pub rules: config::Route,
+    pub keying: Keying,
+    pub gate: Option<Arc<Gate>>,
+    pub advice: Advice,
+    /// False for the stand-in that serves requests without a route.
+    pub configured: bool,
+}
+
+pub struct Routes {
+    reads: Tree<Arc<Route>>,
+    folded_reads: Tree<Arc<Route>>,
+    folded_writes: Tree<Arc<config::Write>>,
+    /// Only then does a GET have to be folded and looked for among the writes.
+    has_writing_get: bool,
+    gated: Vec<Gated>,
+    pub unrouted: Arc<Route>,
+    pub upstream: config::Origin,
+}
+
+pub enum Kind<'a> {
+    Read(&'a Arc<Route>),
+    ReadWithBody(&'a Arc<Route>),
+    Write(Option<&'a Arc<config::Write>>),
+    Pass(Cause, Option<Reason>),
+}
+
+impl Route {
+    fn new(rules: config::Route, cache: &config::Cache, configured: bool) -> Route {
+        Route {
+            keying: Keying::new(&rules, cache),
+            gate: Gate::new(&rules),
+            advice: Advice::default(),
+            rules,
+            configured,
+        }
+    }
+
+    pub fn label(&self) -> &str {
+        if self.configured { self.rules.path.as_str() } else { "(no route)" }
+    }
+
+    fn takes(&self, method: &Method) -> bool {
+        self.rules.methods.iter().any(|listed| as_listed(listed) == as_listed(method))
+    }
+
+    /// Asks the gate about a request that the cache cannot answer. An error is the gate's own reply.
+    pub fn screen(&self, request: &Parts) -> Result<Option<Suspect>, Box<Response<Body>>> {
+        let Some((gate, id)) = self.gate.as_ref().zip(self.gate_id(request)) else { return Ok(None) };
+        if gate.verdict(&id) != Verdict::Suspect {
+            return Ok(None);
+        }
+        match gate.admit(&id, &request.headers) {
+            Admission::Refuse(reply) => Err(Box::new(reply)),
+            admission => Ok(Some(Suspect { gate: gate.clone(), id, admission })),
+        }
+    }
+
+    /// `None` unless the request names exactly one id.
+    pub fn gate_id(&self, request: &Parts) -> Option<String> {
+        let template = self.rules.gate.as_ref()?.id.as_ref()?;
+        let parameters = self.rules.path.capture(&segments(request.uri.path()).collect::<Vec<_>>());
+        let [id] =
+            template.expand(&Scope::new(&parameters, request.uri.query(), &request.headers)).ok()?.try_into().ok()?;
+        Some(id)
+    }
+}
+
+impl Routes {
+    pub fn new(config: &Config) -> Routes {
+        let everything = "/{*path}".parse().expect("a valid pattern");
+        let mut routes = Routes {
+            reads: Tree::default(),
+            folded_reads: Tree::default(),
+            folded_writes: Tree::default(),
+            has_writing_get: config.writes.iter().any(|rule| lists(rule, &Method::GET)),
+            gated: Vec::new(),
+            unrouted: Arc::new(Route::new(config::Route::new(everything), &config.cache, false)),
+            upstream: config.upstream.url.clone(),
+        };
+        for rules in &config.routes {
+            let route = Arc::new(Route::new(rules.clone(), &config.cache, true));
+            routes.gated.extend(Gated::of(&route));
+            routes.folded_reads.insert(&rules.path.folded(), route.clone());
+            routes.reads.insert(&rules.path, route);
+        }
+        for rule in &config.writes {
+            routes.folded_writes.insert(&rule.path.folded(), Arc::new(rule.clone()));
+        }
+        routes
+    }
+
+    pub fn classify(&self, request: &Parts, body: &Body) -> Kind<'_> {
+        let (method, path) = (&request.method, request.uri.path());
+        if matches!(*method, Method::GET | Method::HEAD) {
+            if let Some(rule) = self.has_writing_get.then(|| self.write_rule(path, method)).flatten() {
+                return Kind::Write(Some(rule));
+            }
+            if !body.is_end_stream() || needs_the_upstream(&request.headers) {
+                return Kind::Pass(Cause::Bypass, Some(Reason::Request));
+            }
+            return Kind::Read(self.read_route(path, method).unwrap_or(&self.unrouted));
+        }
+        let overriding = overriding_method(request);
+        let rule = overriding.iter().chain([method]).find_map(|method| self.write_rule(path, method));
+        match self.read_route(path, method) {
+            Some(route) if overriding.is_none() && !rule.is_some_and(|rule| outranks(rule, route, method)) => {
+                Kind::ReadWithBody(route)
+            }
+            _ if rule.is_none() && is_safe(method) => Kind::Pass(Cause::Method, None),
+            _ => Kind::Write(rule),
+        }
+    }
+
+    fn read_route(&self, path: &str, method: &Method) -> Option<&Arc<Route>> {
+        let route = self.reads.find(segments(path), &|route| route.takes(method))?;
+        let spared = route.rules.path.is_catch_all() && is_probe(path);
+        (!spared && !climbs(path)).then_some(route)
+    }
+
+    /// The route of any spelling of a folded path.
+    pub fn folded_route(&self, path: &[String], method: &Method) -> Option<&Arc<Route>> {
+        self.folded_reads.find(path.iter().map(String::as_str), &|route| route.takes(method))
+    }
+
+    fn write_rule(&self, path: &str, method: &Method) -> Option<&Arc<config::Write>> {
+        let applies = |rule: &Arc<config::Write>| lists(rule, method) || (rule.methods.is_empty() && !is_safe(method));
+        self.folded_writes.find(fold_path(path).iter().map(String::as_str), &applies)
+    }
+
+    pub fn gated(&self) -> &[Gated] {
+        &self.gated
+    }
+
+    pub fn teach_gates(&self, created: &[Created]) {
+        for row in created {
+            for gated in self.gated.iter().filter(|gated| gated.name() == row.gate) {
+                match &row.id {
+                    Some(id) => gated.gate.learn(id),
+                    None => gated.gate.doubt(Doubt::UnseenCreate),
+                }
+            }
+        }
+    }
+}
+
+/// HEAD follows GET.
+fn as_listed(method: &Method) -> &Method {
+    if method == Method::HEAD { &Method::GET } else { method }
+}
+
+fn lists(rule: &config::Write, method: &Method) -> bool {
+    rule.methods.iter().any(|listed| as_listed(listed) == as_listed(method))
+}
+
+/// Where a write rule and a route both claim a request, it is a read only if the route is the more exact.
+fn outranks(rule: &config::Write, route: &Route, method: &Method) -> bool {
+    let (rule_rank, route_rank) = (rule.path.exactness(), route.rules.path.exactness());
+    rule_rank > route_rank || (rule_rank == route_rank && lists(rule, method))
+}
+
+fn is_safe(method: &Method) -> bool {
+    method.is_safe() || matches!(method.as_str(), "QUERY" | "PROPFIND" | "REPORT" | "SEARCH")
+}
+
+/// The method that a POST asks to be taken for.
+pub fn overriding_method(request: &Parts) -> Option<Method> {
+    let names = ["x-http-method-override", "x-http-method", "x-method-override"];
+    let in_header = names.iter().find_map(|name| Some(request.headers.get(*name)?.as_bytes()));
+    let in_query = || request.uri.query()?.split('&').find_map(|pair| Some(pair.strip_prefix("_method=")?.as_bytes()));
+    let named = in_header.or_else(in_query).filter(|_| request.method == Method::POST)?;
+    Method::from_bytes(&named.to_ascii_uppercase()).ok()
+}
+
+fn needs_the_upstream(request: &HeaderMap) -> bool {
+    request.contains_key(header::IF_MATCH)
+        || request.contains_key(header::IF_UNMODIFIED_SINCE)
+        // Java's client offers h2c with every first request; an offer may be declined.
+        || members(request, header::UPGRADE).any(|protocol| protocol != b"h2c")
+}
+
+fn is_probe(path: &str) -> bool {
+    let is_named = |segment: &str| PROBES.iter().any(|probe| segment.eq_ignore_ascii_case(probe));
+    segments(path).next().is_some_and(is_named) || segments(path).next_back().is_some_and(is_named)
+}
+
+/// `/public/../private` is not beneath `/public` to an upstream that resolves it.
+fn climbs(path: &str) -> bool {
+    path.contains("..") && segments(path).any(|segment| segment.starts_with(".."))
+        || path.contains('%') && {
+            let decoded: Vec<u8> = percent_encoding::percent_decode_str(path).collect();
+            decoded.split(|byte| b"/\\".contains(byte)).any(|segment| segment.starts_with(b".."))
+        }
+}

@@ -1,0 +1,109 @@
+//! A slow body: it streams to its caller as it comes, and is still stored if it ends in time.
+
+use std::pin::Pin;
+use std::task::{Context, Poll, ready};
+
+use bytes::Bytes;
+use http::header;
+use http::response::Parts;
+use http_body::Frame;
+use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender, unbounded_channel};
+
+use super::fill::{Fetched, Fill};
+use super::respond::Row;
+use crate::model::body::{Body, BodyError, Gathered, Gatherer};
+use crate::model::outcome::Reason;
+use crate::policy::storing::Terms;
+use crate::upstream::Failure;
+
+/// The channel holds `max_body` bytes at most, so a caller that does not read delays nobody.
+enum Piece {
+    Data(Bytes),
+    /// All that remains. A channel that closes without it means a cut-off body.
+    Rest(Body),
+}
+
+impl Fill {
+    pub fn trickle(mut self, head: Parts, gatherer: Gatherer, terms: Terms) -> Fetched {
+        let is_finite = head.headers.contains_key(header::CONTENT_LENGTH);
+        if !is_finite {
+            // It may never end, so nobody else waits for it.
+            self.permit = None;
+        }
+        let (sender, pieces) = unbounded_channel();
+        let row = Row::unread(&self.read.route.rules, head.status);
+        let fetched = self.own(head.clone(), Body::stream(Trickle { pieces, rest: None }), Reason::Slow, row);
+        tokio::spawn(self.relay(head, gatherer, terms, sender, is_finite));
+        fetched
+    }
+
+    async fn relay(
+        self,
+        head: Parts,
+        mut gatherer: Gatherer,
+        terms: Terms,
+        caller: UnboundedSender<Piece>,
+        is_finite: bool,
+    ) {
+        // Without a length, a body is read on only for its caller, or for as long as a refresh may take.
+        let orphaned = async {
+            caller.closed().await;
+            tokio::time::sleep(self.previous.as_ref().map_or_else(Default::default, |_| crate::upstream::STALL_LIMIT))
+                .await;
+        };
+        let mut sent = 0;
+        let reading = async {
+            loop {
+                _ = caller.send(Piece::Data(Bytes::copy_from_slice(&gatherer.bytes()[sent..])));
+                sent = gatherer.bytes().len();
+                if let Some(end) = gatherer.step(self.read.proxy.max_body).await? {
+                    return Ok(end);
+                }
+            }
+        };
+        let end = tokio::select! {
+            end = reading => end,
+            () = orphaned, if !is_finite => return,
+        };
+        match end {
+            Ok(Gathered::Complete) => {
+                // Stored first, so that the caller's next request finds it.
+                self.finish(head, gatherer.into_body(0), Gathered::Complete, Ok(terms)).await;
+                _ = caller.send(Piece::Rest(Body::empty()));
+            }
+            Ok(end) => {
+                _ = caller.send(Piece::Rest(gatherer.into_body(sent)));
+                self.pass(
+                    head,
+                    Body::empty(),
+                    if end == Gathered::TooLarge { Reason::TooLarge } else { Reason::Stream },
+                );
+            }
+            Err(error) => drop(self.fail(Failure::from_body_error(error))),
+        }
+    }
+}
+
+struct Trickle {
+    pieces: UnboundedReceiver<Piece>,
+    rest: Option<Body>,
+}
+
+impl http_body::Body for Trickle {
+    type Data = Bytes;
+    type Error = BodyError;
+
+    fn poll_frame(mut self: Pin<&mut Self>, cx: &mut Context) -> Poll<Option<Result<Frame<Bytes>, BodyError>>> {
+        loop {
+            if let Some(rest) = &mut self.rest {
+                return Pin::new(rest).poll_frame(cx);
+            }
+            match ready!(self.pieces.poll_recv(cx)) {
+                Some(Piece::Data(data)) if data.is_empty() => {}
+                Some(Piece::Data(data)) => return Poll::Ready(Some(Ok(Frame::data(data)))),
+                Some(Piece::Rest(rest)) => self.rest = Some(rest),
+                None => return Poll::Ready(Some(Err("the upstream's body was cut off".into()))),
+            }
+        }
+    }
+}

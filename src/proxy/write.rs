@@ -1,0 +1,87 @@
+//! A write: the upstream commits, then the cache forgets, and only then does the client hear of it.
+
+use std::sync::Arc;
+
+use bytes::Bytes;
+use http::request::Parts;
+use http::{HeaderMap, Response};
+
+use super::effects::{Ending, Findings, Write};
+use super::fill::BODY_PATIENCE;
+use super::inspect::inspect;
+use super::respond::Answer;
+use super::routes::Routes;
+use super::{Proxy, detached, outgoing};
+use crate::config;
+use crate::model::body::{Body, Gatherer};
+use crate::model::fields::is_event_stream;
+use crate::model::outcome::{Cause, Outcome};
+use crate::server::Peer;
+use crate::upstream::{Failure, Retry};
+
+impl Proxy {
+    pub(super) async fn write(
+        &'static self,
+        routes: Arc<Routes>,
+        rule: Option<Arc<config::Write>>,
+        head: Parts,
+        mut body: Body,
+        peer: Peer,
+    ) -> Answer {
+        let mut write = Write::new(routes, rule, &head);
+        if write.reads_request() {
+            let mut gatherer = Gatherer::new(body);
+            if let Err(error) = gatherer.gather(self.max_body).await {
+                return Answer::own(Failure::from_upload_error(&error).problem().response());
+            }
+            body = gatherer.into_body(0);
+            if let Body::Whole(bytes) = &body {
+                write.request = inspect(&head.headers, bytes, |document| document.cloned()).await.flatten();
+            }
+        }
+        let request = outgoing(head, body, peer.address.as_ref());
+        let exchange = async move {
+            let result = self.upstream.send(request, Retry::Never).await;
+            self.settle(Arc::new(write), result).await
+        };
+        Answer::new(detached(exchange).await.unwrap_or_else(|failure| *failure), Outcome::passed(Cause::Method, None))
+    }
+
+    /// Invalidates what the write may have changed.
+    async fn settle(&self, write: Arc<Write>, result: Result<Response<Body>, Failure>) -> Response<Body> {
+        let (head, body) = match result {
+            Ok(response) => response.into_parts(),
+            Err(failure) => {
+                if failure.maybe_delivered() {
+                    self.publish(write.record(Ending::Unknown, &HeaderMap::new(), write.findings(None))).await;
+                }
+                return failure.problem().response();
+            }
+        };
+        let Some(ending) = Ending::of(head.status) else { return Response::from_parts(head, body) };
+        let wanted = head.status.is_success() && write.reads_response() && !is_event_stream(&head.headers);
+        let body = if wanted { self.gather_briefly(body).await } else { Ok(body) };
+        let findings = match &body {
+            Ok(Body::Whole(bytes)) if wanted => self.findings(&write, &head.headers, bytes).await,
+            _ => write.findings(None),
+        };
+        if !findings.rejected {
+            self.publish(write.record(ending, &head.headers, findings)).await;
+        }
+        body.map_or_else(|failure| failure.problem().response(), |body| Response::from_parts(head, body))
+    }
+
+    /// The body comes back whole unless it is too large or too slow.
+    async fn gather_briefly(&self, body: Body) -> Result<Body, Failure> {
+        let mut gatherer = Gatherer::new(body);
+        match tokio::time::timeout(BODY_PATIENCE, gatherer.gather(self.max_body)).await {
+            Ok(Err(error)) => Err(Failure::from_body_error(error)),
+            _ => Ok(gatherer.into_body(0)),
+        }
+    }
+
+    async fn findings(&self, write: &Arc<Write>, headers: &HeaderMap, body: &Bytes) -> Findings {
+        let reader = write.clone();
+        inspect(headers, body, move |document| reader.findings(document)).await.unwrap_or_else(|| write.findings(None))
+    }
+}

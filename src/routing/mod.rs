@@ -1,0 +1,5 @@
+//! From a request to its route, its key and its tags.
+
+pub mod key;
+pub mod tags;
+pub mod tree;

@@ -1,0 +1,48 @@
+//! The tags that headers and templates give an entry.
+
+use http::{HeaderMap, HeaderName};
+
+use super::key::Fields;
+use crate::model::fields::members;
+use crate::model::outcome::Reason;
+use crate::model::tag::Tag;
+use crate::model::template::{MAX_LENGTH, MAX_VALUES};
+
+pub const CACHE_GROUP_INVALIDATION: HeaderName = HeaderName::from_static("cache-group-invalidation");
+const CACHE_GROUPS: HeaderName = HeaderName::from_static("cache-groups");
+const PLAIN_TAG_HEADERS: [HeaderName; 3] =
+    [HeaderName::from_static("surrogate-key"), HeaderName::from_static("cache-tag"), HeaderName::from_static("xkey")];
+
+/// One tag for each credential by itself, since a write often carries more of them than the reads did.
+pub fn of_credentials<'a>(fields: &'a Fields) -> impl Iterator<Item = Tag> + 'a {
+    let credentials = fields.iter().filter(|field| field.credential);
+    credentials.map(|field| Tag::credential(&[field.header.as_ref(), field.part].concat(), field.value))
+}
+
+/// The names that a response tags itself with.
+pub fn named_by(response: &HeaderMap) -> Vec<String> {
+    let mut names = groups(response, CACHE_GROUPS);
+    for header in PLAIN_TAG_HEADERS {
+        let words = members(response, header).flat_map(|member| member.split(u8::is_ascii_whitespace));
+        names.extend(words.filter(|word| !word.is_empty()).map(|word| String::from_utf8_lossy(word).into_owned()));
+    }
+    names
+}
+
+/// RFC 9875: a list of strings. A member that lacks its quotes still counts, since ignoring it would lose a write.
+pub fn groups(response: &HeaderMap, field: HeaderName) -> Vec<String> {
+    let group = |member: &[u8]| {
+        let item = sfv::Parser::new(member).parse::<sfv::Item>().ok();
+        let quoted = item.and_then(|item| Some(item.bare_item.as_string()?.as_str().to_owned()));
+        quoted.unwrap_or_else(|| String::from_utf8_lossy(member).into_owned())
+    };
+    members(response, field).map(group).collect()
+}
+
+/// A dropped tag would be a missed invalidation, so past the limits the response is refused whole.
+pub fn within_limits(names: &[String]) -> Result<impl Iterator<Item = Tag>, Reason> {
+    if names.len() > MAX_VALUES || names.iter().any(|name| name.len() > MAX_LENGTH) {
+        return Err(Reason::TooManyTags);
+    }
+    Ok(names.iter().map(|name| Tag::named(name)))
+}
