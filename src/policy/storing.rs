@@ -74,7 +74,9 @@ pub fn judge(route: &Route, caller: Caller, arrival: &Arrival, chance: f64) -> R
     }
     let personal = caller.has_credentials && !route.shared && (by_credential || route.ttl.is_some());
     let (serve, cover) = stale_windows(route, &said, personal, arrival.null);
-    let serve_until = expires + serve;
+    // What the upstream sends already expired, as with `max-age=0`, is served only in a window that someone asked for.
+    let asked_for = said.stale_while_revalidate.or(route.stale_while_revalidate).is_some();
+    let serve_until = if expires > now || asked_for { expires + serve } else { expires };
     if serve_until.max(expires + said.stale_if_error.unwrap_or_default()) <= now {
         return Err(Reason::Expired);
     }
@@ -204,6 +206,8 @@ mod tests {
         assert_eq!(windows(&plain, ANONYMOUS, 200, "max-age=5, must-revalidate"), Ok([5, 5, 5]));
         assert_eq!(windows(&plain, ANONYMOUS, 200, "s-maxage=5, stale-while-revalidate=2"), Ok([5, 7, 5]));
         assert_eq!(windows(&plain, ANONYMOUS, 200, "no-cache"), Err(Reason::NoCache));
+        assert_eq!(windows(&plain, ANONYMOUS, 200, "public, max-age=0"), Err(Reason::Expired));
+        assert_eq!(windows(&plain, ANONYMOUS, 200, "max-age=0, stale-while-revalidate=9"), Ok([0, 9, 300]));
         assert_eq!(windows(&forced, ANONYMOUS, 200, "no-store, max-age=0, must-revalidate"), Ok([100, 160, 400]));
         assert_eq!(windows(&forced, ANONYMOUS, 500, ""), Err(Reason::Status));
     }
