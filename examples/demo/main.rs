@@ -1,0 +1,87 @@
+//! Runs storms against a sample shop API, directly and through seawall, and prints what its database felt.
+//!
+//!     cargo run --release --example demo
+
+mod load;
+mod report;
+mod shop;
+mod storms;
+
+use std::io::{IsTerminal as _, Write as _};
+use std::net::SocketAddr;
+use std::time::Duration;
+
+use report::Row;
+use seawall::app::App;
+use seawall::config::{self, Address};
+use shop::Shop;
+use storms::{STORMS, Storm};
+
+type Result<T> = std::result::Result<T, Box<dyn std::error::Error>>;
+
+const RUN: Duration = Duration::from_secs(4);
+const REQUESTS_A_SECOND: u32 = 4000;
+
+#[tokio::main(flavor = "current_thread")]
+async fn main() -> Result<()> {
+    let shop = Shop::start().await?;
+    println!(
+        "A shop API is on http://{}. Its database has {} connections; a row takes {:?} and the ranking {:?}.",
+        shop.address,
+        shop::CONNECTIONS,
+        shop::ROW_QUERY,
+        shop::RANKING_QUERY
+    );
+    println!("In each run, {} clients send up to {REQUESTS_A_SECOND} requests a second for {RUN:?}.", load::CLIENTS);
+
+    let mut rows = Vec::new();
+    for storm in &STORMS {
+        println!("\n{}: {}", storm.name, storm.story);
+        rows.push(measure(storm, &shop, "direct", shop.address).await?);
+        for (label, routes) in storm.configurations {
+            let (_app, address) = start_seawall(&shop, routes).await?;
+            rows.push(measure(storm, &shop, label, address).await?);
+        }
+    }
+    report::print(rows);
+
+    if std::io::stdout().is_terminal() { stay_up(&shop).await } else { Ok(()) }
+}
+
+async fn measure(storm: &Storm, shop: &Shop, through: &'static str, address: SocketAddr) -> Result<Row> {
+    print!("  {through} ... ");
+    std::io::stdout().flush()?;
+    load::send(address, storm.ask, storm.warm_up, Duration::ZERO, RUN).await?;
+    shop.take_queries();
+    let count = RUN.as_secs() * u64::from(REQUESTS_A_SECOND);
+    let latencies = load::send(address, storm.ask, count, Duration::from_secs(1) / REQUESTS_A_SECOND, RUN).await?;
+    let queries = shop.take_queries();
+    println!("{} answers, {} database calls", latencies.len(), queries.len());
+    Ok(Row { storm: storm.name, through, latencies, queries })
+}
+
+/// Returns once it is ready.
+async fn start_seawall(shop: &Shop, routes: &str) -> Result<(App, SocketAddr)> {
+    let file = format!("listen = '127.0.0.1:0'\nworkers = 1\nupstream.url = 'http://{}'\n{routes}", shop.address);
+    let app = App::start(config::parse(&file)?)?;
+    app.ready().await;
+    let Address::Tcp(address) = app.address else { return Err("seawall is not on a TCP port".into()) };
+    Ok((app, address))
+}
+
+async fn stay_up(shop: &Shop) -> Result<()> {
+    let routes = STORMS.iter().filter_map(|storm| storm.configurations.last()).map(|(_, routes)| *routes);
+    let (_app, address) = start_seawall(shop, &routes.collect::<String>()).await?;
+    println!(
+        "
+seawall is still running. Try these, and watch Cache-Status:
+
+  curl -i http://{address}/shops/7           # twice: stored, then a hit
+  curl -i -X PUT http://{address}/shops/7    # a write: the next read is fetched again
+  curl -i http://{address}/shops/99999       # twice: a 404 is cached too
+  curl -s -o /dev/null -w '%header{{proxy-status}}\\n' 'http://{address}/shops/[20001-20040]'   # a flood: the gate answers
+
+Ctrl-C stops it."
+    );
+    std::future::pending().await
+}
