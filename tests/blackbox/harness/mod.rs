@@ -12,6 +12,8 @@
 //! ```
 
 mod client;
+mod crowd;
+pub mod history;
 mod process;
 mod reply;
 mod upstream;
@@ -19,6 +21,7 @@ mod wait;
 mod wire;
 
 pub use client::{Connection, Request, Response};
+pub use crowd::{CATCH_ALL, begin_all, obliging, repeat_until, responses};
 pub use process::{Launch, Seawall, command, run};
 pub use reply::Reply;
 pub use upstream::{Call, Upstream};
