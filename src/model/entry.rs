@@ -75,9 +75,14 @@ pub struct Life {
 }
 
 impl Life {
-    /// For a response that is shared with waiters and never stored.
+    /// Over as soon as it begins.
     pub fn spent(now: Moment) -> Life {
         Life { born: now, fresh_until: now, serve_until: now, cover_until: now, keep_until: now, unsettled: false }
+    }
+
+    /// False for an entry that may answer no request but the one that fetched or validated it.
+    pub fn is_reusable(&self) -> bool {
+        self.born < self.serve_until || self.unsettled
     }
 
     /// The same life, ended in every way at `until`.

@@ -57,6 +57,10 @@ pub fn judge(route: &Route, caller: Caller, arrival: &Arrival, chance: f64) -> R
 
     let age = initial_age(headers, arrival.wall_clock, arrival.delay);
     let stated = if forced { None } else { said.lifetime(headers, arrival.wall_clock) };
+    // RFC 9111 5.2.2.4: with a lifetime and a tag it is worth keeping, to be validated on every use.
+    if said.no_cache && !(stated > Some(age) && status == StatusCode::OK && headers.contains_key(header::ETAG)) {
+        return Err(Reason::NoCache);
+    }
     let expires = match (stated, own_ttl) {
         (Some(lifetime), _) => now - age + lifetime,
         (None, Some(Duration::ZERO)) => return Err(Reason::Disabled),
@@ -71,6 +75,9 @@ pub fn judge(route: &Route, caller: Caller, arrival: &Arrival, chance: f64) -> R
     // RFC 9111 3.5 would let `must-revalidate` share the answer too; frameworks send it on personal pages.
     if by_credential && caller.has_authorization && !said.must_revalidate {
         return Err(Reason::Authorization);
+    }
+    if said.no_cache {
+        return Ok(Terms { life: Life { keep_until: expires, ..Life::spent(now - age) }, by_credential });
     }
     let personal = caller.has_credentials && !route.shared && (by_credential || route.ttl.is_some());
     let (serve, cover) = stale_windows(route, &said, personal, arrival.null);
@@ -132,7 +139,6 @@ fn check_status(route: &Route, status: StatusCode) -> Result<(), Reason> {
 fn check_permission(said: &Directives, status: StatusCode) -> Result<(), Reason> {
     match said {
         Directives { no_store: true, .. } => Err(Reason::NoStore),
-        Directives { no_cache: true, .. } => Err(Reason::NoCache),
         Directives { private: true, .. } => Err(Reason::Private),
         Directives { must_understand: true, .. } if status.canonical_reason().is_none() => Err(Reason::Status),
         _ => Ok(()),

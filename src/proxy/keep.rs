@@ -136,7 +136,10 @@ impl Fill {
             return Err(Reason::TooLarge);
         }
         proxy.hints.clear(self.read.hint_key());
-        route.advice.stored(&self.read, self.previous.is_none());
+        match entry.life.is_reusable() {
+            true => route.advice.stored(&self.read, self.previous.is_none()),
+            false => route.advice.not_stored(route, Reason::NoCache),
+        }
         Ok(())
     }
 

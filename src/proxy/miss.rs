@@ -92,7 +92,9 @@ impl Read {
             _ if disabled && self.loses_credentials() => return self.pass(&miss, Reason::Disabled).await,
             Some(Hint::Unstorable(_)) => return self.fetch_alone(miss, false).await,
             _ if disabled || (!expected && self.is_partial()) => return self.fetch_alone(miss, false).await,
-            _ if self.wants_events() => return self.fetch_alone(miss, expected).await,
+            _ if self.wants_events() || miss.previous.as_ref().is_some_and(|entry| !entry.life.is_reusable()) => {
+                return self.fetch_alone(miss, expected).await;
+            }
             _ => {}
         }
         let patience = (!expected && !self.route.configured).then_some(self.arrived + PATIENCE_WITH_STRANGERS);
@@ -147,6 +149,7 @@ impl Read {
             false => Waited::Again(Some(self.key.narrow(&entry.selector, &self.head.headers))),
         };
         match (landed, miss.cover()) {
+            (Some(Landed::Entry(entry)), _) if !entry.life.is_reusable() => Waited::Released,
             (Some(Landed::Entry(entry)), _) if self.fits(entry) && !self.may_take(entry, flight) => {
                 Waited::Again(Some(entry.key))
             }
