@@ -1,0 +1,164 @@
+#!/usr/bin/env python3
+"""CPU time per request of seawall and its peers, side by side.
+
+Run from the project's root:  benches/speed.py [WORKLOAD ...] [--on seawall,nginx,varnish,haproxy]
+Each proxy is pinned to CPU 0; the load generator and the upstream share CPU 1. The figure is the
+proxy's user and system time divided by the requests it answered, the median of interleaved rounds.
+Exits 1 if seawall misses a target. Needs Debian's nginx, varnish, haproxy, wrk and nghttp2-client.
+"""
+
+import argparse
+import asyncio
+import contextlib
+import http.client
+import json
+import random
+import re
+import statistics
+import subprocess
+import sys
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+from servers import PEERS, Launched, Server, free_port, number_in, plain_nginx, seawall, written
+
+HEADERS = {"Host": "localhost", "Accept": "application/json", "User-Agent": "lab/1.0", "X-Request-Id": "0123456789abcdef"}
+GATE = '[[route]]\npath = "/absent/{id}"\nttl = "10m"\nshared = true\n[route.gate]\nsource = "/ids"\nids = "$[*]"\n'
+GATED_ITEMS = GATE.replace("/absent/", "/item/")
+
+
+@dataclass(frozen=True)
+class Workload:
+    prefix: str
+    keys: int | None  # None: every request is for a new key
+    target: float  # the best peer's CPU time over seawall's
+    warm: bool = True
+    gzip: bool = False
+    h2: bool = False
+    status: int = 200
+    config: str = ""
+
+
+WORKLOADS = {
+    "hit": Workload("/item/", 10_000, 1.35),
+    "hit_route": Workload("/item/", 10_000, 1.25, config=GATED_ITEMS),
+    "hit_100k": Workload("/large/", 500, 1.4),
+    "hit_gzip": Workload("/list/", 1_000, 2.0, gzip=True),
+    "hit_h2": Workload("/item/", 10_000, 1.0, h2=True),
+    "miss": Workload("/item/", None, 1.1, warm=False),
+    "pass": Workload("/pass/", 10_000, 1.0, warm=False),
+    "absent": Workload("/absent/", None, 2.0, warm=False, status=404, config=GATE),
+}
+
+
+def records(size: int) -> str:
+    chance = random.Random(size)
+    rows: list[dict[str, object]] = []
+    while len(json.dumps(rows)) < size:
+        rows.append({"id": chance.randrange(10**6), "name": f"shop {chance.getrandbits(32):x}", "open": chance.random() < 0.5})
+    return json.dumps(rows)
+
+
+def origin(port: int) -> Launched:
+    def site(d: Path) -> str:
+        fresh = 'add_header Cache-Control "max-age=600";'
+        return f"""default_type application/json; open_file_cache max=10; sendfile on; server {{
+            listen 127.0.0.1:{port} backlog=4096; root {d};
+            location /item {{ {fresh} add_header ETag '"0123456789abcdef"'; return 200 '{records(1000)}'; }}
+            location /pass {{ add_header Cache-Control no-store; return 200 '{records(1000)}'; }}
+            location /absent {{ add_header Cache-Control "max-age=30" always; return 404 '{{"error":"not found"}}'; }}
+            location /ids {{ return 200 '[1,2,3]'; }}
+            location /list {{ {fresh} try_files /{Path(written(d / "list", records(32_000))).name} =500; }}
+            location /large {{ {fresh} try_files /{Path(written(d / "large", records(100_000))).name} =500; }}
+        }}"""
+
+    return plain_nginx(port, site, cpu=1)
+
+
+def headers(load: Workload) -> dict[str, str]:
+    return HEADERS | ({"Accept-Encoding": "gzip"} if load.gzip else {})
+
+
+def warm_up(server: Server, load: Workload) -> None:
+    """Fills the cache, and checks that the proxy gives the answer that is about to be timed."""
+    if load.h2:
+        h2load(server, load, ["-c1", f"-n{load.keys}"])
+        return
+    client = http.client.HTTPConnection("127.0.0.1", server.port)
+    passes = 3 if load.gzip else 1  # a proxy may compress a body only once it is reused
+    for key in [*range(load.keys or 0)] * passes + [0] if load.warm else [0]:
+        if load.gzip and key == 0:
+            time.sleep(0.5)
+        client.request("GET", f"{load.prefix}{key}", headers=headers(load))
+        reply = client.getresponse()
+        reply.read()
+        assert reply.status == load.status, f"status {reply.status} while warming"
+    assert not load.gzip or reply.getheader("Content-Encoding") == "gzip", "the reply is not compressed"
+
+
+def on_cpu_1(command: list[str]) -> str:
+    return subprocess.run(["taskset", "-c", "1", *command], capture_output=True, text=True, check=True).stdout
+
+
+def h2load(server: Server, load: Workload, options: list[str]) -> int:
+    urls = "".join(f"http://127.0.0.1:{server.port}{load.prefix}{key}\n" for key in range(load.keys or 0))
+    report = on_cpu_1(["h2load", *options, "-i", written(server.folder / "urls", urls)])
+    assert re.search(r" 0 4xx, 0 5xx", report), report
+    return number_in(report, r"(\d+) succeeded")
+
+
+def wrk(server: Server, load: Workload, seconds: int) -> int:
+    table = "{" + ", ".join(f'["{k}"] = "{v}"' for k, v in headers(load).items()) + "}"
+    build = f'wrk.format("GET", "{load.prefix}" .. i, {table})'
+    if load.keys is None:
+        script = f"local i = {random.randrange(10**6, 10**12)} request = function() i = i + 1 return {build} end"
+    else:
+        script = f"""local all = {{}} init = function() for i = 0, {load.keys - 1} do all[i + 1] = {build} end end
+            request = function() return all[math.random({load.keys})] end"""
+    lua = written(server.folder / "load.lua", script)
+    report = on_cpu_1(["wrk", "-t1", "-c64", f"-d{seconds}s", "-s", lua, f"http://127.0.0.1:{server.port}"])
+    assert "Socket errors" not in report and ("Non-2xx" in report) == (load.status != 200), report
+    return number_in(report, r"(\d+) requests in")
+
+
+def microseconds_per_request(server: Server, load: Workload, seconds: int) -> float:
+    before = server.cpu_seconds()
+    answered = h2load(server, load, ["-c16", "-m16", f"-D{seconds}"]) if load.h2 else wrk(server, load, seconds)
+    return (server.cpu_seconds() - before) / answered * 1e6
+
+
+async def compare(load: Workload, names: list[str], rounds: int, seconds: int) -> dict[str, float]:
+    async with contextlib.AsyncExitStack() as stack:
+        upstream = (await stack.enter_async_context(origin(free_port()))).port
+        servers = {}
+        for name in names:
+            start = seawall(upstream, load.config, cpu=0) if name == "seawall" else PEERS[name](upstream, 0, load.h2)
+            servers[name] = await stack.enter_async_context(start)
+            warm_up(servers[name], load)
+        runs = [{n: microseconds_per_request(s, load, seconds) for n, s in servers.items()} for _ in range(rounds)]
+    return {name: statistics.median(run[name] for run in runs) for name in names}
+
+
+async def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("workloads", nargs="*", metavar="WORKLOAD", help=", ".join(WORKLOADS))
+    parser.add_argument("--on", default="seawall,nginx,varnish,haproxy")
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--seconds", type=int, default=2)
+    arguments = parser.parse_args()
+    missed = False
+    for name in arguments.workloads or WORKLOADS:
+        load = WORKLOADS[name]
+        cost = await compare(load, arguments.on.split(","), arguments.rounds, arguments.seconds)
+        line = f"{name:9}" + "".join(f" {proxy} {us:.1f} us " for proxy, us in cost.items())
+        if (ours := cost.pop("seawall", None)) and cost:
+            lead = min(cost.values()) / ours
+            missed |= lead < load.target
+            line += f" = {lead:.2f}x the best peer, target {load.target}x"
+        print(line, flush=True)
+    return missed
+
+
+if __name__ == "__main__":
+    sys.exit(asyncio.run(main()))
