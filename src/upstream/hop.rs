@@ -62,9 +62,6 @@ pub(super) fn complete(request: &mut Request<Body>, host: &HeaderValue) {
 pub(super) fn strip_response(head: &mut response::Parts, body: &Incoming) -> Result<Option<Duration>, Failure> {
     let headers = &mut head.headers;
     if body.size_hint().exact().is_none() {
-        if headers.contains_key(header::CONTENT_LENGTH) {
-            return Err(Failure::new(Kind::Malformed, "it has both Content-Length and Transfer-Encoding"));
-        }
         if [&b"gzip"[..], b"deflate", b"compress"].iter().any(|c| lists(headers, header::TRANSFER_ENCODING, c)) {
             return Err(Failure::new(Kind::Malformed, "it has a transfer coding that was not asked for"));
         }

@@ -2,16 +2,21 @@
 
 mod conditionals;
 mod config;
+mod differential;
+mod forwarding;
 mod gate;
 pub mod harness;
 mod history;
 mod lifetimes;
+mod limits;
 mod memory;
 mod nulls;
 mod privacy;
+mod protocols;
 mod purge;
 mod single_flight;
 mod stale;
 mod startup;
+mod streams;
 mod write_rules;
 mod writes;
