@@ -16,6 +16,8 @@ use super::socket::Socket;
 
 /// A client that stops sending has usually left, but `nc` and the like still wait for their answer.
 const HALF_CLOSE_GRACE: Duration = Duration::from_secs(1);
+/// Up to this size a copy and `send` cost less than `writev`, whose path through the kernel is longer.
+const SMALL_WRITE: usize = 2048;
 
 pub struct Wire {
     pub socket: Socket,
@@ -96,6 +98,12 @@ impl AsyncWrite for Wire {
         }
         let written = match pieces {
             [piece] => socket.writer().poll_write(cx, piece),
+            [head, body] if head.len() + body.len() <= SMALL_WRITE => {
+                let mut joined = [0; SMALL_WRITE];
+                joined[..head.len()].copy_from_slice(head);
+                joined[head.len()..][..body.len()].copy_from_slice(body);
+                socket.writer().poll_write(cx, &joined[..head.len() + body.len()])
+            }
             _ => socket.writer().poll_write_vectored(cx, pieces),
         };
         flags.blocked.set(written.is_pending());
