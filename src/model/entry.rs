@@ -4,8 +4,9 @@ use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::sync::{Arc, OnceLock};
 
 use bytes::Bytes;
-use http::{HeaderMap, HeaderName, HeaderValue, StatusCode};
+use http::{HeaderName, StatusCode};
 
+pub use super::content::Content;
 use super::digest::Key;
 use super::record::Position;
 use super::tag::Tag;
@@ -95,50 +96,6 @@ impl Life {
             keep_until: self.keep_until.min(until),
             unsettled: true,
         }
-    }
-}
-
-/// Header values and body in one allocation of their own, so that an entry pins no connection's buffer.
-#[derive(Clone, Debug)]
-pub struct Content {
-    /// Each header's name, and where its value ends in `bytes`. The body follows the last value.
-    fields: Box<[(HeaderName, usize)]>,
-    bytes: Bytes,
-}
-
-impl Content {
-    pub fn new(headers: &HeaderMap, body: &[u8]) -> Content {
-        let mut bytes = Vec::with_capacity(headers.values().map(HeaderValue::len).sum::<usize>() + body.len());
-        let mut fields = Vec::with_capacity(headers.len());
-        for (name, value) in headers {
-            bytes.extend_from_slice(value.as_bytes());
-            fields.push((name.clone(), bytes.len()));
-        }
-        bytes.extend_from_slice(body);
-        Content { fields: fields.into(), bytes: bytes.into() }
-    }
-
-    pub fn headers(&self) -> impl Iterator<Item = (HeaderName, HeaderValue)> {
-        self.spans().filter_map(|(name, span)| {
-            Some((name.clone(), HeaderValue::from_maybe_shared(self.bytes.slice(span)).ok()?))
-        })
-    }
-
-    /// The first value of a header.
-    pub fn header(&self, wanted: &HeaderName) -> Option<&[u8]> {
-        self.spans().find(|(name, _)| *name == wanted).map(|(_, span)| &self.bytes[span])
-    }
-
-    pub fn body(&self) -> Bytes {
-        self.bytes.slice(self.fields.last().map_or(0, |(_, end)| *end)..)
-    }
-
-    fn spans(&self) -> impl Iterator<Item = (&HeaderName, std::ops::Range<usize>)> {
-        self.fields.iter().scan(0, |start, (name, end)| Some((name, std::mem::replace(start, *end)..*end)))
-    }
-
-    fn weight(&self) -> usize {
-        self.bytes.len() + self.fields.iter().map(|field| size_of_val(field) + field.0.as_str().len()).sum::<usize>()
     }
 }
 

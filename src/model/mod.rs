@@ -2,6 +2,7 @@
 
 pub mod body;
 pub mod coding;
+pub mod content;
 pub mod digest;
 pub mod entry;
 pub mod fields;

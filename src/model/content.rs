@@ -1,0 +1,136 @@
+//! An entry's headers and body, packed into one allocation of their own.
+//!
+//! A hit is mostly a wait for memory, so all that it sends lies side by side; and a copy pins no connection's buffer.
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use bytes::{Buf as _, BufMut as _, Bytes};
+use http::{HeaderMap, HeaderName, HeaderValue};
+
+macro_rules! names {
+    ($($name:literal)*) => { [$(HeaderName::from_static($name)),*] };
+}
+
+/// Each of these is packed as its index. The order matters only to speed.
+static COMMON: [HeaderName; 34] = names! {
+    "date" "content-type" "cache-control" "etag" "server" "vary" "last-modified" "expires" "content-encoding"
+    "content-language" "accept-ranges" "allow" "link" "location" "pragma" "x-powered-by" "x-request-id" "x-runtime"
+    "x-total-count" "access-control-allow-origin" "access-control-allow-credentials" "access-control-expose-headers"
+    "x-content-type-options" "x-frame-options" "x-xss-protection" "x-dns-prefetch-control" "x-download-options"
+    "x-permitted-cross-domain-policies" "strict-transport-security" "content-security-policy" "referrer-policy"
+    "cross-origin-opener-policy" "cross-origin-resource-policy" "origin-agent-cluster"
+};
+/// In place of an index: the name follows, with its length.
+const SPELLED_OUT: u8 = u8::MAX;
+
+#[derive(Clone, Debug)]
+pub struct Content {
+    /// For each header its name, the length of its value and the value; then the body.
+    packed: Arc<[u8]>,
+    body_start: usize,
+}
+
+enum Name<'a> {
+    Common(&'static HeaderName),
+    SpelledOut(&'a [u8]),
+}
+
+impl Content {
+    pub fn new(headers: &HeaderMap, body: &[u8]) -> Content {
+        let mut packed = Vec::with_capacity(64 * headers.len() + body.len());
+        let put = |packed: &mut Vec<u8>, text: &[u8]| {
+            packed.put_u32_le(text.len() as u32);
+            packed.put_slice(text);
+        };
+        for (name, value) in headers {
+            match COMMON.iter().position(|common| common == name) {
+                Some(index) => packed.put_u8(index as u8),
+                None => {
+                    packed.put_u8(SPELLED_OUT);
+                    put(&mut packed, name.as_ref());
+                }
+            }
+            put(&mut packed, value.as_bytes());
+        }
+        let body_start = packed.len();
+        packed.put_slice(body);
+        Content { packed: packed.into(), body_start }
+    }
+
+    pub fn headers(&self) -> impl Iterator<Item = (HeaderName, HeaderValue)> {
+        let shared = self.share();
+        self.fields().filter_map(move |(name, value)| {
+            let name = match name {
+                Name::Common(name) => name.clone(),
+                Name::SpelledOut(name) => HeaderName::from_bytes(name).ok()?,
+            };
+            Some((name, HeaderValue::from_maybe_shared(shared.slice(value)).ok()?))
+        })
+    }
+
+    /// The first value of a header.
+    pub fn header(&self, wanted: &HeaderName) -> Option<&[u8]> {
+        let found = self.fields().find(|(name, _)| match name {
+            Name::Common(name) => *name == wanted,
+            Name::SpelledOut(name) => *name == wanted.as_str().as_bytes(),
+        });
+        found.map(|(_, value)| &self.packed[value])
+    }
+
+    pub fn body(&self) -> Bytes {
+        let mut body = self.share();
+        body.advance(self.body_start);
+        body
+    }
+
+    pub fn weight(&self) -> usize {
+        self.packed.len()
+    }
+
+    /// Its slices count their references on this thread, so workers that serve one hot key do not contend for them.
+    fn share(&self) -> Bytes {
+        Bytes::from_owner(self.packed.clone())
+    }
+
+    fn fields(&self) -> impl Iterator<Item = (Name<'_>, Range<usize>)> {
+        let mut rest = &self.packed[..self.body_start];
+        let take = move |rest: &mut &[u8]| {
+            let length = rest.try_get_u32_le().ok()? as usize;
+            let start = self.body_start - rest.len();
+            *rest = rest.get(length..)?;
+            Some(start..start + length)
+        };
+        std::iter::from_fn(move || {
+            let name = match COMMON.get(usize::from(rest.try_get_u8().ok()?)) {
+                Some(name) => Name::Common(name),
+                None => Name::SpelledOut(&self.packed[take(&mut rest)?]),
+            };
+            Some((name, take(&mut rest)?))
+        })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+    use crate::{headers, seeded};
+
+    proptest! {
+        #![proptest_config(seeded())]
+
+        #[test]
+        fn what_is_packed_comes_out_unchanged(
+            fields in prop::collection::vec(("etag|vary|x-runtime|[a-c]{1,300}", "[ -~]{0,300}"), 0..8),
+            body in prop::collection::vec(any::<u8>(), 0..50),
+        ) {
+            let given = headers(&fields.iter().map(|(name, value)| (&**name, &**value)).collect::<Vec<_>>());
+            let content = Content::new(&given, &body);
+            prop_assert_eq!(content.body(), body);
+            prop_assert!(given.keys().all(|name| content.header(name) == Some(given[name].as_bytes())));
+            prop_assert_eq!(content.headers().collect::<HeaderMap>(), given);
+        }
+    }
+}
