@@ -79,6 +79,8 @@ pub(super) fn strip_response(head: &mut response::Parts, body: &Incoming) -> Res
 
 fn is_hop_by_hop(name: &HeaderName) -> bool {
     matches!(name.as_str(), "connection" | "keep-alive" | "proxy-connection" | "te" | "transfer-encoding" | "upgrade")
+        // These are between a client and a proxy (RFC 9110 11.7). No key holds them, so no answer may depend on them.
+        || matches!(name.as_str(), "proxy-authorization" | "proxy-authenticate" | "proxy-authentication-info")
 }
 
 /// Returns the `Keep-Alive` that it removed.
