@@ -10,6 +10,7 @@ pub mod invalidation;
 pub mod model;
 pub mod policy;
 pub mod proxy;
+pub mod redis_tier;
 pub mod routing;
 pub mod server;
 pub mod store;

@@ -45,6 +45,7 @@ pub fn config(config: &Config) -> Checked {
     let tags = (16..=10_000_000).contains(&config.cache.tracked_tags);
     require(tags, "cache.tracked_tags", "tracked_tags must be from 16 to 10000000; leave it out for the default")?;
     addresses(config)?;
+    config.redis.iter().try_for_each(|settings| within("redis", redis(settings)))?;
     each("route", &config.routes, route)?;
     each("write", &config.writes, write)?;
     distinct("route", config.routes.iter().map(|route| (route.path.clone(), &route.methods[..])))?;
@@ -64,6 +65,21 @@ fn overlap(a: &Address, b: &Address) -> bool {
     let (Address::Tcp(a), Address::Tcp(b)) = (a, b) else { return a == b };
     let everywhere = a.is_ipv4() == b.is_ipv4() && (a.ip().is_unspecified() || b.ip().is_unspecified());
     a.port() != 0 && a.port() == b.port() && (a.ip() == b.ip() || everywhere)
+}
+
+fn redis(redis: &Redis) -> Checked {
+    let ways = [redis.url.is_some(), !redis.cluster.is_empty(), !redis.sentinels.is_empty()];
+    let one = ways.into_iter().filter(|given| *given).count() == 1;
+    require(one, "url", "say where Redis is with exactly one of `url`, `cluster` and `sentinels`")?;
+    let paired = redis.master.is_some() != redis.sentinels.is_empty();
+    require(paired, "master", "`sentinels` and `master`, the name that they know it by, go together")?;
+    let plain = |c: char| c.is_ascii_alphanumeric() || "-_.:/".contains(c);
+    let named = (1..=64).contains(&redis.namespace.len()) && redis.namespace.chars().all(plain);
+    require(named, "namespace", "a namespace is 1 to 64 letters, digits or -_.:/; write one like \"shop-api\"")?;
+    let window = redis.sync_window <= Duration::from_secs(5);
+    require(window, "sync_window", "every write waits for sync_window, so it is at most 5s; write one like \"10ms\"")?;
+    let timeout = (Duration::from_millis(10)..=Duration::from_secs(10)).contains(&redis.timeout);
+    require(timeout, "timeout", "timeout must be from 10ms to 10s; leave it out for the default")
 }
 
 fn route(route: &Route) -> Checked {

@@ -6,12 +6,13 @@ use serde::de::value::{self, MapDeserializer};
 use super::settings::*;
 
 /// Each table's heading, and its keys.
-fn tables() -> [(&'static str, Vec<String>); 8] {
+fn tables() -> [(&'static str, Vec<String>); 9] {
     [
         ("at the top of the file, above every [table]", keys::<Config>()),
         ("under [upstream]", keys::<Upstream>()),
         ("under [admin]", keys::<Admin>()),
         ("under [cache]", keys::<Cache>()),
+        ("under [redis]", keys::<Redis>()),
         ("under [[route]], above its [route.gate]", keys::<Route>()),
         ("under [route.gate]", keys::<Gate>()),
         ("in a gate's reply", keys::<Reply>()),

@@ -7,6 +7,7 @@ mod error;
 mod expand;
 mod hints;
 mod machine;
+mod redis;
 mod settings;
 mod text;
 mod values;
@@ -85,7 +86,7 @@ fn flag<T: FromText>(name: &str, text: &str) -> Result<T, Error> {
 
 /// Fills in what depends on another key, or on where the file is.
 fn complete(config: &mut Config, directory: &Path) {
-    if let Some(ca) = &mut config.upstream.ca {
+    for ca in config.upstream.ca.iter_mut().chain(config.redis.iter_mut().flat_map(|redis| &mut redis.ca)) {
         *ca = directory.join(&ca);
     }
     for route in &mut config.routes {

@@ -7,6 +7,7 @@ use std::time::Duration;
 use http::{HeaderMap, HeaderName, Method, StatusCode};
 use serde::Deserialize;
 
+pub use super::redis::{Password, Redis, RedisUrl};
 use super::{machine, text, values};
 use crate::model::json::{JsonPath, JsonRule};
 use crate::model::pattern::Pattern;
@@ -23,6 +24,7 @@ pub struct Config {
     pub admin: Option<Admin>,
     #[serde(default)]
     pub cache: Cache,
+    pub redis: Option<Redis>,
     #[serde(default, rename = "route")]
     pub routes: Vec<Route>,
     #[serde(default, rename = "write")]

@@ -14,6 +14,7 @@ mod nulls;
 mod privacy;
 mod protocols;
 mod purge;
+mod redis_client;
 mod single_flight;
 mod stale;
 mod startup;

@@ -1,0 +1,245 @@
+//! Which server holds a key: the only one, the master that the Sentinels name, or the Cluster node for its slot.
+
+use std::collections::HashMap;
+use std::sync::{Arc, Weak};
+use std::time::Duration;
+
+use parking_lot::Mutex;
+use redis::io::tcp::TcpSettings;
+use redis::{Client, ConnectionAddr, ConnectionInfo, IntoConnectionInfo as _, ProtocolVersion, RedisError};
+use redis::{FromRedisValue as _, TlsCertificates, Value};
+use tokio::runtime::Handle;
+use tokio::sync::{Notify, watch};
+
+use super::Error;
+use super::link::{Node, answer, connect, patiently};
+use crate::config::{self, RedisUrl};
+
+/// How often the servers are asked while calls fail.
+const RETRY: Duration = Duration::from_millis(250);
+/// How often they are asked while all is well. Sentinels announce a change, and Cluster nodes redirect.
+const RECHECK: Duration = Duration::from_secs(5);
+
+/// Ranges of slots by their last slot, in order.
+type Holders = Vec<(u16, Arc<Node>)>;
+
+pub struct Topology {
+    /// `None` until the first attempt to find them has ended.
+    holders: watch::Sender<Option<Holders>>,
+    nodes: Mutex<HashMap<(String, u16), Weak<Node>>>,
+    /// The login, the database and the scheme of every server that holds data.
+    pattern: ConnectionInfo,
+    roots: Option<Vec<u8>>,
+    timeout: Duration,
+    is_cluster: bool,
+    doubted: Arc<Notify>,
+    runtime: Handle,
+}
+
+impl Topology {
+    pub fn start(settings: &config::Redis) -> Result<Arc<Topology>, String> {
+        let urls = settings.url.iter().chain(&settings.cluster).chain(&settings.sentinels);
+        let seeds: Vec<ConnectionInfo> = urls.map(parse).collect::<Result<_, _>>()?;
+        let first = seeds.first().ok_or("redis has no url")?;
+        let mut login = first.redis_settings().clone();
+        if let Some(username) = &settings.username {
+            login = login.set_username(username);
+        }
+        if let Some(password) = settings.password.as_ref().filter(|password| !password.0.is_empty()) {
+            login = login.set_password(&password.0);
+        }
+        let read = |path| std::fs::read(path).map_err(|error| format!("cannot read redis.ca: {error}"));
+        let topology = Arc::new(Topology {
+            holders: watch::Sender::new(None),
+            nodes: Mutex::default(),
+            pattern: first.clone().set_redis_settings(login),
+            roots: settings.ca.as_ref().map(read).transpose()?,
+            timeout: settings.timeout,
+            is_cluster: !settings.cluster.is_empty(),
+            doubted: Arc::default(),
+            runtime: Handle::current(),
+        });
+        let as_holder = |seed: ConnectionInfo| topology.client(topology.pattern.clone().set_addr(seed.addr().clone()));
+        // The database is the master's: a Sentinel has none.
+        let as_sentinel = |seed: ConnectionInfo| {
+            let login = seed.redis_settings().clone().set_db(0);
+            topology.client(seed.set_redis_settings(login))
+        };
+        match (&settings.url, &settings.master) {
+            (Some(_), _) => topology.hold_all(topology.new_node(as_holder(first.clone())?)),
+            (None, Some(master)) => {
+                let sentinels = seeds.into_iter().map(as_sentinel).collect::<Result<_, _>>()?;
+                tokio::spawn(topology.clone().follow_sentinels(sentinels, master.clone()));
+            }
+            (None, None) => {
+                let seeds = seeds.into_iter().map(as_holder).collect::<Result<_, _>>()?;
+                tokio::spawn(topology.clone().follow_cluster(seeds));
+            }
+        }
+        Ok(topology)
+    }
+
+    pub async fn holder(&self, key: &str) -> Result<Arc<Node>, Error> {
+        if self.holders.borrow().is_none() {
+            patiently(self.timeout, self.holders.subscribe().wait_for(Option::is_some)).await;
+        }
+        let holders = self.holders.borrow();
+        let holders = holders.as_deref().unwrap_or_default();
+        let slot = if self.is_cluster { slot(key) } else { 0 };
+        let index = holders.partition_point(|(last, _)| *last < slot);
+        holders.get(index).map(|(_, node)| node.clone()).ok_or(Error::Unreachable)
+    }
+
+    /// The node that a MOVED or an ASK names.
+    pub fn redirected(&self, error: &RedisError) -> Option<Arc<Node>> {
+        let (host, port) = error.redirect_node()?.0.rsplit_once(':')?;
+        if !self.is_cluster {
+            static ADVICE: std::sync::Once = std::sync::Once::new();
+            ADVICE.call_once(|| tracing::warn!("this Redis is a Cluster; write `cluster = [URL]` in place of `url`"));
+            return None;
+        }
+        self.doubt();
+        self.node(host, port.parse().ok()?).ok()
+    }
+
+    /// The servers may have changed places.
+    pub fn doubt(&self) {
+        self.doubted.notify_one();
+    }
+
+    async fn follow_sentinels(self: Arc<Self>, sentinels: Vec<Client>, master: String) {
+        let mut warned = false;
+        for (turn, sentinel) in sentinels.iter().cycle().enumerate() {
+            let result = self.follow_sentinel(sentinel, &master).await;
+            self.report(result, sentinel, turn + 1 >= sentinels.len(), &mut warned).await;
+        }
+    }
+
+    /// Returns when calls fail, since this Sentinel may be cut off from the others and know no better.
+    async fn follow_sentinel(&self, sentinel: &Client, master: &str) -> Result<(), String> {
+        let news = Arc::new(Notify::new());
+        let mut connection = connect(sentinel, self.timeout, news.clone()).await?;
+        // The Sentinel that leads a failover names the new master from the promotion on, well before the switch.
+        answer(self.timeout, connection.subscribe(&["+switch-master", "+promoted-slave"])).await?;
+        let mut question = redis::cmd("SENTINEL");
+        question.arg("GET-MASTER-ADDR-BY-NAME").arg(master);
+        loop {
+            let named: Option<(String, u16)> = answer(self.timeout, question.query_async(&mut connection)).await?;
+            let (host, port) = named.ok_or_else(|| format!("it knows no master named {master:?}"))?;
+            self.hold_all(self.node(&host, port)?);
+            tokio::select! {
+                _ = tokio::time::timeout(RECHECK, news.notified()) => {}
+                () = self.doubted.notified() => return Ok(()),
+            }
+        }
+    }
+
+    async fn follow_cluster(self: Arc<Self>, seeds: Vec<Client>) {
+        let mut warned = false;
+        for turn in 0.. {
+            let known: Vec<_> = self.nodes.lock().values().filter_map(Weak::upgrade).collect();
+            let candidates: Vec<_> =
+                seeds.iter().cloned().chain(known.iter().map(|node| node.client.clone())).collect();
+            drop(known);
+            let asked = &candidates[turn % candidates.len()];
+            let result = self.read_slots(asked).await;
+            let found = result.is_ok();
+            self.report(result, asked, turn + 1 >= seeds.len(), &mut warned).await;
+            if found {
+                _ = tokio::time::timeout(RECHECK, self.doubted.notified()).await;
+            }
+        }
+    }
+
+    async fn read_slots(&self, asked: &Client) -> Result<(), String> {
+        let mut connection = connect(asked, self.timeout, Arc::default()).await?;
+        let ranges: Vec<Vec<Value>> =
+            answer(self.timeout, redis::cmd("CLUSTER").arg("SLOTS").query_async(&mut connection)).await?;
+        let holder = |range: &Vec<Value>| {
+            let [_, last, Value::Array(master), ..] = &range[..] else { return None };
+            let [host, port, ..] = &master[..] else { return None };
+            // A node that names no host means the one that it was reached at.
+            let host = String::from_redis_value_ref(host).ok().filter(|host| !host.is_empty());
+            let host = host.or_else(|| host_of(asked.get_connection_info()))?;
+            let node = self.node(&host, u16::from_redis_value_ref(port).ok()?).ok()?;
+            Some((u16::from_redis_value_ref(last).ok()?, node))
+        };
+        let mut holders: Holders = ranges.iter().filter_map(holder).collect();
+        if holders.is_empty() {
+            return Err("its Cluster has no slots assigned".to_owned());
+        }
+        holders.sort_by_key(|(last, _)| *last);
+        self.holders.send_replace(Some(holders));
+        Ok(())
+    }
+
+    /// Rests between two questions, once each seed has had its first turn.
+    async fn report(&self, result: Result<(), String>, asked: &Client, tried_all: bool, warned: &mut bool) {
+        if let Err(cause) = &result
+            && !*warned
+        {
+            tracing::warn!(server = %asked.get_connection_info().addr(), "cannot ask where Redis is: {cause}");
+        }
+        *warned = result.is_err();
+        if tried_all || result.is_ok() {
+            self.holders.send_modify(|holders| _ = holders.get_or_insert_default());
+            tokio::time::sleep(RETRY).await;
+        }
+    }
+
+    fn hold_all(&self, node: Arc<Node>) {
+        self.holders.send_replace(Some(vec![(u16::MAX, node)]));
+    }
+
+    fn node(&self, host: &str, port: u16) -> Result<Arc<Node>, String> {
+        let (mut nodes, host) = (self.nodes.lock(), host.trim_matches(['[', ']']).to_owned());
+        nodes.retain(|_, node| node.strong_count() > 0);
+        if let Some(node) = nodes.get(&(host.clone(), port)).and_then(Weak::upgrade) {
+            return Ok(node);
+        }
+        let address = match self.pattern.addr() {
+            ConnectionAddr::TcpTls { .. } => {
+                ConnectionAddr::TcpTls { host: host.clone(), port, insecure: false, tls_params: None }
+            }
+            _ => ConnectionAddr::Tcp(host.clone(), port),
+        };
+        let node = self.new_node(self.client(self.pattern.clone().set_addr(address))?);
+        nodes.insert((host, port), Arc::downgrade(&node));
+        Ok(node)
+    }
+
+    fn new_node(&self, client: Client) -> Arc<Node> {
+        Arc::new(Node::new(client, self.timeout, self.runtime.clone()))
+    }
+
+    fn client(&self, server: ConnectionInfo) -> Result<Client, String> {
+        let client = match (server.addr(), self.roots.clone()) {
+            (ConnectionAddr::TcpTls { .. }, root_cert @ Some(_)) => {
+                Client::build_with_tls(server, TlsCertificates { client_tls: None, root_cert })
+            }
+            _ => Client::open(server),
+        };
+        client.map_err(|error| format!("cannot set up the connection to Redis: {error}"))
+    }
+}
+
+/// As the Cluster specification has it: only what stands in the first braces counts, if anything does.
+fn slot(key: &str) -> u16 {
+    let group = key.split_once('{').and_then(|(_, rest)| rest.split_once('}')).map(|(group, _)| group);
+    let counted = group.filter(|group| !group.is_empty()).unwrap_or(key);
+    crc16::State::<crc16::XMODEM>::calculate(counted.as_bytes()) % 16_384
+}
+
+/// RESP3 tells of a closed connection at once, and lets one connection both subscribe and ask.
+fn parse(url: &RedisUrl) -> Result<ConnectionInfo, String> {
+    let server = url.0.as_str().into_connection_info().map_err(|_| "a Redis URL is not valid")?;
+    let login = server.redis_settings().clone().set_protocol(ProtocolVersion::RESP3).set_skip_set_lib_name();
+    Ok(server.set_redis_settings(login).set_tcp_settings(TcpSettings::default().set_nodelay(true)))
+}
+
+fn host_of(server: &ConnectionInfo) -> Option<String> {
+    match server.addr() {
+        ConnectionAddr::Tcp(host, _) | ConnectionAddr::TcpTls { host, .. } => Some(host.clone()),
+        _ => None,
+    }
+}
