@@ -7,12 +7,12 @@ use crate::admin::{Admin, Readiness};
 use crate::config::{Address, Config};
 use crate::proxy::Proxy;
 use crate::server::{Listener, Serving, Workers};
+use crate::warm;
 
 /// A running seawall. Its parts live as long as the process, so that a request counts no references to them.
 pub struct App {
     pub address: Address,
     pub admin_address: Option<Address>,
-    proxy: &'static Proxy,
     readiness: &'static Readiness,
     serving: Serving,
     _admin: Option<Serving>,
@@ -33,7 +33,7 @@ impl App {
         for gate in proxy.gates() {
             tokio::spawn(gate.run(&config.upstream));
         }
-        tokio::spawn(first_tries(proxy, readiness));
+        tokio::spawn(first_tries(config, proxy, readiness));
 
         let (address, admin_address) = (listener.address(), admin_listener.as_ref().map(Listener::address));
         let serving = workers.serve(listener, proxy);
@@ -42,12 +42,14 @@ impl App {
             Serving::here(listener, forever(Admin::new(settings, proxy, readiness)))
         });
         tracing::info!(%address, upstream = %config.upstream.url, workers = config.workers, "listening");
-        Ok(App { address, admin_address, proxy, readiness, serving, _admin: admin, _workers: workers })
+        Ok(App { address, admin_address, readiness, serving, _admin: admin, _workers: workers })
     }
 
     /// Resolves when `/readyz` would pass.
     pub async fn ready(&self) {
-        first_tries(self.proxy, self.readiness).await;
+        while !self.readiness.started.load(Ordering::Relaxed) {
+            tokio::time::sleep(std::time::Duration::from_millis(5)).await;
+        }
     }
 
     /// Fails `/readyz`, and finishes what is in flight.
@@ -57,10 +59,11 @@ impl App {
     }
 }
 
-async fn first_tries(proxy: &Proxy, readiness: &Readiness) {
+async fn first_tries(config: &Config, proxy: &'static Proxy, readiness: &Readiness) {
     for gate in proxy.gates() {
         gate.first_try().await;
     }
+    warm::start(proxy, &config.warm).await.detach_all();
     readiness.started.store(true, Ordering::Relaxed);
 }
 

@@ -15,6 +15,7 @@ pub mod routing;
 pub mod server;
 pub mod store;
 pub mod upstream;
+pub mod warm;
 
 /// Property tests run the same cases every time.
 #[cfg(test)]

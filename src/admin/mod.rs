@@ -1,4 +1,4 @@
-//! The admin listener: health, readiness and purges.
+//! The admin listener: health, readiness, statistics and purges.
 
 mod guard;
 mod purge;
@@ -49,9 +49,10 @@ impl Admin {
         match (if head.method == Method::HEAD { &Method::GET } else { &head.method }, path) {
             (&Method::GET, "/healthz") => Ok(json(&serde_json::json!({"status": "up"}))),
             (&Method::GET, "/readyz") => self.ready(),
+            (&Method::GET, "/stats") => Ok(json(&serde_json::json!(self.proxy.stats()))),
             (&Method::POST, "/purge") => purge::purge(self.proxy, body).await,
             (&Method::POST, "/created") => purge::created(self.proxy, body).await,
-            (_, "/healthz" | "/readyz") => Ok(only("GET, HEAD")),
+            (_, "/healthz" | "/readyz" | "/stats") => Ok(only("GET, HEAD")),
             (_, "/purge" | "/created") => Ok(only("POST")),
             _ => Err(Problem::refusal(StatusCode::NOT_FOUND, "The admin listener has no such path.")),
         }

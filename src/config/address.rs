@@ -6,7 +6,7 @@ use std::path::PathBuf;
 
 use http::uri::{Authority, PathAndQuery};
 
-use super::settings::{Address, GateSource, Origin};
+use super::settings::{Address, GateSource, Origin, PublicUrl};
 use super::text::FromText;
 
 /// The path after `unix:` or `file:`, which may also be written as in a URL.
@@ -91,6 +91,20 @@ impl fmt::Display for Origin {
             Origin::Tcp { tls: true, authority } => write!(f, "https://{authority}"),
             Origin::Unix(path) => write!(f, "unix:{}", path.display()),
         }
+    }
+}
+
+impl FromText for PublicUrl {
+    const EXPECTED: &str = "a URL with the host that clients send, such as \"http://api.example.com/shops/1\"";
+
+    fn from_text(text: &str) -> Result<PublicUrl, String> {
+        let read = |(origin, target): (Origin, &str)| {
+            let Origin::Tcp { authority, .. } = origin else { return None };
+            let target = format!("/{}", target.strip_prefix('/').unwrap_or(target)).parse::<PathAndQuery>().ok()?;
+            Some(PublicUrl { host: authority.as_str().parse().ok()?, target: target.into() })
+        };
+        let url = text.contains("://").then(|| split_url(text.trim())).transpose()?;
+        url.and_then(read).ok_or_else(|| format!("this must be {}", Self::EXPECTED))
     }
 }
 

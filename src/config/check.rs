@@ -40,6 +40,8 @@ pub fn config(config: &Config) -> Checked {
     require(workers, "workers", format_args!("workers must be from 1 to {MAX_WORKERS}; leave it out for the default"))?;
     let timeout = !config.upstream.timeout.is_zero();
     require(timeout, "upstream.timeout", "no request could meet a timeout of zero; write one like \"60s\"")?;
+    let fills = config.upstream.max_fills > 0;
+    require(fills, "upstream.max_fills", "nothing could be fetched; write how many requests the API can take at once")?;
     let memory = config.cache.memory >= MIN_MEMORY;
     require(memory, "cache.memory", "memory must be at least 64KiB; write it with a unit, like \"128MiB\"")?;
     let tags = (16..=10_000_000).contains(&config.cache.tracked_tags);
@@ -98,16 +100,19 @@ fn route(route: &Route) -> Checked {
     each("ignore_headers", &route.ignore_headers, |name| {
         require(!route.vary.contains(name), "", format_args!("`{name}` is in vary too; keep it in one list"))
     })?;
+    let has_body = route.methods.iter().any(|method| ![Method::GET, Method::HEAD].contains(method));
     each("tags", &route.tags, |template| {
         placeholders(template, &route.path, |source| match source {
             Source::Jwt(_) => Some(UNVERIFIED),
-            Source::Request(_) if route.methods.iter().all(|method| [Method::GET, Method::HEAD].contains(method)) => {
+            Source::Request(_) if !has_body => {
                 Some("a GET has no body for {request:…} to read; use {response:…}, or list POST or QUERY in methods")
             }
             _ => None,
         })?;
         tag(template)
     })?;
+    within("fallback", reply(route.fallback.as_ref()))?;
+    route.limit.iter().try_for_each(|rules| within("limit", limit(rules, &route.path, has_body)))?;
     route.gate.iter().try_for_each(|rules| within("gate", gate(rules, route)))
 }
 
@@ -136,12 +141,30 @@ fn gate(gate: &Gate, route: &Route) -> Checked {
     let rate = (1e-9..=0.5).contains(&gate.false_positive_rate);
     require(rate, "false_positive_rate", "false_positive_rate must be from 1e-9 to 0.5; write 0.001 for 0.1%")?;
     require(gate.reload >= MIN_RELOAD, "reload", "reload must be at least 50ms; write one like \"5m\"")?;
-    let status = gate.reply.as_ref().and_then(|reply| reply.status);
+    within("reply", reply(gate.reply.as_ref()))
+}
+
+fn reply(reply: Option<&Reply>) -> Checked {
+    let status = reply.and_then(|reply| reply.status);
     let is_final = status.is_none_or(|status| (200..600).contains(&status.as_u16()));
-    require(is_final, "reply.status", "a reply's status must be from 200 to 599, such as 404")
+    require(is_final, "status", "a reply's status must be from 200 to 599, such as 404")
+}
+
+fn limit(limit: &Limit, path: &Pattern, has_body: bool) -> Checked {
+    let refusal = |source: &Source| match source {
+        Source::Jwt(_) => Some(UNVERIFIED),
+        Source::Response(_) => Some(TOO_LATE),
+        Source::Request(_) if !has_body => Some("a GET has no body for {request:…} to read; use another source"),
+        _ => None,
+    };
+    limit.key.iter().try_for_each(|key| within("key", placeholders(key, path, refusal)))
 }
 
 fn write(write: &Write) -> Checked {
+    write.limit.iter().try_for_each(|rules| within("limit", limit(rules, &write.path, true)))?;
+    each("lock", &write.lock, |template| {
+        placeholders(template, &write.path, |source| matches!(source, Source::Response(_)).then_some(TOO_LATE))
+    })?;
     each("invalidates", &write.invalidates, |template| {
         placeholders(template, &write.path, |_| None)?;
         if !template.prefix().starts_with('/') {
@@ -159,7 +182,8 @@ fn write(write: &Write) -> Checked {
     })
 }
 
-const UNVERIFIED: &str = "nothing verifies {jwt:…}, so it can stand only in a write's invalidates; use another source";
+const UNVERIFIED: &str = "nothing verifies {jwt:…}, so it can stand only in invalidates and lock; use another source";
+const TOO_LATE: &str = "this is needed before the request is sent, so there is no {response:…} yet; use another source";
 
 /// `refusal` says why a source makes no sense where the template stands.
 fn placeholders(template: &Template, path: &Pattern, refusal: impl Fn(&Source) -> Option<&'static str>) -> Checked {

@@ -6,7 +6,7 @@ use serde::de::value::{self, MapDeserializer};
 use super::settings::*;
 
 /// Each table's heading, and its keys.
-fn tables() -> [(&'static str, Vec<String>); 9] {
+fn tables() -> [(&'static str, Vec<String>); 11] {
     [
         ("at the top of the file, above every [table]", keys::<Config>()),
         ("under [upstream]", keys::<Upstream>()),
@@ -15,8 +15,10 @@ fn tables() -> [(&'static str, Vec<String>); 9] {
         ("under [redis]", keys::<Redis>()),
         ("under [[route]], above its [route.gate]", keys::<Route>()),
         ("under [route.gate]", keys::<Gate>()),
-        ("in a gate's reply", keys::<Reply>()),
+        ("in a gate's reply or a fallback", keys::<Reply>()),
         ("under [[write]]", keys::<Write>()),
+        ("under [route.limit] or [write.limit]", keys::<Limit>()),
+        ("under [[warm]]", keys::<Warm>()),
     ]
 }
 
@@ -37,7 +39,7 @@ pub fn syntax(message: &str, line: &str) -> String {
     let bare = value.split(" #").next().unwrap_or(value).trim();
     let fix = match () {
         _ if message.contains("duplicate") && line.starts_with('[') => {
-            "merge the two tables; only [[route]] and [[write]] repeat, in double brackets".to_owned()
+            "merge the two tables; only [[route]], [[write]] and [[warm]] repeat, in double brackets".to_owned()
         }
         _ if message.contains("duplicate") => "keep one, or start a new [[route]] or [[write]] above it".to_owned(),
         _ if line.contains('\r') => "save the file with LF or CRLF line endings".to_owned(),
@@ -63,7 +65,7 @@ pub fn syntax(message: &str, line: &str) -> String {
 pub fn shape(message: &str, line: &str) -> String {
     let line = line.trim();
     let heading = line.split(']').next().unwrap_or(line).trim_start_matches('[').trim();
-    let repeats = ["route", "write"].contains(&heading);
+    let repeats = ["route", "write", "warm"].contains(&heading);
     let mut names = quoted(message);
     match names.next() {
         Some(key) if message.starts_with("unknown field") => unknown_key(key, &names.collect::<Vec<_>>()),
@@ -77,6 +79,9 @@ pub fn shape(message: &str, line: &str) -> String {
         _ if line.starts_with('[') && repeats => format!("there can be many of this table; write `[[{heading}]]`"),
         _ if line.starts_with("[route.") && message.ends_with("a sequence") => {
             "this table belongs to a route; write [[route]] above it".to_owned()
+        }
+        _ if line.starts_with("[write.") && message.ends_with("a sequence") => {
+            "this table belongs to a write rule; write [[write]] above it".to_owned()
         }
         // serde repeats the value, which may have come from a variable.
         _ => format!("this value must be {}", message.rsplit(", expected ").next().unwrap_or(message)),

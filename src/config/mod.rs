@@ -8,6 +8,7 @@ mod expand;
 mod hints;
 mod machine;
 mod redis;
+mod reply;
 mod settings;
 mod text;
 mod values;

@@ -29,6 +29,8 @@ pub struct Config {
     pub routes: Vec<Route>,
     #[serde(default, rename = "write")]
     pub writes: Vec<Write>,
+    #[serde(default)]
+    pub warm: Vec<Warm>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -51,6 +53,8 @@ pub struct Upstream {
     pub url: Origin,
     #[serde(default = "defaults::seconds::<60>", with = "text")]
     pub timeout: Duration,
+    #[serde(default = "defaults::max_fills", with = "text")]
+    pub max_fills: usize,
     /// A PEM file whose certificates replace the system's roots.
     #[serde(default, with = "text")]
     pub ca: Option<PathBuf>,
@@ -140,7 +144,9 @@ pub struct Route {
     pub ignore_query: Vec<String>,
     #[serde(default, with = "text")]
     pub tags: Vec<Template>,
+    pub fallback: Option<Reply>,
     pub gate: Option<Gate>,
+    pub limit: Option<Limit>,
 }
 
 impl Route {
@@ -168,7 +174,9 @@ impl Route {
             ignore_headers: Vec::new(),
             ignore_query: Vec::new(),
             tags: Vec::new(),
+            fallback: None,
             gate: None,
+            limit: None,
         }
     }
 }
@@ -249,6 +257,44 @@ pub struct Write {
     pub rejected_when: Option<JsonRule>,
     #[serde(default = "defaults::settle", with = "text")]
     pub settle: Duration,
+    #[serde(default, deserialize_with = "text::one_or_many")]
+    pub lock: Vec<Template>,
+    #[serde(default = "defaults::seconds::<10>", with = "text")]
+    pub lock_wait: Duration,
+    #[serde(default = "defaults::seconds::<10>", with = "text")]
+    pub lock_hold: Duration,
+    pub limit: Option<Limit>,
+}
+
+#[derive(Clone, Debug, Deserialize)]
+#[serde(deny_unknown_fields, expecting = "a table such as { rate = \"100/s\" }")]
+pub struct Limit {
+    #[serde(with = "text")]
+    pub rate: Rate,
+    #[serde(default, with = "text")]
+    pub key: Option<Template>,
+}
+
+impl Limit {
+    pub fn reads_request(&self) -> bool {
+        self.key.as_ref().is_some_and(Template::reads_request)
+    }
+}
+
+#[derive(Clone, Debug, Deserialize)]
+#[serde(deny_unknown_fields, expecting = "a table: write [[warm]], and `url` under it")]
+pub struct Warm {
+    #[serde(with = "text")]
+    pub url: PublicUrl,
+    #[serde(default, deserialize_with = "values::secret_headers")]
+    pub headers: HeaderMap,
+}
+
+/// A URL as clients ask for it. Nothing connects to its host.
+#[derive(Clone, Debug)]
+pub struct PublicUrl {
+    pub host: http::HeaderValue,
+    pub target: http::Uri,
 }
 
 pub const DEFAULT_SETTLE: Duration = Duration::from_secs(1);
@@ -266,6 +312,10 @@ mod defaults {
 
     pub fn read_methods() -> Vec<Method> {
         vec![Method::GET]
+    }
+
+    pub fn max_fills() -> usize {
+        256
     }
 
     pub fn jitter() -> f64 {

@@ -50,6 +50,29 @@ impl<T: FromText> Field for Vec<T> {
     }
 }
 
+/// A list, or its one member without the brackets.
+pub fn one_or_many<'de, D: Deserializer<'de>, T: FromText>(deserializer: D) -> Result<Vec<T>, D::Error> {
+    deserializer.deserialize_any(OneOrMany(PhantomData))
+}
+
+struct OneOrMany<T>(PhantomData<T>);
+
+impl<'de, T: FromText> Visitor<'de> for OneOrMany<T> {
+    type Value = Vec<T>;
+
+    fn expecting(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        write!(f, "{}, or a list of them", T::EXPECTED)
+    }
+
+    fn visit_str<E: Error>(self, text: &str) -> Result<Vec<T>, E> {
+        One(PhantomData).visit_str(text).map(|one| vec![one])
+    }
+
+    fn visit_seq<A: SeqAccess<'de>>(self, members: A) -> Result<Vec<T>, A::Error> {
+        Many(PhantomData).visit_seq(members)
+    }
+}
+
 /// A member of a list or a table.
 #[derive(PartialEq, Eq, Hash)]
 pub struct Member<T>(pub T);

@@ -87,6 +87,12 @@ impl<T> Permit<T> {
         self.end(Some(result));
     }
 
+    /// Whether anybody follows the flight. The table and the permit hold it too.
+    pub fn is_awaited(&self) -> bool {
+        let is_listed = self.flights.table.get(&self.key).is_some_and(|held| Arc::ptr_eq(&held, &self.flight));
+        Arc::strong_count(&self.flight) > 1 + usize::from(is_listed)
+    }
+
     fn end(&self, result: Option<T>) {
         if !self.flight.result.initialized() {
             // Leave the table first, or a waiter that wants another try would join this flight again.

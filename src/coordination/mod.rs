@@ -1,3 +1,8 @@
 //! Who may go to the upstream, and when.
 
+pub mod backoff;
 pub mod flights;
+pub mod hot;
+pub mod limits;
+pub mod locks;
+pub mod slots;

@@ -1,6 +1,5 @@
 //! The Bloom gate: it answers a flood of ids that do not exist, and never invents a 404. docs/gate.md has the rules.
 
-mod budget;
 mod id;
 mod known;
 mod reload;
@@ -17,7 +16,6 @@ use http::{HeaderMap, Response};
 use parking_lot::RwLock;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore, watch};
 
-use self::budget::Budget;
 use self::id::Id;
 use self::known::{Known, Room};
 use self::reply::Replies;
@@ -26,6 +24,7 @@ use crate::config::{self, Rate};
 use crate::model::body::Body;
 use crate::model::json::JsonRule;
 use crate::model::time::Moment;
+use crate::policy::budget::Budget;
 
 const MAX_CHECKS: usize = 32;
 const MAX_WAITERS: usize = 10_000;

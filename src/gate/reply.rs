@@ -10,7 +10,6 @@ use parking_lot::RwLock;
 use crate::config;
 use crate::model::body::Body;
 use crate::model::fields::members;
-use crate::model::json::Document;
 use crate::model::problem::Problem;
 use crate::model::time::Moment;
 
@@ -56,14 +55,15 @@ struct Grant {
 impl Replies {
     pub fn new(reply: Option<&config::Reply>) -> Replies {
         let problem = |status, detail| Problem::new(status, "proxy_internal_response", detail).from_part("gate");
-        let status = reply.and_then(|reply| reply.status).unwrap_or(StatusCode::NOT_FOUND);
-        let mut absent = Prepared::from(problem(status, "There is nothing with this id."));
-        if let Some(reply) = reply {
-            absent.adapt(reply);
-        }
+        let absent = problem(StatusCode::NOT_FOUND, "There is nothing with this id.");
+        let absent = match reply {
+            Some(reply) => reply.in_place_of(absent, StatusCode::NOT_FOUND),
+            None => absent.response(),
+        };
         let unsure =
             problem(StatusCode::SERVICE_UNAVAILABLE, "Too many unknown ids are being asked for to check this one.");
-        Replies { absent, unsure: unsure.retry_after(Duration::from_secs(2)).into(), grants: RwLock::default() }
+        let unsure = unsure.retry_after(Duration::from_secs(2)).response();
+        Replies { absent: absent.into(), unsure: unsure.into(), grants: RwLock::default() }
     }
 
     pub fn absent(&self, request: &HeaderMap, now: Moment) -> Response<Body> {
@@ -125,25 +125,10 @@ fn origin(request: &HeaderMap) -> &[u8] {
     request.get(header::ORIGIN).map_or(&[], HeaderValue::as_bytes)
 }
 
-impl From<Problem> for Prepared {
-    fn from(problem: Problem) -> Prepared {
-        let (head, body) = problem.response().into_parts();
+impl From<Response<Body>> for Prepared {
+    fn from(response: Response<Body>) -> Prepared {
+        let (head, body) = response.into_parts();
         let body = if let Body::Whole(bytes) = body { bytes } else { Bytes::new() };
         Prepared { status: head.status, headers: head.headers, body }
-    }
-}
-
-impl Prepared {
-    fn adapt(&mut self, reply: &config::Reply) {
-        if let Some(body) = &reply.body {
-            let is_json = Document::parse(body.as_bytes()).is_some();
-            let media_type = if is_json { "application/json" } else { "text/plain; charset=utf-8" };
-            self.headers.insert(header::CONTENT_TYPE, HeaderValue::from_static(media_type));
-            self.body = body.clone().into();
-        } else if self.status.as_u16() < 400 {
-            self.headers.remove(header::CONTENT_TYPE);
-            self.body = Bytes::new();
-        }
-        self.headers.extend(reply.headers.clone());
     }
 }

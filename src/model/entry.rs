@@ -86,6 +86,11 @@ impl Life {
         self.born < self.serve_until || self.unsettled
     }
 
+    /// The whole seconds until it stops being fresh; negative after that.
+    pub fn ttl(&self, now: Moment) -> i64 {
+        self.fresh_until.0.saturating_sub(now.0).div_euclid(1_000_000)
+    }
+
     /// The same life, ended in every way at `until`.
     pub fn unsettled(self, until: Moment) -> Life {
         Life {

@@ -151,7 +151,7 @@ impl Detail {
 
 impl Outcome {
     pub fn hit(entry: &Entry, now: Moment) -> Outcome {
-        let ttl = entry.life.fresh_until.0.saturating_sub(now.0).div_euclid(1_000_000);
+        let ttl = entry.life.ttl(now);
         let detail =
             if now >= entry.life.fresh_until { Some(Detail::Stale) } else { entry.null.then_some(Detail::Null) };
         Outcome::Hit { ttl, detail }

@@ -97,6 +97,15 @@ impl Template {
 
     /// Every combination of the placeholders' values, not yet folded: none if one of them finds nothing.
     pub fn expand(&self, scope: &Scope) -> Result<Vec<String>, PastLimits> {
+        self.expand_within(scope, MAX_VALUES, MAX_LENGTH)
+    }
+
+    /// For values that are kept only as a hash, and so may be as long as a bearer token.
+    pub fn expand_for_hashing(&self, scope: &Scope, most: usize) -> Result<Vec<String>, PastLimits> {
+        self.expand_within(scope, most, 16 * MAX_LENGTH)
+    }
+
+    fn expand_within(&self, scope: &Scope, most: usize, length: usize) -> Result<Vec<String>, PastLimits> {
         let mut results = vec![String::new()];
         for piece in &self.pieces {
             let values = match piece {
@@ -104,7 +113,7 @@ impl Template {
                 Piece::Value(source) => source.values(scope),
             };
             let longest = |texts: &[String]| texts.iter().map(String::len).max().unwrap_or(0);
-            if results.len() * values.len() > MAX_VALUES || longest(&results) + longest(&values) > MAX_LENGTH {
+            if results.len() * values.len() > most || longest(&results) + longest(&values) > length {
                 return Err(PastLimits);
             }
             results =

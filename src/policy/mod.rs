@@ -1,5 +1,7 @@
 //! The caching rules. No I/O happens here, and the time is an argument.
 
+pub mod breaker;
+pub mod budget;
 pub mod conditional;
 pub mod directives;
 pub mod roles;

@@ -74,7 +74,8 @@ impl Write {
     }
 
     pub fn reads_request(&self) -> bool {
-        self.templates().any(Template::reads_request)
+        let guards = self.rule.iter().flat_map(|rule| rule.lock.iter().chain(rule.limit.iter().flat_map(|it| &it.key)));
+        self.templates().chain(guards).any(Template::reads_request)
     }
 
     pub fn reads_response(&self) -> bool {

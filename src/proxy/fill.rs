@@ -6,10 +6,12 @@ use std::time::{Duration, SystemTime};
 use http::response::Parts;
 use http::{HeaderMap, HeaderValue, Method, Request, Response, StatusCode, header};
 
+use super::admit::Refusal;
 use super::lookup::Miss;
 use super::read::Read;
 use super::respond::Row;
 use crate::coordination::flights::Permit;
+use crate::coordination::slots::Slot;
 use crate::invalidation::Validity;
 use crate::model::body::{Body, Gathered, Gatherer};
 use crate::model::digest::Key;
@@ -37,9 +39,13 @@ pub struct Fill {
     /// The upstream said that `previous` is current.
     pub revalidated: bool,
     /// It asks for the whole answer, whatever the client wanted.
-    whole: bool,
+    pub whole: bool,
     /// `previous` will stand in for an error.
-    covered: bool,
+    pub covered: bool,
+    /// Something has been stored under the base key.
+    pub known: bool,
+    /// A refresh comes with its own.
+    pub slot: Option<Slot>,
 }
 
 /// What the request that made the fetch gets.
@@ -47,6 +53,7 @@ pub enum Fetched {
     Entry { entry: Arc<Entry>, refused: Option<Reason>, cookies: Vec<HeaderValue>, revalidated: bool },
     Own { response: Response<Body>, reason: Reason, row: Row, whole: bool },
     Failed(Failure),
+    Refused(Refusal),
 }
 
 /// What those who waited get.
@@ -56,17 +63,19 @@ pub enum Landed {
     Trouble(Option<Arc<Entry>>),
     /// With the credentials that the request carried.
     Failed(Failure, Option<Key>),
+    /// The request was not sent, to spare the upstream.
+    Shed(Refusal),
     /// Nothing was fetched, since the store had changed.
     Again,
 }
 
 impl Fill {
     pub fn new(read: Arc<Read>, miss: &Miss, whole: bool, permit: Option<Permit<Landed>>) -> Fill {
-        Fill::of(read, miss.previous.clone(), miss.cover().is_some(), whole, permit)
+        Fill { known: miss.known, ..Fill::of(read, miss.previous.clone(), miss.cover().is_some(), whole, permit) }
     }
 
-    pub fn refresh(read: Arc<Read>, stale: Arc<Entry>, permit: Permit<Landed>) -> Fill {
-        Fill::of(read, Some(stale), true, true, Some(permit))
+    pub fn refresh(read: Arc<Read>, stale: Arc<Entry>, permit: Permit<Landed>, slot: Slot) -> Fill {
+        Fill { slot: Some(slot), ..Fill::of(read, Some(stale), true, true, Some(permit)) }
     }
 
     fn of(
@@ -76,11 +85,21 @@ impl Fill {
         whole: bool,
         permit: Option<Permit<Landed>>,
     ) -> Fill {
-        let position = read.proxy.tags.position();
-        Fill { read, previous, permit, position, began: Moment::now(), revalidated: false, whole, covered }
+        let (position, began) = (read.proxy.tags.position(), Moment::now());
+        Fill { read, previous, permit, position, began, revalidated: false, whole, covered, known: true, slot: None }
     }
 
     pub async fn run(mut self) -> Fetched {
+        let ticket = match self.admit().await {
+            Ok(ticket) => ticket,
+            Err(refusal) => return self.turn_away(refusal),
+        };
+        let fetched = self.fetch().await;
+        ticket.report(&fetched);
+        fetched
+    }
+
+    async fn fetch(mut self) -> Fetched {
         let (head, body) = match self.exchange().await {
             Ok(response) => response.into_parts(),
             Err(failure) => return self.fail(failure),

@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use http::{Method, Response, StatusCode, header};
 
+use super::admit::Presence;
 use super::detached;
 use super::fill::{Fetched, Fill, Landed};
 use super::keep::path_tags;
@@ -74,22 +75,13 @@ impl Read {
         answer
     }
 
-    /// Starts the one background refresh of an entry.
-    pub fn refresh(self: &Arc<Self>, key: Key) {
-        let Role::Lead(permit) = self.proxy.flights.join(key, self.position, |_| false) else { return };
-        match self.look_again() {
-            Found::Stale(entry) => drop(tokio::spawn(Fill::refresh(self.clone(), entry, permit).run())),
-            Found::Fresh(_) | Found::Miss(_) => permit.land(Landed::Again),
-        }
-    }
-
     async fn fetch_once(self: &Arc<Self>, mut miss: Miss) -> Answer {
         let hint = self.proxy.hints.get(self.hint_key(), self.arrived).filter(|_| miss.previous.is_none());
         let expected = miss.known || hint == Some(Hint::Storable) || self.route.rules.ttl.is_some();
         let disabled = self.route.rules.ttl == Some(Duration::ZERO);
         match hint {
-            Some(Hint::Unstorable(reason)) if self.loses_credentials() => return self.pass(&miss, reason).await,
-            _ if disabled && self.loses_credentials() => return self.pass(&miss, Reason::Disabled).await,
+            Some(Hint::Unstorable(reason)) if self.loses_credentials() => return self.bypass(&miss, reason).await,
+            _ if disabled && self.loses_credentials() => return self.bypass(&miss, Reason::Disabled).await,
             Some(Hint::Unstorable(_)) => return self.fetch_alone(miss, false).await,
             _ if disabled || (!expected && self.is_partial()) => return self.fetch_alone(miss, false).await,
             _ if self.wants_events() || miss.previous.as_ref().is_some_and(|entry| !entry.life.is_reusable()) => {
@@ -126,7 +118,10 @@ impl Read {
         match self.look_again() {
             Found::Miss(miss) if miss.key == key || !miss.known => {
                 let fill = Fill::new(self.clone(), &miss, true, Some(permit));
-                Waited::Answered(match detached(fill.run()).await {
+                let presence = Presence(&self.left);
+                let fetched = detached(fill.run()).await;
+                std::mem::forget(presence);
+                Waited::Answered(match fetched {
                     Ok(fetched) => self.conclude(fetched, &miss).await,
                     Err(failure) => Answer::own(*failure),
                 })
@@ -161,6 +156,7 @@ impl Read {
             (Some(Landed::Failed(failure, credentials)), None) if *credentials == self.key.credentials => {
                 Waited::Answered(Answer::new(failure.problem().response(), collapsed(None)))
             }
+            (Some(Landed::Shed(refusal)), _) => Waited::Answered(self.degrade(*refusal, miss)),
             (Some(Landed::Again), _) => Waited::Again(None),
             _ => Waited::Released,
         }
@@ -182,7 +178,7 @@ impl Read {
         members(&self.head.headers, header::ACCEPT).any(|accepted| accepted.starts_with(b"text/event-stream"))
     }
 
-    fn look_again(&self) -> Found {
+    pub fn look_again(&self) -> Found {
         self.proxy.look_up(&self.key, &self.head.headers, Moment::now())
     }
 
@@ -193,7 +189,7 @@ impl Read {
     }
 
     /// Sends the request as it came, credentials and all, and stores nothing.
-    async fn pass(&self, miss: &Miss, reason: Reason) -> Answer {
+    pub async fn pass(&self, miss: &Miss, reason: Reason) -> Answer {
         let answer = Box::pin(self.proxy.pass(self.original(), miss.cause, Some(reason))).await;
         Answer { row: Row::unread(&self.route.rules, answer.response.status()), ..answer }
     }
@@ -206,6 +202,7 @@ impl Read {
             miss.cover().map(|cover| self.serve(cover, outcome).unconfirmed())
         };
         match fetched {
+            Fetched::Refused(refusal) => self.degrade(refusal, miss),
             Fetched::Failed(failure) => covered(None)
                 .unwrap_or_else(|| Answer::new(failure.problem().response(), Outcome::passed(miss.cause, None))),
             Fetched::Entry { entry, refused, cookies, revalidated } => {

@@ -1,5 +1,6 @@
 //! A request's journey, one file a step.
 
+mod admit;
 mod advice;
 mod creates;
 mod effects;
@@ -7,11 +8,15 @@ mod fill;
 mod inspect;
 mod janitor;
 mod keep;
+mod limit;
+mod lock;
 mod lookup;
 mod miss;
 mod read;
+mod refresh;
 mod respond;
 mod routes;
+mod stats;
 mod trickle;
 mod write;
 
@@ -28,7 +33,12 @@ use self::read::Read;
 use self::respond::{Answer, Selection};
 use self::routes::{Kind, Route, Routes};
 use crate::config::Config;
+use crate::coordination::backoff::Backoff;
 use crate::coordination::flights::Flights;
+use crate::coordination::hot::HotKeys;
+use crate::coordination::limits::Buckets;
+use crate::coordination::locks::Locks;
+use crate::coordination::slots::Slots;
 use crate::gate::Gate;
 use crate::invalidation::TagTable;
 use crate::model::body::{Body, Gatherer};
@@ -43,6 +53,7 @@ use crate::store::hints::Hints;
 use crate::upstream::{self, Failure, Retry, Upstream};
 
 pub use self::effects::Purge;
+pub use self::refresh::Warmth;
 
 pub struct Proxy {
     routes: ArcSwap<Routes>,
@@ -51,6 +62,11 @@ pub struct Proxy {
     compressor: Compressor,
     tags: TagTable,
     flights: Flights<Landed>,
+    slots: Slots,
+    backoff: Backoff,
+    buckets: Buckets,
+    hot_keys: HotKeys,
+    locks: Locks,
     upstream: Upstream,
     max_body: usize,
 }
@@ -64,6 +80,9 @@ impl Service for Proxy {
             Kind::Read(route) => self.read(route, head, Bytes::new(), peer),
             Kind::ReadWithBody(route) => later(self.read_with_body(route.clone(), head, body, peer.clone())),
             Kind::Write(rule) => later(self.write(Arc::clone(&routes), rule.cloned(), head, body, peer.clone())),
+            Kind::Pass(_, Some(reason)) if routes.has_limits => {
+                later(self.pass_limited(head, body, peer.clone(), reason))
+            }
             Kind::Pass(cause, reason) => {
                 let request = outgoing(head, body, peer.address.as_ref());
                 later(self.pass(request, cause, reason))
@@ -75,13 +94,20 @@ impl Service for Proxy {
 impl Proxy {
     pub fn new(config: &Config) -> Result<Proxy, String> {
         let store = Arc::new(Store::new(config.cache.memory, config.cache.max_body));
+        let (routes, slots) = (Routes::new(config), Slots::new(config.upstream.max_fills));
+        routes.configured.iter().for_each(|route| slots.enrol(&route.lanes));
         Ok(Proxy {
-            routes: ArcSwap::from_pointee(Routes::new(config)),
+            routes: ArcSwap::from_pointee(routes),
             compressor: Compressor::start(store.clone()).map_err(|error| format!("cannot start a thread: {error}"))?,
             store,
             hints: Hints::default(),
             tags: TagTable::new(config.cache.tracked_tags),
             flights: Flights::default(),
+            slots,
+            backoff: Backoff::default(),
+            buckets: Buckets::default(),
+            hot_keys: HotKeys::default(),
+            locks: Locks::default(),
             upstream: Upstream::new(&config.upstream)?,
             max_body: config.cache.max_body,
         })
@@ -91,11 +117,11 @@ impl Proxy {
     fn read(&'static self, route: &Arc<Route>, head: Parts, body: Bytes, peer: &Peer) -> Reply {
         let now = Moment::now();
         let key = route.keying.key(&head, &body);
-        let begin = |head| Read::new(self, route.clone(), head, body, peer, key, now);
+        let begin = |head, body| Read::new(self, route.clone(), head, body, peer, key, now);
         match self.look_up(&key, &head.headers, now) {
-            Found::Stale(entry) if !self.flights.is_flying(entry.key) => {
-                let read = begin(head);
-                read.refresh(entry.key);
+            Found::Fresh(entry) | Found::Stale(entry) if self.is_due(&entry, route, &head, &body, now) => {
+                let read = begin(head, body);
+                tokio::spawn(read.clone().refresh(entry.clone()));
                 Reply::Now(read.serve(&entry, Outcome::hit(&entry, now)).into_response())
             }
             Found::Fresh(entry) | Found::Stale(entry) => {
@@ -105,7 +131,7 @@ impl Proxy {
                 Reply::Now(Answer::new(response, Outcome::hit(&entry, now)).into_response())
             }
             Found::Miss(miss) => match route.screen(&head) {
-                Ok(suspect) => later(begin(head).answer_miss(miss, suspect)),
+                Ok(suspect) => later(begin(head, body).answer_miss(miss, suspect)),
                 Err(refusal) => Reply::Now(*refusal),
             },
         }
@@ -118,11 +144,8 @@ impl Proxy {
             return Answer::own(Failure::from_upload_error(&error).problem().response());
         }
         match gatherer.into_body(0) {
-            Body::Whole(body) => Answer::own(match self.read(&route, head, body, &peer) {
-                Reply::Now(response) => response,
-                Reply::Later(response) => response.await,
-            }),
-            body => self.pass(outgoing(head, body, peer.address.as_ref()), Cause::Bypass, Some(Reason::TooLarge)).await,
+            Body::Whole(body) => Answer::own(self.read(&route, head, body, &peer).response().await),
+            body => self.pass_limited(head, body, peer, Reason::TooLarge).await,
         }
     }
 
@@ -157,6 +180,7 @@ fn later(answer: impl Future<Output = Answer> + Send + 'static) -> Reply {
 /// A client's request, as the upstream gets it.
 fn outgoing(mut head: Parts, body: Body, client: Option<&HeaderValue>) -> Request<Body> {
     restore_etags(&mut head.headers);
+    lock::remove_token(&mut head.headers);
     upstream::prepare(&mut head, client);
     Request::from_parts(head, body)
 }

@@ -5,6 +5,7 @@ use std::sync::{Arc, OnceLock};
 use bytes::Bytes;
 use http::request::Parts;
 use http::{HeaderMap, HeaderName, HeaderValue, Method, Request, header};
+use tokio::sync::SetOnce;
 
 use super::respond::{Answer, Row, Selection};
 use super::routes::Route;
@@ -31,6 +32,8 @@ pub struct Read {
     /// Where the invalidation log stood on arrival. Nothing older may answer it.
     pub position: Position,
     pub body: Bytes,
+    /// Set if the client leaves while a fill that it began goes on.
+    pub left: SetOnce<()>,
     client: Option<HeaderValue>,
     location: OnceLock<Location>,
 }
@@ -52,7 +55,8 @@ impl Read {
         arrived: Moment,
     ) -> Arc<Read> {
         let (position, client) = (proxy.tags.position(), peer.address.clone());
-        Arc::new(Read { proxy, route, head, key, arrived, position, body, client, location: OnceLock::new() })
+        let (left, location) = (SetOnce::new(), OnceLock::new());
+        Arc::new(Read { proxy, route, head, key, arrived, position, body, left, client, location })
     }
 
     pub fn location(&self) -> &Location {

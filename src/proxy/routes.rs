@@ -10,6 +10,7 @@ use super::advice::Advice;
 use super::creates::Gated;
 use super::miss::Suspect;
 use crate::config::{self, Config};
+use crate::coordination::slots::Lanes;
 use crate::gate::{Admission, Doubt, Gate, Verdict};
 use crate::model::body::Body;
 use crate::model::fields::members;
@@ -17,6 +18,7 @@ use crate::model::fold::fold_path;
 use crate::model::outcome::{Cause, Reason};
 use crate::model::record::Created;
 use crate::model::template::Scope;
+use crate::policy::breaker::Breaker;
 use crate::routing::key::Keying;
 use crate::routing::tree::{Tree, segments};
 
@@ -32,6 +34,8 @@ pub struct Route {
     pub keying: Keying,
     pub gate: Option<Arc<Gate>>,
     pub advice: Advice,
+    pub lanes: Lanes,
+    pub breaker: Breaker,
     /// False for the stand-in that serves requests without a route.
     pub configured: bool,
 }
@@ -43,6 +47,9 @@ pub struct Routes {
     /// Only then does a GET have to be folded and looked for among the writes.
     has_writing_get: bool,
     gated: Vec<Gated>,
+    /// Some route has a rate limit.
+    pub has_limits: bool,
+    pub configured: Vec<Arc<Route>>,
     pub unrouted: Arc<Route>,
     pub upstream: config::Origin,
 }
@@ -60,6 +67,8 @@ impl Route {
             keying: Keying::new(&rules, cache),
             gate: Gate::new(&rules),
             advice: Advice::default(),
+            lanes: Lanes::default(),
+            breaker: Breaker::default(),
             rules,
             configured,
         }
@@ -104,6 +113,8 @@ impl Routes {
             folded_writes: Tree::default(),
             has_writing_get: config.writes.iter().any(|rule| lists(rule, &Method::GET)),
             gated: Vec::new(),
+            has_limits: config.routes.iter().any(|route| route.limit.is_some()),
+            configured: Vec::new(),
             unrouted: Arc::new(Route::new(config::Route::new(everything), &config.cache, false)),
             upstream: config.upstream.url.clone(),
         };
@@ -111,6 +122,7 @@ impl Routes {
             let route = Arc::new(Route::new(rules.clone(), &config.cache, true));
             routes.gated.extend(Gated::of(&route));
             routes.folded_reads.insert(&rules.path.folded(), route.clone());
+            routes.configured.push(route.clone());
             routes.reads.insert(&rules.path, route);
         }
         for rule in &config.writes {
@@ -150,6 +162,15 @@ impl Routes {
     /// The route of any spelling of a folded path.
     pub fn folded_route(&self, path: &[String], method: &Method) -> Option<&Arc<Route>> {
         self.folded_reads.find(path.iter().map(String::as_str), &|route| route.takes(method))
+    }
+
+    /// The route whose limit a read counts against. Another spelling of the path is no way round it.
+    pub fn limiting_route(&self, request: &Parts) -> Option<&Arc<Route>> {
+        let (method, path) = (&request.method, request.uri.path());
+        let folded = fold_path(path);
+        let is_spared = |route: &Route| route.rules.path.is_catch_all() && is_probe(&folded.join("/"));
+        let respelled = self.folded_route(&folded, method).filter(|route| !is_spared(route));
+        respelled.into_iter().chain(self.read_route(path, method)).find(|route| route.rules.limit.is_some())
     }
 
     fn write_rule(&self, path: &str, method: &Method) -> Option<&Arc<config::Write>> {

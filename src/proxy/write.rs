@@ -6,16 +6,21 @@ use bytes::Bytes;
 use http::request::Parts;
 use http::{HeaderMap, Response};
 
+use super::admit::Refusal;
 use super::effects::{Ending, Findings, Write};
 use super::fill::BODY_PATIENCE;
 use super::inspect::inspect;
+use super::limit::Rule;
+use super::lock::{FENCING_TOKEN, Held, may_still_commit};
 use super::respond::Answer;
 use super::routes::Routes;
 use super::{Proxy, detached, outgoing};
 use crate::config;
 use crate::model::body::{Body, Gatherer};
 use crate::model::fields::is_event_stream;
+use crate::model::json::Document;
 use crate::model::outcome::{Cause, Outcome};
+use crate::model::problem::Problem;
 use crate::server::Peer;
 use crate::upstream::{Failure, Retry};
 
@@ -28,23 +33,52 @@ impl Proxy {
         mut body: Body,
         peer: Peer,
     ) -> Answer {
-        let mut write = Write::new(routes, rule, &head);
-        if write.reads_request() {
+        let mut write = Write::new(routes, rule.clone(), &head);
+        let locking = rule.as_deref().filter(|rule| !rule.lock.is_empty());
+        // With its body read, a slow upload holds no lock, and a waiter's hanging up is noticed.
+        if write.reads_request() || locking.is_some() {
             let mut gatherer = Gatherer::new(body);
             if let Err(error) = gatherer.gather(self.max_body).await {
                 return Answer::own(Failure::from_upload_error(&error).problem().response());
             }
             body = gatherer.into_body(0);
-            if let Body::Whole(bytes) = &body {
-                write.request = inspect(&head.headers, bytes, |document| document.cloned()).await.flatten();
-            }
         }
-        let request = outgoing(head, body, peer.address.as_ref());
+        if let (true, Body::Whole(bytes)) = (write.reads_request(), &body) {
+            write.request = inspect(&head.headers, bytes, |document| document.cloned()).await.flatten();
+        }
+        let held = match rule.as_deref().filter(|rule| locking.is_some() || rule.limit.is_some()) {
+            Some(rule) => match Box::pin(self.admit_write(rule, &head, write.request.as_ref())).await {
+                Ok(held) => held,
+                Err(problem) => return Answer::own(problem.response()),
+            },
+            None => None,
+        };
+        let mut request = outgoing(head, body, peer.address.as_ref());
+        request.headers_mut().extend(held.as_ref().map(|held| (FENCING_TOKEN, held.token.into())));
         let exchange = async move {
             let result = self.upstream.send(request, Retry::Never).await;
-            self.settle(Arc::new(write), result).await
+            let may_still_commit = may_still_commit(&result);
+            let response = self.settle(Arc::new(write), result).await;
+            if let Some(held) = held {
+                held.release(may_still_commit).await;
+            }
+            response
         };
         Answer::new(detached(exchange).await.unwrap_or_else(|failure| *failure), Outcome::passed(Cause::Method, None))
+    }
+
+    /// The limit comes first, so that a caller who is over it takes no place in a lock's queue.
+    async fn admit_write(
+        &'static self,
+        rule: &config::Write,
+        head: &Parts,
+        request: Option<&Document>,
+    ) -> Result<Option<Held>, Problem> {
+        if let Some(limit) = &rule.limit {
+            let rule = Rule { limit, path: &rule.path, methods: &rule.methods };
+            self.charge(rule, head, request).await.map_err(Refusal::problem)?;
+        }
+        if rule.lock.is_empty() { Ok(None) } else { self.lock(rule, head, request).await.map(Some) }
     }
 
     /// Invalidates what the write may have changed.

@@ -56,7 +56,7 @@ pub type Fields<'a> = SmallVec<[Field<'a>; 8]>;
 
 impl Keying {
     pub fn new(route: &config::Route, cache: &config::Cache) -> Keying {
-        let rules = config::Route { gate: None, ..route.clone() };
+        let rules = config::Route { gate: None, limit: None, fallback: None, ..route.clone() };
         Keying {
             settings: Key::of(format!("{rules:?} {:?} {:?}", cache.session_cookies, cache.version)).short(),
             breadth: match route {

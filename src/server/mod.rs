@@ -36,6 +36,15 @@ pub enum Reply {
     Later(Pin<Box<dyn Future<Output = Response<Body>> + Send>>),
 }
 
+impl Reply {
+    pub async fn response(self) -> Response<Body> {
+        match self {
+            Reply::Now(response) => response,
+            Reply::Later(response) => response.await,
+        }
+    }
+}
+
 /// The other end of a connection.
 #[derive(Clone, Debug, Default)]
 pub struct Peer {

@@ -1,4 +1,4 @@
-//! A rate that may be overdrawn, and is then repaid from later seconds.
+//! A token bucket that holds one period of its rate. It may be overdrawn, and is then repaid from later seconds.
 
 use std::sync::atomic::{AtomicI64, Ordering};
 use std::time::Duration;
@@ -21,6 +21,15 @@ impl Budget {
 
     pub fn has_room(&self, now: Moment) -> bool {
         self.cost.is_some_and(|cost| Moment(self.paid.load(Ordering::Relaxed)) + cost <= now + self.per)
+    }
+
+    /// Never overdraws. The error is the time until there is room.
+    pub fn try_spend(&self, now: Moment) -> Result<(), Duration> {
+        let cost = self.cost.ok_or(self.per)?;
+        let after = |paid| Moment(paid).max(now) + cost;
+        let spend = |paid| (after(paid) <= now + self.per).then_some(after(paid).0);
+        let spent = self.paid.try_update(Ordering::Relaxed, Ordering::Relaxed, spend);
+        spent.map(drop).map_err(|paid| after(paid).since(now + self.per))
     }
 
     pub fn spend(&self, now: Moment) {

@@ -1,0 +1,28 @@
+//! A response that is written in the file.
+
+use http::{HeaderValue, Response, StatusCode, header};
+
+use super::settings::Reply;
+use crate::model::body::Body;
+use crate::model::json::Document;
+use crate::model::problem::Problem;
+
+impl Reply {
+    /// Keeps the problem's `Proxy-Status` and `no-store`, and its document if this is an error with no body of its own.
+    pub fn in_place_of(&self, problem: Problem, usual: StatusCode) -> Response<Body> {
+        let status = self.status.unwrap_or(usual);
+        let retry_after = problem.retry_after.filter(|_| !status.is_success());
+        let mut response = Problem { status, retry_after, ..problem }.response();
+        if let Some(body) = &self.body {
+            let is_json = Document::parse(body.as_bytes()).is_some();
+            let media_type = if is_json { "application/json" } else { "text/plain; charset=utf-8" };
+            response.headers_mut().insert(header::CONTENT_TYPE, HeaderValue::from_static(media_type));
+            *response.body_mut() = body.clone().into();
+        } else if status.as_u16() < 400 {
+            response.headers_mut().remove(header::CONTENT_TYPE);
+            *response.body_mut() = Body::empty();
+        }
+        response.headers_mut().extend(self.headers.clone());
+        response
+    }
+}

@@ -1,0 +1,322 @@
+//! The cap on fills: who may have a request at the upstream now, and who waits.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicUsize};
+use std::time::Duration;
+
+use parking_lot::Mutex;
+use serde::Serialize;
+use tokio::sync::oneshot;
+use tokio::time::Instant;
+
+pub const QUEUE_WAIT: Duration = Duration::from_secs(5);
+/// For each lane, so that one route cannot crowd another out of the queue.
+const QUEUE_LENGTH: usize = 4096;
+/// One slot in this many is kept from the busiest route for the others.
+const RESERVE_SHARE: usize = 32;
+/// Refreshes may hold one slot in this many.
+const REFRESH_SHARE: usize = 4;
+/// How long a queue remembers that a waiter gave up.
+const QUIT_MEMORY: Duration = Duration::from_secs(1);
+
+pub struct Slots {
+    max: usize,
+    /// The routes that may want a slot. With one, there is nobody to keep any for.
+    routes: AtomicUsize,
+    state: Mutex<State>,
+}
+
+#[derive(Default)]
+struct State {
+    held: usize,
+    refreshing: usize,
+    /// Only those with waiters, none of whom fits.
+    queues: Vec<Queue>,
+    arrivals: u64,
+    shed: u64,
+}
+
+/// One route's claim on the slots.
+pub struct Lanes {
+    pub clients: Arc<Lane>,
+    pub refreshes: Arc<Lane>,
+    enrolled: AtomicBool,
+}
+
+pub struct Lane {
+    /// Changed only under the lock of `Slots`.
+    held: AtomicUsize,
+    is_background: bool,
+}
+
+type Place = (Instant, u64);
+
+struct Queue {
+    lane: Arc<Lane>,
+    waiters: BTreeMap<Place, oneshot::Sender<()>>,
+    /// When a waiter last gave up, and how long it had waited.
+    quit: Option<(Instant, Duration)>,
+}
+
+/// Dropping it gives up the slot, or the place in the queue if its turn has not come.
+pub struct Slot {
+    slots: &'static Slots,
+    lane: Arc<Lane>,
+    place: Option<Place>,
+}
+
+#[derive(Debug, PartialEq, Eq, Serialize)]
+pub struct Usage {
+    pub max: usize,
+    pub in_flight: usize,
+    pub refreshing: usize,
+    pub queued: usize,
+    pub shed: u64,
+}
+
+impl Default for Lanes {
+    fn default() -> Lanes {
+        let lane = |is_background| Arc::new(Lane { held: AtomicUsize::new(0), is_background });
+        Lanes { clients: lane(false), refreshes: lane(true), enrolled: AtomicBool::new(false) }
+    }
+}
+
+impl Slots {
+    pub fn new(max: usize) -> Slots {
+        Slots { max, routes: AtomicUsize::new(0), state: Mutex::default() }
+    }
+
+    /// From now on, the other routes leave room for this one.
+    pub fn enrol(&self, lanes: &Lanes) {
+        if !lanes.enrolled.load(Relaxed) && !lanes.enrolled.swap(true, Relaxed) {
+            self.routes.fetch_add(1, Relaxed);
+        }
+    }
+
+    pub fn try_take(&'static self, lane: &Arc<Lane>) -> Option<Slot> {
+        self.grant(&mut self.state.lock(), lane).then(|| Slot { slots: self, lane: lane.clone(), place: None })
+    }
+
+    /// `None`: the queue is full, or the wait is over.
+    pub async fn take(&'static self, lane: &Arc<Lane>) -> Option<Slot> {
+        let (call, turn) = oneshot::channel();
+        let mut slot = self.enqueue(lane, call)?;
+        if slot.place.is_some() && tokio::time::timeout(QUEUE_WAIT, turn).await.is_err() {
+            self.state.lock().shed += u64::from(!lane.is_background);
+            return None;
+        }
+        slot.place = None;
+        Some(slot)
+    }
+
+    pub fn usage(&self) -> Usage {
+        let state = self.state.lock();
+        let clients = state.queues.iter().filter(|queue| !queue.lane.is_background);
+        let queued = clients.map(|queue| queue.waiters.len()).sum();
+        Usage { max: self.max, in_flight: state.held, refreshing: state.refreshing, queued, shed: state.shed }
+    }
+
+    fn enqueue(&'static self, lane: &Arc<Lane>, call: oneshot::Sender<()>) -> Option<Slot> {
+        let state = &mut *self.state.lock();
+        if self.grant(state, lane) {
+            return Some(Slot { slots: self, lane: lane.clone(), place: None });
+        }
+        let index = state.queue_of(lane).unwrap_or_else(|| {
+            state.queues.push(Queue { lane: lane.clone(), waiters: BTreeMap::new(), quit: None });
+            state.queues.len() - 1
+        });
+        let waiters = &mut state.queues[index].waiters;
+        if waiters.len() >= QUEUE_LENGTH {
+            state.shed += u64::from(!lane.is_background);
+            return None;
+        }
+        state.arrivals += 1;
+        let place = (Instant::now(), state.arrivals);
+        waiters.insert(place, call);
+        Some(Slot { slots: self, lane: lane.clone(), place: Some(place) })
+    }
+
+    fn fits(&self, state: &State, lane: &Lane) -> bool {
+        let is_contested = self.routes.load(Relaxed) > 1;
+        let reserve = |size: usize| if is_contested { size.div_ceil(RESERVE_SHARE).min(size - 1) } else { 0 };
+        // A lane gets at most half of what is left of the reserve, so that a second slow route spares a third.
+        let has_room = |size, taken| size - taken > reserve(size).min(lane.held.load(Relaxed));
+        match lane.is_background {
+            true => {
+                self.max - state.held > reserve(self.max)
+                    && has_room(self.max.div_ceil(REFRESH_SHARE), state.refreshing)
+            }
+            false => has_room(self.max, state.held),
+        }
+    }
+
+    fn grant(&self, state: &mut State, lane: &Lane) -> bool {
+        let fits = self.fits(state, lane);
+        if fits {
+            state.held += 1;
+            state.refreshing += usize::from(lane.is_background);
+            lane.held.store(lane.held.load(Relaxed) + 1, Relaxed);
+        }
+        fits
+    }
+
+    fn release(&self, state: &mut State, lane: &Lane) {
+        state.held -= 1;
+        state.refreshing -= usize::from(lane.is_background);
+        lane.held.store(lane.held.load(Relaxed) - 1, Relaxed);
+        while let Some(index) = self.neediest(state) {
+            let lane = state.queues[index].lane.clone();
+            self.grant(state, &lane);
+            let next = state.queues[index].next(Instant::now());
+            if let Some(call) = next.and_then(|place| state.leave(index, place)) {
+                _ = call.send(());
+            }
+        }
+    }
+
+    /// Clients before refreshes, then the route that holds the fewest, then the longest wait.
+    fn neediest(&self, state: &State) -> Option<usize> {
+        let fitting = state.queues.iter().enumerate().filter(|(_, queue)| self.fits(state, &queue.lane));
+        let rank = |Queue { lane, waiters, .. }: &Queue| {
+            (lane.is_background, lane.held.load(Relaxed), waiters.keys().next().copied())
+        };
+        fitting.min_by_key(|(_, queue)| rank(queue)).map(|(index, _)| index)
+    }
+}
+
+impl State {
+    fn queue_of(&self, lane: &Arc<Lane>) -> Option<usize> {
+        self.queues.iter().position(|queue| Arc::ptr_eq(&queue.lane, lane))
+    }
+
+    fn leave(&mut self, index: usize, place: Place) -> Option<oneshot::Sender<()>> {
+        let call = self.queues[index].waiters.remove(&place);
+        if self.queues[index].waiters.is_empty() {
+            self.queues.swap_remove(index);
+        }
+        call
+    }
+}
+
+impl Queue {
+    /// First come, first served, until waiters give up. The oldest would then leave before their answers came, and the
+    /// upstream would work for nobody, so the turn goes to the first who has half of that patience left.
+    fn next(&self, now: Instant) -> Option<Place> {
+        let quit = self.quit.filter(|(when, _)| now - *when < QUIT_MEMORY);
+        let cutoff = quit.and_then(|(_, patience)| now.checked_sub(patience / 2));
+        let hopeful = cutoff.and_then(|cutoff| self.waiters.range((cutoff, 0)..).next());
+        hopeful.or(self.waiters.first_key_value()).map(|(place, _)| *place)
+    }
+}
+
+impl Drop for Slot {
+    fn drop(&mut self) {
+        let state = &mut *self.slots.state.lock();
+        if let Some(place) = self.place
+            && let Some(index) = state.queue_of(&self.lane)
+            && state.queues[index].waiters.contains_key(&place)
+        {
+            state.queues[index].quit = Some((Instant::now(), place.0.elapsed()));
+            state.leave(index, place);
+        } else {
+            self.slots.release(state, &self.lane);
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use futures_util::FutureExt as _;
+    use futures_util::future::BoxFuture;
+    use proptest::prelude::*;
+
+    use super::*;
+    use crate::seeded;
+
+    fn shared_by<const ROUTES: usize>(max: usize) -> (&'static Slots, &'static [Lanes; ROUTES]) {
+        let slots: &Slots = Box::leak(Box::new(Slots::new(max)));
+        let routes: &[Lanes; ROUTES] = Box::leak(Box::new(std::array::from_fn(|_| Lanes::default())));
+        routes.iter().for_each(|lanes| slots.enrol(lanes));
+        (slots, routes)
+    }
+
+    fn all(slots: &'static Slots, lane: &Arc<Lane>) -> Vec<Slot> {
+        std::iter::from_fn(|| slots.try_take(lane)).collect()
+    }
+
+    fn queued(slots: &'static Slots, lane: &'static Arc<Lane>) -> BoxFuture<'static, Option<Slot>> {
+        let mut waiter = tokio::task::unconstrained(slots.take(lane)).boxed();
+        assert!((&mut waiter).now_or_never().is_none());
+        waiter
+    }
+
+    #[test]
+    fn a_route_takes_every_slot_only_if_it_is_alone() {
+        let (slots, [only]) = shared_by(50);
+        assert_eq!(all(slots, &only.clients).len(), 50);
+        assert_eq!(all(slots, &only.refreshes).len(), 13);
+        let (slots, routes) = shared_by::<4>(256);
+        let held = routes.each_ref().map(|route| all(slots, &route.clients));
+        assert_eq!(held.each_ref().map(Vec::len), [248, 4, 2, 1]);
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn a_refresh_yields_to_a_client_that_came_later() {
+        let (slots, [route]) = shared_by(1);
+        let held = all(slots, &route.clients);
+        let (mut refresh, client) = (queued(slots, &route.refreshes), queued(slots, &route.clients));
+        drop(held);
+        let held = client.await.unwrap();
+        assert!((&mut refresh).now_or_never().is_none());
+        drop(held);
+        assert!(refresh.await.is_some());
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn the_queue_is_bounded_in_length_and_time() {
+        let (slots, [route]) = shared_by(1);
+        let (_held, began) = (all(slots, &route.clients), Instant::now());
+        let mut waiters: Vec<_> = (0..QUEUE_LENGTH).map(|_| queued(slots, &route.clients)).collect();
+        assert!(slots.take(&route.clients).await.is_none() && began.elapsed().is_zero());
+        assert!(waiters.remove(0).await.is_none() && began.elapsed() >= QUEUE_WAIT);
+        assert_eq!(slots.usage().shed, 2);
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn once_waiters_give_up_the_turn_goes_to_one_with_time_left() {
+        let (slots, [route]) = shared_by(1);
+        let held = all(slots, &route.clients);
+        let (quitter, mut old) = (queued(slots, &route.clients), queued(slots, &route.clients));
+        tokio::time::advance(Duration::from_secs(2)).await;
+        let young = queued(slots, &route.clients);
+        drop((quitter, held));
+        assert!((&mut old).now_or_never().is_none());
+        assert!(young.await.is_some());
+        assert!(old.await.is_some());
+    }
+
+    proptest! {
+        #![proptest_config(seeded())]
+
+        #[test]
+        fn no_slot_is_lost_or_made_up(max in 1..6usize, steps in prop::collection::vec((0..8usize, 0..50usize), 0..80)) {
+            let (slots, routes) = shared_by::<2>(max);
+            let mut claims = Vec::new();
+            for (step, which) in steps {
+                let route = &routes[which % 2];
+                match step {
+                    0..4 => claims.extend(slots.enqueue(&route.clients, oneshot::channel().0)),
+                    4 => claims.extend(slots.enqueue(&route.refreshes, oneshot::channel().0)),
+                    _ if claims.is_empty() => {}
+                    _ => drop(claims.remove(which % claims.len())),
+                }
+                let usage = slots.usage();
+                prop_assert!(usage.in_flight <= max && (claims.is_empty() || usage.in_flight > 0));
+            }
+            drop(claims);
+            prop_assert_eq!(slots.usage(), Usage { max, in_flight: 0, refreshing: 0, queued: 0, shed: 0 });
+        }
+    }
+}

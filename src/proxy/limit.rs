@@ -1,0 +1,84 @@
+//! Which buckets a request draws on.
+
+use std::sync::Arc;
+
+use bytes::Bytes;
+use http::request::Parts;
+
+use super::admit::Refusal;
+use super::inspect::inspect;
+use super::refresh::Warming;
+use super::respond::Answer;
+use super::{Proxy, outgoing};
+use crate::config::Limit;
+use crate::model::body::Body;
+use crate::model::digest::Digest;
+use crate::model::fold::fold_path;
+use crate::model::json::Document;
+use crate::model::outcome::{Cause, Reason};
+use crate::model::pattern::Pattern;
+use crate::model::template::{PastLimits, Scope};
+use crate::model::time::Moment;
+use crate::server::Peer;
+
+/// A key with several values draws on a bucket for each, or one more header would be a way round the limit.
+const MAX_BUCKETS_A_REQUEST: usize = 100;
+
+/// A limit, with what tells it from the others on every instance.
+pub struct Rule<'a> {
+    pub limit: &'a Limit,
+    pub path: &'a Pattern,
+    pub methods: &'a [http::Method],
+}
+
+impl Proxy {
+    /// False if no route's limit can apply, which is quick to tell.
+    pub(super) fn is_limited(&self, head: &Parts) -> bool {
+        self.routes.load().has_limits && head.extensions.get::<Warming>().is_none()
+    }
+
+    /// Forwards a read that the cache has no part in, which counts against its route's limit all the same.
+    pub(super) async fn pass_limited(&self, head: Parts, body: Body, peer: Peer, reason: Reason) -> Answer {
+        if self.is_limited(&head)
+            && let Err(refusal) = self.charge_read(&head, &Bytes::new()).await
+        {
+            return Answer::own(refusal.problem().response());
+        }
+        self.pass(outgoing(head, body, peer.address.as_ref()), Cause::Bypass, Some(reason)).await
+    }
+
+    pub(super) async fn charge_read(&self, head: &Parts, body: &Bytes) -> Result<(), Refusal> {
+        let Some(route) = self.routes.load().limiting_route(head).map(Arc::clone) else { return Ok(()) };
+        let Some(limit) = &route.rules.limit else { return Ok(()) };
+        let request = match limit.reads_request() {
+            true => inspect(&head.headers, body, |document| document.cloned()).await.flatten(),
+            false => None,
+        };
+        self.charge(Rule { limit, path: &route.rules.path, methods: &route.rules.methods }, head, request.as_ref())
+            .await
+    }
+
+    pub(super) async fn charge(&self, rule: Rule<'_>, head: &Parts, request: Option<&Document>) -> Result<(), Refusal> {
+        let mut name = Digest::default();
+        name.part(format!("{} {:?} {:?}", rule.path.as_str(), rule.methods, rule.limit.rate));
+        for value in rule.values(head, request).map_err(|PastLimits| Refusal::Unkeyed)? {
+            let bucket = name.clone().part(value).finish();
+            self.buckets.take(bucket, rule.limit.rate, Moment::now()).map_err(Refusal::Limited)?;
+        }
+        Ok(())
+    }
+}
+
+impl Rule<'_> {
+    /// Requests in which the key finds nothing share one bucket.
+    fn values(&self, head: &Parts, request: Option<&Document>) -> Result<Vec<String>, PastLimits> {
+        let mut values = Vec::new();
+        if let Some(key) = &self.limit.key {
+            let parameters = self.path.capture(&fold_path(head.uri.path()));
+            let scope = Scope { request, ..Scope::new(&parameters, head.uri.query(), &head.headers) };
+            values = key.expand_for_hashing(&scope, MAX_BUCKETS_A_REQUEST)?;
+        }
+        values.extend(values.is_empty().then(String::new));
+        Ok(values)
+    }
+}

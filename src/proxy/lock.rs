@@ -1,0 +1,101 @@
+//! Writes with the same lock run one at a time.
+
+use std::time::Duration;
+
+use http::request::Parts;
+use http::{HeaderMap, HeaderName, Response, StatusCode};
+
+use super::Proxy;
+use crate::config;
+use crate::coordination::locks::Claim;
+use crate::model::body::Body;
+use crate::model::digest::Key;
+use crate::model::fold::{fold, fold_path};
+use crate::model::json::Document;
+use crate::model::problem::Problem;
+use crate::model::template::{PastLimits, Scope};
+use crate::upstream::Failure;
+
+pub const FENCING_TOKEN: HeaderName = HeaderName::from_static("seawall-fencing-token");
+const MAX_LOCKS_A_WRITE: usize = 100;
+
+/// Every lock of one write.
+pub struct Held {
+    pub token: u64,
+    hold: Duration,
+    _claims: Vec<Claim>,
+}
+
+impl Proxy {
+    /// Dropping the future gives up the wait, and whatever it has taken so far.
+    pub(super) async fn lock(
+        &'static self,
+        rule: &config::Write,
+        head: &Parts,
+        request: Option<&Document>,
+    ) -> Result<Held, Problem> {
+        let names = names(rule, head, request)?;
+        let claims = tokio::time::timeout(rule.lock_wait, self.locks.take(&names)).await.ok().flatten();
+        let claims = claims.ok_or_else(|| unavailable(BUSY))?;
+        Ok(Held { token: self.locks.next_token(), hold: rule.lock_hold, _claims: claims })
+    }
+}
+
+impl Held {
+    /// Call it once the write's invalidation is published, so that the next holder can read nothing old.
+    pub async fn release(self, may_still_commit: bool) {
+        if may_still_commit {
+            tokio::spawn(async move {
+                tokio::time::sleep(self.hold).await;
+                drop(self);
+            });
+        }
+    }
+}
+
+/// After a timeout or a lost connection, here or at a gateway further on, the app may be at work yet.
+pub fn may_still_commit(result: &Result<Response<Body>, Failure>) -> bool {
+    match result {
+        Ok(response) => matches!(response.status(), StatusCode::BAD_GATEWAY | StatusCode::GATEWAY_TIMEOUT),
+        Err(failure) => failure.maybe_delivered(),
+    }
+}
+
+/// Removes a client's own token, also in the spellings that CGI-style servers take for the same name.
+pub fn remove_token(request: &mut HeaderMap) {
+    let is_token = |name: &&HeaderName| {
+        name.as_str().starts_with("seawall") && name.as_str().replace('_', "-") == FENCING_TOKEN.as_str()
+    };
+    while let Some(name) = request.keys().find(is_token).cloned() {
+        request.remove(name);
+    }
+}
+
+const BUSY: &str = "Other writes held the lock for too long. This one was not sent.";
+
+fn unavailable(detail: &str) -> Problem {
+    let problem = Problem::new(StatusCode::SERVICE_UNAVAILABLE, "proxy_internal_response", detail);
+    problem.from_part("lock").retry_after(Duration::from_secs(1))
+}
+
+/// Folded, hashed and sorted.
+fn names(rule: &config::Write, head: &Parts, request: Option<&Document>) -> Result<Vec<Key>, Problem> {
+    let parameters = rule.path.capture(&fold_path(head.uri.path()));
+    let scope = Scope { request, ..Scope::new(&parameters, head.uri.query(), &head.headers) };
+    let mut names = Vec::new();
+    for template in &rule.lock {
+        let fault = match template.expand_for_hashing(&scope, MAX_LOCKS_A_WRITE - names.len()) {
+            Ok(values) if values.is_empty() => "finds nothing in this request".to_owned(),
+            Err(PastLimits) => format!("is too long, or makes more than {MAX_LOCKS_A_WRITE} locks for this request"),
+            Ok(values) => {
+                names.extend(values.iter().map(|value| Key::of(fold(value))));
+                continue;
+            }
+        };
+        let detail = format!("The lock `{}` {fault}.", template.as_str());
+        return Err(Problem::refusal(StatusCode::BAD_REQUEST, detail).from_part("lock"));
+    }
+    names.sort_unstable();
+    names.dedup();
+    Ok(names)
+}

@@ -1,0 +1,94 @@
+//! Fetches that no client waits for: stale entries, hot keys near their expiry, and `[[warm]]` entries.
+
+use std::sync::Arc;
+
+use bytes::Bytes;
+use http::request::Parts;
+use http::{Request, StatusCode};
+
+use super::Proxy;
+use super::admit::url_hash;
+use super::fill::{Fill, Landed};
+use super::lookup::Found;
+use super::read::Read;
+use super::routes::{Kind, Route};
+use crate::coordination::flights::Role;
+use crate::coordination::hot::Schedule;
+use crate::model::body::{Body, Gatherer};
+use crate::model::entry::Entry;
+use crate::model::fields::CACHE_STATUS;
+use crate::model::time::Moment;
+use crate::server::{Peer, Service as _};
+use crate::upstream::STALL_LIMIT;
+
+/// Marks a request as seawall's own.
+#[derive(Clone)]
+pub struct Warming;
+
+pub enum Warmth {
+    /// It should be refreshed at this moment.
+    Stored(Moment),
+    /// The status and `Cache-Status` of an answer that left no entry.
+    Cold(StatusCode, String),
+    /// A write rule lists GET, or a header keeps the request from the cache.
+    NoRead,
+}
+
+impl Proxy {
+    /// Counts a hit, and says whether it is to start a refresh.
+    #[inline]
+    pub(super) fn is_due(&self, entry: &Entry, route: &Route, head: &Parts, body: &[u8], now: Moment) -> bool {
+        let wanted = self.hot_keys.hit(entry, head.uri.path(), now) || now >= entry.life.fresh_until;
+        wanted && self.may_refresh(entry, route, url_hash(&head.uri, body), now)
+    }
+
+    fn may_refresh(&self, entry: &Entry, route: &Route, url: u64, now: Moment) -> bool {
+        !self.flights.is_flying(entry.key) && route.breaker.would_admit(url, now) && self.backoff.claim(entry.key, now)
+    }
+
+    /// Fetches or refreshes the answer to a request, if it is missing or due.
+    pub async fn warm(&'static self, mut head: Parts, schedule: &mut Schedule) -> Warmth {
+        head.extensions.insert(Warming);
+        let routes = self.routes.load_full();
+        let Kind::Read(route) = routes.classify(&head, &Body::empty()) else { return Warmth::NoRead };
+        let (key, now, peer) = (route.keying.key(&head, &[]), Moment::now(), Peer::default());
+        let mut cold = Warmth::Stored(now);
+        match self.look_up(&key, &head.headers, now) {
+            Found::Fresh(entry) | Found::Stale(entry) => {
+                if schedule.begins(&entry.life, now) && self.may_refresh(&entry, route, url_hash(&head.uri, &[]), now) {
+                    Read::new(self, route.clone(), head.clone(), Bytes::new(), &peer, key, now).refresh(entry).await;
+                }
+            }
+            Found::Miss(_) => {
+                let request = Request::from_parts(head.clone(), Body::empty());
+                let (answer, body) = self.call(request, &peer).response().await.into_parts();
+                // A slow body is stored only if somebody reads it.
+                let mut body = Gatherer::new(body);
+                _ = tokio::time::timeout(STALL_LIMIT, body.gather(self.max_body)).await;
+                let said = answer.headers.get_all(CACHE_STATUS).iter().next_back().and_then(|said| said.to_str().ok());
+                cold = Warmth::Cold(answer.status, said.unwrap_or_default().to_owned());
+            }
+        }
+        match self.look_up(&key, &head.headers, Moment::now()) {
+            Found::Fresh(entry) | Found::Stale(entry) => Warmth::Stored(schedule.time(&entry.life, Moment::now())),
+            Found::Miss(_) => cold,
+        }
+    }
+}
+
+impl Read {
+    /// It gets its slot before it begins a flight, so that no client ever waits behind the queue of refreshes.
+    pub async fn refresh(self: Arc<Self>, due: Arc<Entry>) {
+        let proxy = self.proxy;
+        let Some(slot) = proxy.slots.take(&self.route.lanes.refreshes).await else { return };
+        if let Role::Lead(permit) = proxy.flights.join(due.key, proxy.tags.position(), |_| false) {
+            match self.look_again() {
+                Found::Fresh(entry) | Found::Stale(entry) if Arc::ptr_eq(&entry, &due) => {
+                    Fill::refresh(self.clone(), entry, permit, slot).run().await;
+                }
+                _ => permit.land(Landed::Again),
+            }
+        }
+        proxy.backoff.unclaim(due.key, self.arrived);
+    }
+}
