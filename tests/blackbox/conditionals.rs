@@ -60,7 +60,9 @@ async fn framing_after_a_304() {
     let route = "route = [{ path = '/a', ttl = '100ms', stale_while_revalidate = '0s' }]";
     let seawall = Seawall::start(&upstream, route).await;
     let request = seawall.get("/a").header("accept-encoding", "gzip");
-    let revalidated = repeat_until(request.clone(), |response| response.header("x-round").is_some()).await;
+    request.clone().await;
+    outlive(100).await;
+    let revalidated = request.clone().await;
     assert_eq!((revalidated.cache("fwd"), revalidated.cache("fwd-status")), (Some("stale"), Some("304")));
     let mut connection = seawall.connect().await;
     for response in [revalidated, connection.send(request.clone()).await, connection.send(request).await] {

@@ -124,7 +124,8 @@ async fn an_entry_ages_and_then_expires() {
     seawall.get("/a").await;
     let aged = repeat_until(seawall.get("/a"), |response| response.header("age") != Some("1000")).await;
     assert!(aged.is_hit() && matches!(aged.headers.all("age")[..], ["1001" | "1002"]), "{aged:?}");
-    let next = repeat_until(seawall.get("/a"), |response| response.text() != "v1").await;
+    outlive(2000).await;
+    let next = seawall.get("/a").await;
     assert!(next.was_stored(), "{next:?}");
 }
 

@@ -27,5 +27,5 @@ pub use process::{Launch, Seawall, command, run};
 pub use redis::{Deployment, Redis, RedisServer};
 pub use reply::Reply;
 pub use upstream::{Call, Upstream};
-pub use wait::{Barrier, PATIENCE, eventually, within};
+pub use wait::{Barrier, PATIENCE, eventually, outlive, within};
 pub use wire::{Headers, gzip};
