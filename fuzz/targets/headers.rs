@@ -1,0 +1,58 @@
+//! Everything that reads a header. Each line of the input is one: its first byte picks the name.
+#![no_main]
+
+#[path = "../../src/server/head.rs"]
+mod head;
+
+use std::sync::LazyLock;
+use std::time::{Duration, SystemTime};
+
+use http::{HeaderName, HeaderValue, Request, StatusCode};
+use seawall::config::{self, Config};
+use seawall::model::coding::Coding;
+use seawall::model::content::Content;
+use seawall::model::time::Moment;
+use seawall::policy::conditional::{self, Portion};
+use seawall::policy::storing::{Arrival, judge};
+use seawall::routing::key::Keying;
+use seawall::routing::tags;
+
+const NAMES: &str = "cache-control cdn-cache-control expires date age vary etag last-modified if-none-match if-match \
+    if-modified-since range if-range accept-encoding content-encoding cookie forwarded cache-groups xkey x_a";
+const SETTINGS: &str = "upstream.url = 'http://app'\ncache.session_cookies = ['s*']\n\
+    route = [{ path = '/a' }, { path = '/b', ttl = '1m', ignore_query = ['a*b*'] }, { path = '/c', shared = true }]";
+static CONFIG: LazyLock<Config> = LazyLock::new(|| config::parse(SETTINGS).unwrap());
+
+libfuzzer_sys::fuzz_target!(|input: &[u8]| {
+    let mut scanner = head::HeadScanner::default();
+    input.chunks(7).for_each(|piece| _ = (scanner.scan(piece), scanner.is_in_head()));
+
+    let (mut request, ()) = Request::new(()).into_parts();
+    for (pick, value) in input.split(|&byte| byte == b'\n').filter_map(<[u8]>::split_first).take(100) {
+        match (NAMES.split(' ').nth(usize::from(pick % 21)), HeaderValue::from_bytes(value)) {
+            (Some(name), Ok(value)) => _ = request.headers.append(HeaderName::from_static(name), value),
+            _ => request.uri = value.try_into().unwrap_or_default(),
+        }
+    }
+    let headers = &request.headers;
+    let content = Content::new(headers, b"0123456789");
+    assert_eq!(content.headers().count(), headers.len());
+    conditional::is_not_modified(headers, |name| content.header(name));
+    if let Portion::Bytes(range) = conditional::portion(headers, 10, |name| content.header(name)) {
+        assert!(range.start < range.end && range.end <= 10);
+    }
+    conditional::restore_etags(&mut headers.clone());
+    Coding::preferred(headers);
+    tags::named_by(headers);
+
+    let (now, wall_clock) = (Moment(0), SystemTime::UNIX_EPOCH + Duration::from_secs(1_800_000_000));
+    let arrival = Arrival { status: StatusCode::OK, headers, null: false, now, wall_clock, delay: Duration::ZERO };
+    for route in &CONFIG.routes {
+        let keying = Keying::new(route, &CONFIG.cache);
+        let key = keying.key(&request, b"");
+        keying.selector(headers, true).map(|selector| key.narrow(&selector, headers));
+        if let Ok(terms) = judge(route, key.caller, &arrival, 0.5) {
+            assert!(terms.life.fresh_until <= terms.life.serve_until && now < terms.life.keep_until);
+        }
+    }
+});
