@@ -12,7 +12,8 @@ pub struct Workers(Vec<Handle>);
 impl Workers {
     pub fn start(count: usize) -> io::Result<Workers> {
         let start = |number| {
-            let runtime = Builder::new_current_thread().enable_all().build()?;
+            // A turn of this many tasks needs no second look at the sockets.
+            let runtime = Builder::new_current_thread().enable_all().event_interval(255).build()?;
             let handle = runtime.handle().clone();
             let thread = thread::Builder::new().name(format!("worker-{number}"));
             thread.spawn(move || runtime.block_on(std::future::pending::<()>()))?;
