@@ -13,6 +13,7 @@ use crate::warm;
 pub struct App {
     pub address: Address,
     pub admin_address: Option<Address>,
+    proxy: &'static Proxy,
     readiness: &'static Readiness,
     serving: Serving,
     _admin: Option<Serving>,
@@ -30,6 +31,7 @@ impl App {
         let workers = Workers::start(config.workers).map_err(|error| format!("cannot start the workers: {error}"))?;
 
         tokio::spawn(proxy.keep_tidy());
+        tokio::spawn(proxy.keep_reporting_shadow());
         for gate in proxy.gates() {
             tokio::spawn(gate.run(&config.upstream));
         }
@@ -39,10 +41,10 @@ impl App {
         let serving = workers.serve(listener, proxy);
         let admin = config.admin.as_ref().zip(admin_listener).map(|(settings, listener)| {
             tracing::info!(address = %listener.address(), "admin listening");
-            Serving::here(listener, forever(Admin::new(settings, proxy, readiness)))
+            Serving::here(listener, forever(Admin::new(settings, address.clone(), proxy, readiness)))
         });
         tracing::info!(%address, upstream = %config.upstream.url, workers = config.workers, "listening");
-        Ok(App { address, admin_address, readiness, serving, _admin: admin, _workers: workers })
+        Ok(App { address, admin_address, proxy, readiness, serving, _admin: admin, _workers: workers })
     }
 
     /// Resolves when `/readyz` would pass.
@@ -56,6 +58,7 @@ impl App {
     pub async fn drain(self) {
         self.readiness.draining.store(true, Ordering::Relaxed);
         self.serving.drain().await;
+        self.proxy.report_shadow();
     }
 }
 

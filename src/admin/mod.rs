@@ -1,7 +1,11 @@
-//! The admin listener: health, readiness, statistics and purges.
+//! The admin listener: health, readiness, metrics, the dashboard, explanations and purges.
 
+mod dashboard;
+mod explain;
 mod guard;
+mod metrics;
 mod purge;
+mod stats;
 
 use std::sync::atomic::{AtomicBool, Ordering};
 
@@ -25,6 +29,8 @@ pub struct Admin {
     proxy: &'static Proxy,
     readiness: &'static Readiness,
     guard: Guard,
+    /// Where clients connect.
+    listen: config::Address,
 }
 
 impl Service for Admin {
@@ -34,28 +40,43 @@ impl Service for Admin {
 }
 
 impl Admin {
-    pub fn new(settings: &config::Admin, proxy: &'static Proxy, readiness: &'static Readiness) -> Admin {
-        Admin { proxy, readiness, guard: Guard::new(settings) }
+    pub fn new(
+        settings: &config::Admin,
+        listen: config::Address,
+        proxy: &'static Proxy,
+        readiness: &'static Readiness,
+    ) -> Admin {
+        Admin { proxy, readiness, guard: Guard::new(settings), listen }
     }
 
     async fn answer(&self, request: Request<Body>) -> Result<Response<Body>, Problem> {
         let (head, body) = request.into_parts();
         let path = head.uri.path();
-        if !matches!(path, "/healthz" | "/readyz")
+        if !matches!(path, "/healthz" | "/readyz" | "/metrics")
             && let Err(refusal) = self.guard.admit(&head.headers)
         {
-            return Ok(*refusal);
+            return Ok(if path == "/" { dashboard::for_browser(*refusal, &head.headers) } else { *refusal });
         }
         match (if head.method == Method::HEAD { &Method::GET } else { &head.method }, path) {
             (&Method::GET, "/healthz") => Ok(json(&serde_json::json!({"status": "up"}))),
             (&Method::GET, "/readyz") => self.ready(),
-            (&Method::GET, "/stats") => Ok(json(&serde_json::json!(self.proxy.stats()))),
+            (&Method::GET, "/metrics") => self.aside(|proxy| typed(metrics::MEDIA_TYPE, metrics::scrape(proxy))).await,
+            (&Method::GET, "/stats") => self.aside(|proxy| json(&stats::overview(proxy))).await,
+            (&Method::GET, "/explain") => explain::explain(self.proxy, &self.listen, head.uri.query().unwrap_or("")),
+            (&Method::GET, "/") => Ok(dashboard::page()),
             (&Method::POST, "/purge") => purge::purge(self.proxy, body).await,
             (&Method::POST, "/created") => purge::created(self.proxy, body).await,
-            (_, "/healthz" | "/readyz" | "/stats") => Ok(only("GET, HEAD")),
+            (_, "/healthz" | "/readyz" | "/metrics" | "/stats" | "/explain" | "/") => Ok(only("GET, HEAD")),
             (_, "/purge" | "/created") => Ok(only("POST")),
             _ => Err(Problem::refusal(StatusCode::NOT_FOUND, "The admin listener has no such path.")),
         }
+    }
+
+    /// With many routes a report takes milliseconds, for which this runtime's other work must not wait.
+    async fn aside(&self, report: fn(&Proxy) -> Response<Body>) -> Result<Response<Body>, Problem> {
+        let proxy = self.proxy;
+        let failed = |_| Problem::new(StatusCode::INTERNAL_SERVER_ERROR, "proxy_internal_error", "The report failed.");
+        tokio::task::spawn_blocking(move || report(proxy)).await.map_err(failed)
     }
 
     fn ready(&self) -> Result<Response<Body>, Problem> {
@@ -70,9 +91,14 @@ impl Admin {
     }
 }
 
-fn json(value: &serde_json::Value) -> Response<Body> {
-    let mut response = Response::new(Body::from(value.to_string()));
-    response.headers_mut().insert(header::CONTENT_TYPE, HeaderValue::from_static("application/json"));
+fn json(value: &impl serde::Serialize) -> Response<Body> {
+    typed("application/json", serde_json::to_string(value).unwrap_or_default())
+}
+
+fn typed(media_type: &'static str, text: String) -> Response<Body> {
+    let mut response = Response::new(Body::from(text));
+    response.headers_mut().insert(header::CONTENT_TYPE, HeaderValue::from_static(media_type));
+    response.headers_mut().insert(header::X_CONTENT_TYPE_OPTIONS, HeaderValue::from_static("nosniff"));
     response.headers_mut().insert(header::CACHE_CONTROL, HeaderValue::from_static("no-store"));
     response
 }

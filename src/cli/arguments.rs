@@ -5,6 +5,7 @@ use std::path::PathBuf;
 
 use clap::{ArgGroup, Args, Parser, Subcommand};
 
+use super::explain::ExplainArguments;
 use crate::config::{self, Address, Overrides};
 
 const EXAMPLES: &str = "\
@@ -37,10 +38,16 @@ pub struct Arguments {
     /// Let --ttl beat what the API says, no-cache and no-store too
     #[arg(long)]
     pub force_ttl: bool,
+    /// Forward every request, and report what caching would have done
+    #[arg(long)]
+    pub shadow: bool,
+    /// Log a line for each request
+    #[arg(long)]
+    pub access_log: bool,
     /// Where clients connect: IP:PORT, :PORT or unix:PATH [default: 127.0.0.1:8080]
     #[arg(long, value_name = "ADDR")]
     pub listen: Option<String>,
-    /// Where to serve health checks and purges, such as 127.0.0.1:9901 [default: off]
+    /// Where to serve health checks, metrics and the dashboard, such as 127.0.0.1:9901 [default: off]
     #[arg(long, value_name = "ADDR", global = true)]
     pub admin: Option<String>,
     #[command(subcommand)]
@@ -55,6 +62,8 @@ impl Arguments {
             force_ttl: self.force_ttl,
             listen: self.listen.clone(),
             admin: self.admin.clone(),
+            shadow: self.shadow,
+            access_log: self.access_log,
         }
     }
 }
@@ -66,6 +75,8 @@ pub enum Command {
         /// The file to check
         file: PathBuf,
     },
+    /// Ask a running instance what it would do with a request, and why
+    Explain(ExplainArguments),
     /// Drop entries from a running instance
     #[command(after_help = PURGE_EXAMPLES)]
     Purge(PurgeArguments),

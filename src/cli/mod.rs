@@ -2,6 +2,7 @@
 
 mod arguments;
 mod client;
+mod explain;
 mod logging;
 
 use std::fmt::Display;
@@ -70,6 +71,7 @@ async fn run(arguments: Arguments) -> Result<(), Exit> {
             );
             Ok(())
         }
+        Some(Command::Explain(arguments)) => explain::run(arguments).await,
         Some(Command::Purge(PurgeArguments { path, prefix, tag, all, soft, admin })) => {
             let purge = Purge { paths: path, prefixes: prefix, tags: tag, all, soft };
             client::call(&admin, Method::POST, "/purge", serde_json::json!(purge).to_string().into()).await?;
@@ -81,7 +83,7 @@ async fn run(arguments: Arguments) -> Result<(), Exit> {
 
 async fn serve(arguments: &Arguments) -> Result<(), Exit> {
     let config = config::load(arguments.config.as_deref(), &arguments.overrides())?;
-    logging::start();
+    let _logs = logging::start().map_err(Exit::failure)?;
     let mut terminate = signal(SignalKind::terminate()).map_err(Exit::failure)?;
     let mut interrupt = signal(SignalKind::interrupt()).map_err(Exit::failure)?;
     let app = App::start(config).map_err(Exit::failure)?;

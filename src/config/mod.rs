@@ -28,6 +28,8 @@ pub struct Overrides {
     pub force_ttl: bool,
     pub listen: Option<String>,
     pub admin: Option<String>,
+    pub shadow: bool,
+    pub access_log: bool,
 }
 
 pub fn load(file: Option<&Path>, overrides: &Overrides) -> Result<Config, Error> {
@@ -61,7 +63,21 @@ fn build(mut document: Document, overrides: &Overrides) -> Result<Config, Error>
     override_catch_all(&mut config.routes, overrides)?;
     complete(&mut config, document.directory());
     check::config(&config).map_err(|fault| document.error(&fault.key, &fault.message))?;
+    config.access_log |= overrides.access_log;
+    config.shadow |= overrides.shadow;
+    cast_shadow(&mut config);
     Ok(config)
+}
+
+/// What is in shadow mode is forwarded whatever its limit says.
+fn cast_shadow(config: &mut Config) {
+    for route in config.routes.iter_mut().filter(|route| route.shadow || config.shadow) {
+        (route.shadow, route.limit) = (true, None);
+    }
+    if config.shadow {
+        config.writes.iter_mut().for_each(|rule| rule.limit = None);
+        config.warm.clear();
+    }
 }
 
 fn override_catch_all(routes: &mut Vec<Route>, overrides: &Overrides) -> Result<(), Error> {

@@ -20,6 +20,12 @@ pub struct Config {
     pub listen: Address,
     #[serde(default = "machine::workers", with = "text")]
     pub workers: usize,
+    /// Logs a line for each request.
+    #[serde(default, with = "text")]
+    pub access_log: bool,
+    /// Puts every route in shadow mode, and suggests routes for the traffic that has none.
+    #[serde(default, with = "text")]
+    pub shadow: bool,
     pub upstream: Upstream,
     pub admin: Option<Admin>,
     #[serde(default)]
@@ -144,6 +150,9 @@ pub struct Route {
     pub ignore_query: Vec<String>,
     #[serde(default, with = "text")]
     pub tags: Vec<Template>,
+    /// Always forwards, and reports what caching would have done.
+    #[serde(default, with = "text")]
+    pub shadow: bool,
     pub fallback: Option<Reply>,
     pub gate: Option<Gate>,
     pub limit: Option<Limit>,
@@ -174,6 +183,7 @@ impl Route {
             ignore_headers: Vec::new(),
             ignore_query: Vec::new(),
             tags: Vec::new(),
+            shadow: false,
             fallback: None,
             gate: None,
             limit: None,

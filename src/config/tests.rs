@@ -105,7 +105,14 @@ fn a_file_as_editors_save_it_reads_the_same() {
 fn flags_override_the_file() {
     let build = |text: &str, overrides: &Overrides| build(Document::parse(None, text).unwrap(), overrides);
     let (upstream, ttl) = (Some("http://flag".to_owned()), Some("7s".to_owned()));
-    let overrides = Overrides { upstream, ttl, force_ttl: true, listen: Some(":1".into()), admin: Some(":2".into()) };
+    let overrides = Overrides {
+        upstream,
+        ttl,
+        force_ttl: true,
+        listen: Some(":1".into()),
+        admin: Some(":2".into()),
+        ..Overrides::default()
+    };
     for file in ["", "listen = ':9'\nupstream.url = '${SEAWALL_UNSET}'\nroute = [{ path = '/{*all}', ttl = '1s' }]"] {
         let config = build(file, &overrides).unwrap();
         assert_eq!(format!("{} {}", config.upstream.url, config.listen), "http://flag 0.0.0.0:1");
@@ -165,7 +172,7 @@ fn mistakes_in_a_route() {
     let cases = [
         ("tll = '5m'", "did you mean `ttl`?"),
         ("Force-TTL = true", "did you mean `force_ttl`?"),
-        ("shadow = true", "the keys here are path, methods"),
+        ("colour = true", "the keys here are path, methods"),
         ("ttl = 5m # five", "write `ttl = \"5m\"`"),
         ("ttl = 300", "write `\"300s\"`"),
         ("ttl = '5M'", "minutes or months"),

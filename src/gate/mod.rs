@@ -62,6 +62,14 @@ pub enum Verdict {
     OtherShape,
 }
 
+#[derive(serde::Serialize)]
+pub struct Health {
+    pub loaded: bool,
+    pub doubted: bool,
+    pub ids: usize,
+    pub failed_loads: u32,
+}
+
 pub enum Admission {
     /// The id is no longer a suspect.
     Pass,
@@ -104,6 +112,12 @@ impl Gate {
     pub fn verdict(&self, id: &str) -> Verdict {
         let id = self.read(id);
         self.judge(&self.state.read().known, &id)
+    }
+
+    pub fn health(&self) -> Health {
+        let State { known, trust } = &*self.state.read();
+        let loaded = known.is_loaded() || self.settings.source.is_none();
+        Health { loaded, doubted: trust.is_doubted(), ids: trust.size(), failed_loads: trust.failures() }
     }
 
     /// Decides what becomes of a suspect.

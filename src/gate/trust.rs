@@ -42,6 +42,11 @@ impl Trust {
         self.doubted.or(self.lost).is_some() || self.failures >= MAX_FAILURES
     }
 
+    /// The loads that have failed in a row.
+    pub fn failures(&self) -> u32 {
+        self.failures
+    }
+
     /// True if there was no doubt before.
     pub fn doubt(&mut self, why: Doubt, now: Moment) -> bool {
         let is_new = !self.is_doubted();

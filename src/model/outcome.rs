@@ -45,6 +45,7 @@ pub enum Detail {
     Stale,
     Redis,
     GateVerify,
+    Shadow,
     NotStored(Reason),
 }
 
@@ -76,7 +77,77 @@ pub enum Reason {
     Disabled,
 }
 
+/// What a request is counted and logged as. docs/monitoring.md describes each.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Class {
+    Hit,
+    Stale,
+    Redis,
+    Collapsed,
+    Miss,
+    Uncached,
+    Covered,
+    Pass,
+    Write,
+    Shadow,
+    Gate,
+    Limit,
+    Breaker,
+    Overload,
+    Lock,
+    Refused,
+    Abandoned,
+}
+
+impl Class {
+    #[rustfmt::skip]
+    pub const ALL: [Class; 17] = { use Class::*; [
+        Hit, Stale, Redis, Collapsed, Miss, Uncached, Covered, Pass, Write, Shadow,
+        Gate, Limit, Breaker, Overload, Lock, Refused, Abandoned,
+    ] };
+
+    pub fn name(self) -> &'static str {
+        match self {
+            Class::Hit => "hit",
+            Class::Stale => "stale",
+            Class::Redis => "redis",
+            Class::Collapsed => "collapsed",
+            Class::Miss => "miss",
+            Class::Uncached => "uncached",
+            Class::Covered => "covered",
+            Class::Pass => "pass",
+            Class::Write => "write",
+            Class::Shadow => "shadow",
+            Class::Gate => "gate",
+            Class::Limit => "limit",
+            Class::Breaker => "breaker",
+            Class::Overload => "overload",
+            Class::Lock => "lock",
+            Class::Refused => "refused",
+            Class::Abandoned => "abandoned",
+        }
+    }
+
+    pub fn is_hit(self) -> bool {
+        matches!(self, Class::Hit | Class::Stale | Class::Redis)
+    }
+
+    pub fn is_lookup(self) -> bool {
+        self.is_hit() || matches!(self, Class::Collapsed | Class::Miss | Class::Uncached | Class::Covered)
+    }
+
+    pub fn saves_a_call(self) -> bool {
+        self.is_hit() || matches!(self, Class::Collapsed | Class::Gate)
+    }
+}
+
 impl Reason {
+    #[rustfmt::skip]
+    pub const ALL: [Reason; 20] = { use Reason::*; [
+        NoLifetime, NoStore, NoCache, Private, Expired, Authorization, SetCookie, VaryStar, Status, LoginRequired,
+        ErrorWhen, TooLarge, Stream, Slow, Unreadable, TooManyTags, Invalidated, Partial, Request, Disabled,
+    ] };
+
     pub fn name(self) -> &'static str {
         match self {
             Reason::NoLifetime => "no-lifetime",
@@ -120,6 +191,7 @@ impl Reason {
             Reason::TooLarge => "bodies are larger than cache.max_body or than the memory allows; raise it",
             Reason::Unreadable => "the route's JSON rules or tags cannot read the body; remove them from this route",
             Reason::TooManyTags => "responses carry too many tags, or too long a tag; tag the list as a whole",
+            Reason::Disabled => "the route's ttl or null_ttl is 0s; give it a lifetime",
             _ => return None,
         })
     }
@@ -144,6 +216,7 @@ impl Detail {
             Detail::Stale => "stale",
             Detail::Redis => "redis",
             Detail::GateVerify => "gate-verify",
+            Detail::Shadow => "shadow",
             Detail::NotStored(reason) => reason.name(),
         }
     }
@@ -159,6 +232,29 @@ impl Outcome {
 
     pub fn passed(cause: Cause, reason: Option<Reason>) -> Outcome {
         Outcome::Forwarded { cause, status: None, fate: Fate::Passed, detail: reason.map(Detail::NotStored) }
+    }
+
+    pub fn detail(self) -> Option<Detail> {
+        let (Outcome::Hit { detail, .. } | Outcome::Forwarded { detail, .. }) = self;
+        detail
+    }
+
+    pub fn reason(self) -> Option<Reason> {
+        if let Some(Detail::NotStored(reason)) = self.detail() { Some(reason) } else { None }
+    }
+
+    pub fn class(self) -> Class {
+        match (self, self.detail()) {
+            (_, Some(Detail::Redis)) => Class::Redis,
+            (Outcome::Hit { .. }, Some(Detail::Stale)) => Class::Stale,
+            (Outcome::Hit { .. }, _) => Class::Hit,
+            (Outcome::Forwarded { fate: Fate::Collapsed, .. }, _) => Class::Collapsed,
+            (Outcome::Forwarded { fate: Fate::Stored, .. }, _) => Class::Miss,
+            (_, Some(Detail::Stale)) => Class::Covered,
+            (_, Some(Detail::Shadow)) => Class::Shadow,
+            (Outcome::Forwarded { cause: Cause::Method | Cause::Bypass, .. }, _) => Class::Pass,
+            _ => Class::Uncached,
+        }
     }
 
     /// Writes seawall's member of `Cache-Status`.

@@ -1,11 +1,12 @@
-//! Tells the user, once each, what keeps a route from caching and how to change that.
+//! What keeps a route from caching, and how to change that. The log tells each once; `/stats` has them all.
 
 use std::hash::BuildHasher as _;
+use std::sync::OnceLock;
 use std::sync::atomic::{AtomicBool, AtomicU32, Ordering};
 
 use foldhash::fast::FixedState;
 use foldhash::{HashMap, HashSet};
-use http::header;
+use http::{HeaderValue, header};
 use parking_lot::Mutex;
 
 use super::read::Read;
@@ -20,6 +21,8 @@ use crate::routing::key::Field;
 const MISSES_TO_BLAME: u32 = 8;
 const SAMPLED_TARGETS: usize = 256;
 const MAX_SUSPECTS: usize = 64;
+const FOUND_NOTHING: &str =
+    "a template found nothing, so the write invalidated broadly; check it against the request and response";
 
 #[derive(Default)]
 pub struct Advice {
@@ -27,7 +30,10 @@ pub struct Advice {
     /// One bit for each `Reason`.
     reasons_told: AtomicU32,
     splits: Mutex<Splits>,
-    templates_told: Mutex<HashSet<String>>,
+    templates_told: Mutex<HashSet<(String, String)>>,
+    caller_told: AtomicBool,
+    /// The `Host` that clients were first seen to send, for explaining a bare path.
+    pub host: OnceLock<HeaderValue>,
 }
 
 #[derive(Default)]
@@ -38,10 +44,12 @@ struct Splits {
 }
 
 impl Advice {
-    pub fn not_stored(&self, route: &Route, reason: Reason) {
+    pub fn not_stored(&self, read: &Read, reason: Reason) {
+        self.saw(read);
+        let route = &read.route;
         let bit = 1 << reason as u32;
         let is_news = !self.has_stored.load(Ordering::Relaxed) && self.reasons_told.load(Ordering::Relaxed) & bit == 0;
-        let Some(fix) = reason.fix().filter(|_| is_news) else { return };
+        let Some(fix) = is_news.then(|| fix(route, reason)).flatten() else { return };
         if self.reasons_told.fetch_or(bit, Ordering::Relaxed) & bit != 0 {
             return;
         }
@@ -49,14 +57,13 @@ impl Advice {
         if route.configured {
             tracing::warn!(route = path, reason = name, "this route has stored nothing: {fix}");
         } else {
-            let fix =
-                if reason == Reason::NoLifetime { fix.to_owned() } else { format!("with --ttl or a route: {fix}") };
             tracing::info!(reason = name, "nothing has been stored yet: {fix}");
         }
     }
 
     /// `is_new`: nothing was held under that key before.
     pub fn stored(&self, read: &Read, is_new: bool) {
+        self.saw(read);
         if !self.has_stored.load(Ordering::Relaxed) {
             self.has_stored.store(true, Ordering::Relaxed);
         }
@@ -89,13 +96,67 @@ impl Advice {
 
     pub fn found_nothing(&self, rule: &config::Write, template: &Template) {
         let (write, template) = (rule.path.as_str(), template.as_str());
-        if self.templates_told.lock().insert(format!("{write} {template}")) {
-            tracing::warn!(
-                write,
-                template,
-                "a template found nothing, so the write invalidated broadly; check it against the request and response"
-            );
+        if self.templates_told.lock().insert((write.to_owned(), template.to_owned())) {
+            tracing::warn!(write, template, "{FOUND_NOTHING}");
         }
+    }
+
+    pub fn differed_for_another_caller(&self, route: &Route) {
+        if !self.caller_told.load(Ordering::Relaxed) && !self.caller_told.swap(true, Ordering::Relaxed) {
+            tracing::warn!(route = route.label(), "{}", depends_on_caller(route));
+        }
+    }
+
+    /// All that has been told since the route last changed, and still holds.
+    pub fn notes(&self, route: &Route) -> Vec<String> {
+        let mut notes = Vec::from_iter(self.caller_told.load(Ordering::Relaxed).then(|| depends_on_caller(route)));
+        let refusals = self.refusals().filter_map(|reason| Some((reason.name(), fix(route, reason)?)));
+        notes.extend(refusals.map(|(name, fix)| format!("nothing has been stored ({name}): {fix}")));
+        let splitters = self.splitting_headers().into_iter();
+        notes.extend(splitters.map(|name| format!("{name} keeps changing and causes misses: {}", unsplit(&name))));
+        let templates = self.templates_told.lock();
+        notes.extend(templates.iter().map(|(write, template)| format!("{template} of {write}: {FOUND_NOTHING}")));
+        notes
+    }
+
+    /// Why the route has stored nothing, if that is so.
+    pub fn refusals(&self) -> impl Iterator<Item = Reason> {
+        let told = if self.has_stored.load(Ordering::Relaxed) { 0 } else { self.reasons_told.load(Ordering::Relaxed) };
+        Reason::ALL.into_iter().filter(move |reason| told & 1 << *reason as u32 != 0)
+    }
+
+    fn splitting_headers(&self) -> Vec<String> {
+        let splits = self.splits.lock();
+        splits.blame.iter().filter(|(_, misses)| **misses >= MISSES_TO_BLAME).map(|(name, _)| name.clone()).collect()
+    }
+
+    fn saw(&self, read: &Read) {
+        // Copied, so as not to pin the connection's buffer.
+        let host = || HeaderValue::from_bytes(read.head.headers.get(header::HOST)?.as_bytes()).ok();
+        if let Some(host) = self.host.get().is_none().then(host).flatten() {
+            _ = self.host.set(host);
+        }
+    }
+}
+
+/// The setting that would get such a response stored on this route.
+pub fn fix(route: &Route, reason: Reason) -> Option<String> {
+    let needs_route = !route.configured && reason != Reason::NoLifetime;
+    reason.fix().map(|fix| if needs_route { format!("with --ttl or a route: {fix}") } else { fix.to_owned() })
+}
+
+fn depends_on_caller(route: &Route) -> String {
+    let fix = match route.rules.shared {
+        true => "remove shared = true",
+        false => "add the header that tells callers apart to the route's vary",
+    };
+    format!("one caller's copy differed from another caller's real answer; unless the data changed in between, {fix}")
+}
+
+fn unsplit(header: &str) -> &'static str {
+    match header {
+        "cookie" => "name the cookies that identify a caller in cache.session_cookies",
+        _ => "if the answer does not depend on it, add it to the route's ignore_headers",
     }
 }
 
@@ -108,10 +169,7 @@ impl Splits {
         let misses = self.blame.entry(name.to_owned()).or_default();
         *misses = misses.saturating_add(1);
         if *misses == MISSES_TO_BLAME {
-            let fix = match name {
-                "cookie" => "name the cookies that identify a caller in cache.session_cookies",
-                _ => "if the answer does not depend on it, add it to the route's ignore_headers",
-            };
+            let fix = unsplit(name);
             tracing::warn!(route = route.label(), header = name, "a header keeps changing and causes misses: {fix}");
         }
     }

@@ -7,7 +7,7 @@ use http::response::Parts;
 use http::{HeaderMap, HeaderValue, Method, Request, Response, StatusCode, header};
 
 use super::admit::Refusal;
-use super::lookup::Miss;
+use super::lookup::{Found, Miss};
 use super::read::Read;
 use super::respond::Row;
 use crate::coordination::flights::Permit;
@@ -76,6 +76,15 @@ impl Fill {
 
     pub fn refresh(read: Arc<Read>, stale: Arc<Entry>, permit: Permit<Landed>, slot: Slot) -> Fill {
         Fill { slot: Some(slot), ..Fill::of(read, Some(stale), true, true, Some(permit)) }
+    }
+
+    /// It fetches nothing, and only keeps what it is given.
+    pub fn shadow(read: Arc<Read>, found: &Found) -> Fill {
+        let previous = match found {
+            Found::Fresh(entry) | Found::Stale(entry) => Some(entry.clone()),
+            Found::Miss(miss) => miss.previous.clone(),
+        };
+        Fill::of(read, previous, false, false, None)
     }
 
     fn of(
@@ -153,7 +162,7 @@ impl Fill {
     async fn exchange(&mut self) -> Result<Response<Body>, Failure> {
         let mut request = self.read.for_fill(self.whole);
         let validated = self.add_validators(&mut request);
-        let mut response = self.read.proxy.upstream.send(request, Retry::Allowed).await?;
+        let mut response = self.read.proxy.send(self.read.route.tally, request, Retry::Allowed).await?;
         if let Some(previous) = validated.filter(|_| response.status() == StatusCode::NOT_MODIFIED) {
             let mut headers = previous.content.headers().collect();
             update_from_not_modified(&mut headers, response.headers());
@@ -222,7 +231,7 @@ impl Fill {
         let is_lasting = !is_error && (reason != Reason::ErrorWhen || read.loses_credentials());
         if is_lasting && reason != Reason::Disabled {
             read.proxy.hints.set(read.hint_key(), Hint::Unstorable(reason), self.began);
-            read.route.advice.not_stored(&read.route, reason);
+            read.route.advice.not_stored(&read, reason);
         }
         self.own(head, body, reason, row)
     }

@@ -132,13 +132,13 @@ impl Fill {
         }
         let personal = key.caller.has_credentials && entry.selector.by_credential;
         if !proxy.store.insert(key.base, entry, personal) {
-            route.advice.not_stored(route, Reason::TooLarge);
+            route.advice.not_stored(&self.read, Reason::TooLarge);
             return Err(Reason::TooLarge);
         }
         proxy.hints.clear(self.read.hint_key());
         match entry.life.is_reusable() {
             true => route.advice.stored(&self.read, self.previous.is_none()),
-            false => route.advice.not_stored(route, Reason::NoCache),
+            false => route.advice.not_stored(&self.read, Reason::NoCache),
         }
         Ok(())
     }

@@ -11,6 +11,7 @@ use super::refresh::Warming;
 use super::respond::Answer;
 use super::{Proxy, outgoing};
 use crate::config::Limit;
+use crate::metrics::tally::Tally;
 use crate::model::body::Body;
 use crate::model::digest::Digest;
 use crate::model::fold::fold_path;
@@ -38,13 +39,20 @@ impl Proxy {
     }
 
     /// Forwards a read that the cache has no part in, which counts against its route's limit all the same.
-    pub(super) async fn pass_limited(&self, head: Parts, body: Body, peer: Peer, reason: Reason) -> Answer {
+    pub(super) async fn pass_limited(
+        &self,
+        tally: &'static Tally,
+        head: Parts,
+        body: Body,
+        peer: Peer,
+        reason: Reason,
+    ) -> Answer {
         if self.is_limited(&head)
             && let Err(refusal) = self.charge_read(&head, &Bytes::new()).await
         {
             return Answer::own(refusal.problem().response());
         }
-        self.pass(outgoing(head, body, peer.address.as_ref()), Cause::Bypass, Some(reason)).await
+        self.pass(tally, outgoing(head, body, peer.address.as_ref()), Cause::Bypass, Some(reason)).await
     }
 
     pub(super) async fn charge_read(&self, head: &Parts, body: &Bytes) -> Result<(), Refusal> {

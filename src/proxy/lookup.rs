@@ -11,6 +11,7 @@ use crate::model::entry::Entry;
 use crate::model::outcome::Cause;
 use crate::model::time::Moment;
 use crate::routing::key::RequestKey;
+use crate::store::Lookup;
 
 pub enum Found {
     Fresh(Arc<Entry>),
@@ -39,7 +40,11 @@ impl Miss {
 
 impl Proxy {
     pub(super) fn look_up(&self, key: &RequestKey, request: &HeaderMap, now: Moment) -> Found {
-        let lookup = self.store.get(key.base, |selector| key.narrow(selector, request));
+        self.decide(self.store.get(key.base, |selector| key.narrow(selector, request)), now)
+    }
+
+    /// Serving, shadow mode and `explain` all go by this.
+    pub(super) fn decide(&self, lookup: Lookup, now: Moment) -> Found {
         let miss = |cause, previous| Found::Miss(Miss { key: lookup.key, cause, previous, known: lookup.known });
         let Some(entry) = lookup.entry else {
             return miss(if lookup.known { Cause::VaryMiss } else { Cause::UriMiss }, None);

@@ -190,7 +190,7 @@ impl Read {
 
     /// Sends the request as it came, credentials and all, and stores nothing.
     pub async fn pass(&self, miss: &Miss, reason: Reason) -> Answer {
-        let answer = Box::pin(self.proxy.pass(self.original(), miss.cause, Some(reason))).await;
+        let answer = Box::pin(self.proxy.pass(self.route.tally, self.original(), miss.cause, Some(reason))).await;
         Answer { row: Row::unread(&self.route.rules, answer.response.status()), ..answer }
     }
 

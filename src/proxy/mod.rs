@@ -4,6 +4,7 @@ mod admit;
 mod advice;
 mod creates;
 mod effects;
+mod explain;
 mod fill;
 mod inspect;
 mod janitor;
@@ -16,8 +17,11 @@ mod read;
 mod refresh;
 mod respond;
 mod routes;
+mod shadow;
 mod stats;
+mod suggest;
 mod trickle;
+mod visit;
 mod write;
 
 use std::sync::Arc;
@@ -32,6 +36,8 @@ use self::lookup::Found;
 use self::read::Read;
 use self::respond::{Answer, Selection};
 use self::routes::{Kind, Route, Routes};
+use self::suggest::Suggestions;
+use self::visit::Visit;
 use crate::config::Config;
 use crate::coordination::backoff::Backoff;
 use crate::coordination::flights::Flights;
@@ -41,8 +47,10 @@ use crate::coordination::locks::Locks;
 use crate::coordination::slots::Slots;
 use crate::gate::Gate;
 use crate::invalidation::TagTable;
+use crate::metrics::tally::Tally;
 use crate::model::body::{Body, Gatherer};
 use crate::model::outcome::{Cause, Outcome, Reason};
+use crate::model::problem::Problem;
 use crate::model::record::Record;
 use crate::model::time::Moment;
 use crate::policy::conditional::restore_etags;
@@ -54,6 +62,8 @@ use crate::upstream::{self, Failure, Retry, Upstream};
 
 pub use self::effects::Purge;
 pub use self::refresh::Warmth;
+pub use self::stats::{RouteState, Stats};
+pub use self::suggest::Suggestion;
 
 pub struct Proxy {
     routes: ArcSwap<Routes>,
@@ -67,6 +77,7 @@ pub struct Proxy {
     buckets: Buckets,
     hot_keys: HotKeys,
     locks: Locks,
+    suggestions: Suggestions,
     upstream: Upstream,
     max_body: usize,
 }
@@ -76,18 +87,26 @@ impl Service for Proxy {
         let (mut head, body) = request.into_parts();
         read::drop_connection_options(&mut head.headers);
         let routes = self.routes.load();
-        match routes.classify(&head, &body) {
+        let kind = routes.classify(&head, &body);
+        let visit = Visit::begin(&routes, &kind, &head, peer);
+        let tally = visit.tally;
+        visit.end(match kind {
             Kind::Read(route) => self.read(route, head, Bytes::new(), peer),
             Kind::ReadWithBody(route) => later(self.read_with_body(route.clone(), head, body, peer.clone())),
-            Kind::Write(rule) => later(self.write(Arc::clone(&routes), rule.cloned(), head, body, peer.clone())),
+            Kind::Write(rule) => later(self.write(tally, Arc::clone(&routes), rule.cloned(), head, body, peer.clone())),
             Kind::Pass(_, Some(reason)) if routes.has_limits => {
-                later(self.pass_limited(head, body, peer.clone(), reason))
+                later(self.pass_limited(tally, head, body, peer.clone(), reason))
             }
             Kind::Pass(cause, reason) => {
                 let request = outgoing(head, body, peer.address.as_ref());
-                later(self.pass(request, cause, reason))
+                later(self.pass(tally, request, cause, reason))
             }
-        }
+        })
+    }
+
+    fn refuse(&self, request: &Parts, problem: &Problem, peer: &Peer) -> Reply {
+        let visit = Visit::begin(&self.routes.load(), &Kind::Pass(Cause::Bypass, None), request, peer);
+        visit.end(Reply::Now(Answer::own(problem.response())))
     }
 }
 
@@ -108,31 +127,33 @@ impl Proxy {
             buckets: Buckets::default(),
             hot_keys: HotKeys::default(),
             locks: Locks::default(),
+            suggestions: Suggestions::new(&config.cache),
             upstream: Upstream::new(&config.upstream)?,
             max_body: config.cache.max_body,
         })
     }
 
     /// A hit is answered right here, with no task and no await.
-    fn read(&'static self, route: &Arc<Route>, head: Parts, body: Bytes, peer: &Peer) -> Reply {
+    fn read(&'static self, route: &Arc<Route>, head: Parts, body: Bytes, peer: &Peer) -> Reply<Answer> {
         let now = Moment::now();
         let key = route.keying.key(&head, &body);
         let begin = |head, body| Read::new(self, route.clone(), head, body, peer, key, now);
         match self.look_up(&key, &head.headers, now) {
+            found if route.rules.shadow => later(begin(head, body).shadow(found)),
             Found::Fresh(entry) | Found::Stale(entry) if self.is_due(&entry, route, &head, &body, now) => {
                 let read = begin(head, body);
                 tokio::spawn(read.clone().refresh(entry.clone()));
-                Reply::Now(read.serve(&entry, Outcome::hit(&entry, now)).into_response())
+                Reply::Now(read.serve(&entry, Outcome::hit(&entry, now)))
             }
             Found::Fresh(entry) | Found::Stale(entry) => {
                 let selection = Selection::new(&entry, &head, &self.compressor);
                 // The request's header table is done with, and saves the response an allocation.
                 let response = selection.response(head.headers, now);
-                Reply::Now(Answer::new(response, Outcome::hit(&entry, now)).into_response())
+                Reply::Now(Answer::new(response, Outcome::hit(&entry, now)))
             }
             Found::Miss(miss) => match route.screen(&head) {
                 Ok(suspect) => later(begin(head, body).answer_miss(miss, suspect)),
-                Err(refusal) => Reply::Now(*refusal),
+                Err(refusal) => Reply::Now(Answer::own(*refusal)),
             },
         }
     }
@@ -144,14 +165,20 @@ impl Proxy {
             return Answer::own(Failure::from_upload_error(&error).problem().response());
         }
         match gatherer.into_body(0) {
-            Body::Whole(body) => Answer::own(self.read(&route, head, body, &peer).response().await),
-            body => self.pass_limited(head, body, peer, Reason::TooLarge).await,
+            Body::Whole(body) => self.read(&route, head, body, &peer).response().await,
+            body => self.pass_limited(route.tally, head, body, peer, Reason::TooLarge).await,
         }
     }
 
     /// Forwards a request that changes nothing, and stores nothing.
-    async fn pass(&self, request: Request<Body>, cause: Cause, reason: Option<Reason>) -> Answer {
-        let result = self.upstream.send(request, Retry::Allowed).await;
+    async fn pass(
+        &self,
+        tally: &'static Tally,
+        request: Request<Body>,
+        cause: Cause,
+        reason: Option<Reason>,
+    ) -> Answer {
+        let result = self.send(tally, request, Retry::Allowed).await;
         Answer::new(result.unwrap_or_else(|failure| failure.problem().response()), Outcome::passed(cause, reason))
     }
 
@@ -173,8 +200,8 @@ impl Proxy {
     }
 }
 
-fn later(answer: impl Future<Output = Answer> + Send + 'static) -> Reply {
-    Reply::Later(Box::pin(futures_util::FutureExt::map(answer, Answer::into_response)))
+fn later(answer: impl Future<Output = Answer> + Send + 'static) -> Reply<Answer> {
+    Reply::Later(Box::pin(answer))
 }
 
 /// A client's request, as the upstream gets it.
@@ -190,6 +217,6 @@ async fn detached<T: Send + 'static>(work: impl Future<Output = T> + Send + 'sta
     tokio::spawn(work).await.map_err(|error| {
         tracing::error!(%error, "a request's task failed");
         let status = http::StatusCode::INTERNAL_SERVER_ERROR;
-        Box::new(crate::model::problem::Problem::new(status, "proxy_internal_error", "seawall failed.").response())
+        Box::new(Problem::new(status, "proxy_internal_error", "seawall failed.").response())
     })
 }

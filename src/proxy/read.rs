@@ -76,12 +76,8 @@ impl Read {
         self.key.caller.has_credentials && self.head.headers.keys().any(|name| self.route.keying.strips(name))
     }
 
-    /// What callers with credentials are told says little about the others, so each group has its own hint.
     pub fn hint_key(&self) -> Key {
-        match self.key.caller.has_credentials {
-            true => Digest::default().part(self.key.base.0).finish(),
-            false => self.key.base,
-        }
+        hint_key(&self.key)
     }
 
     pub fn fits(&self, entry: &Entry) -> bool {
@@ -112,6 +108,11 @@ impl Read {
         let response = selection.response(HeaderMap::new(), Moment::now());
         Answer { row: Row::of(entry.status, entry.null), ..Answer::new(response, outcome) }
     }
+}
+
+/// What callers with credentials are told says little about the others, so each group has its own hint.
+pub fn hint_key(key: &RequestKey) -> Key {
+    if key.caller.has_credentials { Digest::default().part(key.base.0).finish() } else { key.base }
 }
 
 /// A header that `Connection` names never reaches the upstream, so it must not reach a key either:

@@ -3,8 +3,8 @@
 use std::sync::Arc;
 
 use bytes::Bytes;
+use http::StatusCode;
 use http::request::Parts;
-use http::{Request, StatusCode};
 
 use super::Proxy;
 use super::admit::url_hash;
@@ -18,7 +18,7 @@ use crate::model::body::{Body, Gatherer};
 use crate::model::entry::Entry;
 use crate::model::fields::CACHE_STATUS;
 use crate::model::time::Moment;
-use crate::server::{Peer, Service as _};
+use crate::server::Peer;
 use crate::upstream::STALL_LIMIT;
 
 /// Marks a request as seawall's own.
@@ -30,7 +30,7 @@ pub enum Warmth {
     Stored(Moment),
     /// The status and `Cache-Status` of an answer that left no entry.
     Cold(StatusCode, String),
-    /// A write rule lists GET, or a header keeps the request from the cache.
+    /// A write rule lists GET, the route is in shadow mode, or a header keeps the request from the cache.
     NoRead,
 }
 
@@ -51,6 +51,9 @@ impl Proxy {
         head.extensions.insert(Warming);
         let routes = self.routes.load_full();
         let Kind::Read(route) = routes.classify(&head, &Body::empty()) else { return Warmth::NoRead };
+        if route.rules.shadow {
+            return Warmth::NoRead;
+        }
         let (key, now, peer) = (route.keying.key(&head, &[]), Moment::now(), Peer::default());
         let mut cold = Warmth::Stored(now);
         match self.look_up(&key, &head.headers, now) {
@@ -60,8 +63,8 @@ impl Proxy {
                 }
             }
             Found::Miss(_) => {
-                let request = Request::from_parts(head.clone(), Body::empty());
-                let (answer, body) = self.call(request, &peer).response().await.into_parts();
+                let answer = self.read(route, head.clone(), Bytes::new(), &peer).response().await;
+                let (answer, body) = answer.into_response().into_parts();
                 // A slow body is stored only if somebody reads it.
                 let mut body = Gatherer::new(body);
                 _ = tokio::time::timeout(STALL_LIMIT, body.gather(self.max_body)).await;

@@ -12,6 +12,7 @@ use super::miss::Suspect;
 use crate::config::{self, Config};
 use crate::coordination::slots::Lanes;
 use crate::gate::{Admission, Doubt, Gate, Verdict};
+use crate::metrics::tally::Tally;
 use crate::model::body::Body;
 use crate::model::fields::members;
 use crate::model::fold::fold_path;
@@ -34,6 +35,7 @@ pub struct Route {
     pub keying: Keying,
     pub gate: Option<Arc<Gate>>,
     pub advice: Advice,
+    pub tally: &'static Tally,
     pub lanes: Lanes,
     pub breaker: Breaker,
     /// False for the stand-in that serves requests without a route.
@@ -49,6 +51,7 @@ pub struct Routes {
     gated: Vec<Gated>,
     /// Some route has a rate limit.
     pub has_limits: bool,
+    pub access_log: bool,
     pub configured: Vec<Arc<Route>>,
     pub unrouted: Arc<Route>,
     pub upstream: config::Origin,
@@ -67,6 +70,7 @@ impl Route {
             keying: Keying::new(&rules, cache),
             gate: Gate::new(&rules),
             advice: Advice::default(),
+            tally: Tally::of(if configured { rules.path.as_str() } else { "(no route)" }),
             lanes: Lanes::default(),
             breaker: Breaker::default(),
             rules,
@@ -74,8 +78,8 @@ impl Route {
         }
     }
 
-    pub fn label(&self) -> &str {
-        if self.configured { self.rules.path.as_str() } else { "(no route)" }
+    pub fn label(&self) -> &'static str {
+        self.tally.route
     }
 
     fn takes(&self, method: &Method) -> bool {
@@ -114,8 +118,13 @@ impl Routes {
             has_writing_get: config.writes.iter().any(|rule| lists(rule, &Method::GET)),
             gated: Vec::new(),
             has_limits: config.routes.iter().any(|route| route.limit.is_some()),
+            access_log: config.access_log,
             configured: Vec::new(),
-            unrouted: Arc::new(Route::new(config::Route::new(everything), &config.cache, false)),
+            unrouted: Arc::new(Route::new(
+                config::Route { shadow: config.shadow, ..config::Route::new(everything) },
+                &config.cache,
+                false,
+            )),
             upstream: config.upstream.url.clone(),
         };
         for rules in &config.routes {
@@ -151,6 +160,14 @@ impl Routes {
             _ if rule.is_none() && is_safe(method) => Kind::Pass(Cause::Method, None),
             _ => Kind::Write(rule),
         }
+    }
+
+    pub fn all(&self) -> impl Iterator<Item = &Arc<Route>> {
+        self.configured.iter().chain([&self.unrouted])
+    }
+
+    pub fn route_of_get(&self, path: &str) -> &Arc<Route> {
+        self.read_route(path, &Method::GET).unwrap_or(&self.unrouted)
     }
 
     fn read_route(&self, path: &str, method: &Method) -> Option<&Arc<Route>> {
@@ -229,7 +246,7 @@ fn needs_the_upstream(request: &HeaderMap) -> bool {
         || members(request, header::UPGRADE).any(|protocol| protocol != b"h2c")
 }
 
-fn is_probe(path: &str) -> bool {
+pub fn is_probe(path: &str) -> bool {
     let is_named = |segment: &str| PROBES.iter().any(|probe| segment.eq_ignore_ascii_case(probe));
     segments(path).next().is_some_and(is_named) || segments(path).next_back().is_some_and(is_named)
 }

@@ -1,30 +1,57 @@
-//! The state of the parts that protect the upstream, for the admin listener.
+//! The present state of each part, for the admin listener.
+
+use std::collections::BTreeMap;
 
 use serde::Serialize;
 
-use super::Proxy;
+use super::{Proxy, Suggestion};
 use crate::coordination::hot::HotKey;
 use crate::coordination::{locks, slots};
 use crate::model::time::Moment;
+use crate::{gate, store};
 
 #[derive(Serialize)]
 pub struct Stats {
+    pub memory: store::Usage,
     pub hot_keys: Vec<HotKey>,
     pub fills: slots::Usage,
     pub locks: locks::Usage,
     /// By the route's path.
-    pub open_breakers: Vec<String>,
+    pub open_breakers: Vec<&'static str>,
+    /// Routes that differ only in their methods share a label, and so a state.
+    #[serde(skip)]
+    pub states: BTreeMap<&'static str, RouteState>,
+}
+
+#[derive(Default, Serialize)]
+pub struct RouteState {
+    pub shadowed: bool,
+    pub breaker_open: bool,
+    pub gate: Option<gate::Health>,
+    pub advice: Vec<String>,
 }
 
 impl Proxy {
     pub fn stats(&self) -> Stats {
-        let routes = self.routes.load();
-        let open = routes.configured.iter().chain([&routes.unrouted]).filter(|route| route.breaker.is_open());
+        let mut states = BTreeMap::<_, RouteState>::new();
+        for route in self.routes.load_full().all() {
+            let state = states.entry(route.label()).or_default();
+            state.shadowed |= route.rules.shadow;
+            state.breaker_open |= route.breaker.is_open();
+            state.gate = state.gate.take().or_else(|| route.gate.as_ref().map(|gate| gate.health()));
+            state.advice.extend(route.advice.notes(route));
+        }
         Stats {
+            memory: self.store.usage(),
             hot_keys: self.hot_keys.hottest(Moment::now()),
             fills: self.slots.usage(),
             locks: self.locks.usage(),
-            open_breakers: open.map(|route| route.label().to_owned()).collect(),
+            open_breakers: states.iter().filter(|(_, state)| state.breaker_open).map(|(route, _)| *route).collect(),
+            states,
         }
+    }
+
+    pub fn suggestions(&self) -> Vec<Suggestion> {
+        self.suggestions.best(&self.routes.load_full())
     }
 }

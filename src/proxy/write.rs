@@ -16,6 +16,7 @@ use super::respond::Answer;
 use super::routes::Routes;
 use super::{Proxy, detached, outgoing};
 use crate::config;
+use crate::metrics::tally::Tally;
 use crate::model::body::{Body, Gatherer};
 use crate::model::fields::is_event_stream;
 use crate::model::json::Document;
@@ -27,6 +28,7 @@ use crate::upstream::{Failure, Retry};
 impl Proxy {
     pub(super) async fn write(
         &'static self,
+        tally: &'static Tally,
         routes: Arc<Routes>,
         rule: Option<Arc<config::Write>>,
         head: Parts,
@@ -56,7 +58,7 @@ impl Proxy {
         let mut request = outgoing(head, body, peer.address.as_ref());
         request.headers_mut().extend(held.as_ref().map(|held| (FENCING_TOKEN, held.token.into())));
         let exchange = async move {
-            let result = self.upstream.send(request, Retry::Never).await;
+            let result = self.send(tally, request, Retry::Never).await;
             let may_still_commit = may_still_commit(&result);
             let response = self.settle(Arc::new(write), result).await;
             if let Some(held) = held {
@@ -106,7 +108,7 @@ impl Proxy {
     }
 
     /// The body comes back whole unless it is too large or too slow.
-    async fn gather_briefly(&self, body: Body) -> Result<Body, Failure> {
+    pub(super) async fn gather_briefly(&self, body: Body) -> Result<Body, Failure> {
         let mut gatherer = Gatherer::new(body);
         match tokio::time::timeout(BODY_PATIENCE, gatherer.gather(self.max_body)).await {
             Ok(Err(error)) => Err(Failure::from_body_error(error)),

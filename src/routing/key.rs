@@ -152,7 +152,7 @@ impl Keying {
         (credential || self.vary.contains(cookie.header)).then_some(Field { credential, ..cookie })
     }
 
-    fn kept_query(&self, query: &str) -> String {
+    pub fn kept_query(&self, query: &str) -> String {
         let ignored = |pair: &str| {
             let name = split_pair(pair.as_bytes(), b'=').0;
             // Some servers split at `;`, so an ignored value could hide a parameter that counts.

@@ -40,7 +40,7 @@ impl hyper::service::Service<Request<Incoming>> for Handler {
         activity.flags.may_be_sending.set(refused || !request.body().is_end_stream());
         let reply = match admitted {
             Ok(()) => activity.site().service.call(with_body(request, activity), &activity.peer),
-            Err(problem) => Reply::Now(problem.response()),
+            Err(problem) => activity.site().service.refuse(&request.into_parts().0, &problem, &activity.peer),
         };
         Exchange { pending: Some((reply, Open::new(activity))), is_http1, refused }
     }

@@ -17,9 +17,11 @@ mod workers;
 
 use std::pin::Pin;
 
+use http::request::Parts;
 use http::{HeaderValue, Request, Response};
 
 use crate::model::body::Body;
+use crate::model::problem::Problem;
 
 pub use self::listener::Listener;
 pub use self::serving::Serving;
@@ -28,16 +30,21 @@ pub use self::workers::Workers;
 pub trait Service: Sync + 'static {
     /// The request has one `Host`, and its target has no scheme or authority.
     fn call(&'static self, request: Request<Body>, peer: &Peer) -> Reply;
+
+    /// Answers a request that the server does not admit.
+    fn refuse(&self, _request: &Parts, problem: &Problem, _peer: &Peer) -> Reply {
+        Reply::Now(problem.response())
+    }
 }
 
-pub enum Reply {
-    Now(Response<Body>),
+pub enum Reply<T = Response<Body>> {
+    Now(T),
     /// Dropped if the client leaves.
-    Later(Pin<Box<dyn Future<Output = Response<Body>> + Send>>),
+    Later(Pin<Box<dyn Future<Output = T> + Send>>),
 }
 
-impl Reply {
-    pub async fn response(self) -> Response<Body> {
+impl<T> Reply<T> {
+    pub async fn response(self) -> T {
         match self {
             Reply::Now(response) => response,
             Reply::Later(response) => response.await,

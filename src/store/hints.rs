@@ -33,6 +33,11 @@ impl Hints {
         (hint == Hint::Storable || now < given + LIFETIME).then_some(hint)
     }
 
+    /// The last hint, however old, without making it recent.
+    pub fn peek(&self, key: Key) -> Option<Hint> {
+        self.0.peek(&key).map(|(hint, _)| hint)
+    }
+
     pub fn set(&self, key: Key, hint: Hint, now: Moment) {
         // A busy key renews its hint now and then, not with every request.
         if !self.0.peek(&key).is_some_and(|(held, given)| held == hint && now < given + LIFETIME / 2) {

@@ -28,6 +28,15 @@ const TYPICAL_WEIGHT: usize = 2048;
 pub struct Store {
     rows: Shelf,
     nulls: Shelf,
+    limit: usize,
+}
+
+#[derive(serde::Serialize)]
+pub struct Usage {
+    pub bytes: u64,
+    pub limit: usize,
+    /// Signposts count too.
+    pub entries: usize,
 }
 
 type Shelf = Cache<Key, Slot, BySlot>;
@@ -95,15 +104,22 @@ pub struct Lookup {
 impl Store {
     pub fn new(memory: usize, max_body: usize) -> Store {
         let nulls = memory / NULL_SHARE;
-        Store { rows: shelf(memory - nulls, max_body), nulls: shelf(nulls, max_body) }
+        Store { rows: shelf(memory - nulls, max_body), nulls: shelf(nulls, max_body), limit: memory }
     }
 
     /// `narrow` gives the request's key under a selector.
     pub fn get(&self, base: Key, narrow: impl FnOnce(&Selector) -> Key) -> Lookup {
-        let Some(item) = self.item(base) else { return Lookup { key: base, entry: None, known: false } };
-        let key = narrow(item.selector());
-        let item = if key == base { Some(item) } else { self.item(key) };
-        Lookup { key, entry: item.and_then(Item::into_entry), known: true }
+        find(base, narrow, |key| self.item(key))
+    }
+
+    /// As `get`, but what it finds does not count as used.
+    pub fn peek(&self, base: Key, narrow: impl FnOnce(&Selector) -> Key) -> Lookup {
+        find(base, narrow, |key| self.rows.peek(&key).or_else(|| self.nulls.peek(&key)).map(|slot| slot.item))
+    }
+
+    pub fn usage(&self) -> Usage {
+        let Store { rows, nulls, limit } = self;
+        Usage { bytes: rows.weight() + nulls.weight(), limit: *limit, entries: rows.len() + nulls.len() }
     }
 
     /// False if the entry is too large for the memory. A `personal` variant does not count towards `MAX_VARIANTS`.
@@ -189,6 +205,13 @@ impl Store {
     fn shelves(&self, null: bool) -> (&Shelf, &Shelf) {
         if null { (&self.nulls, &self.rows) } else { (&self.rows, &self.nulls) }
     }
+}
+
+fn find(base: Key, narrow: impl FnOnce(&Selector) -> Key, item_at: impl Fn(Key) -> Option<Item>) -> Lookup {
+    let Some(item) = item_at(base) else { return Lookup { key: base, entry: None, known: false } };
+    let key = narrow(item.selector());
+    let item = if key == base { Some(item) } else { item_at(key) };
+    Lookup { key, entry: item.and_then(Item::into_entry), known: true }
 }
 
 fn shelf(bytes: usize, max_body: usize) -> Shelf {

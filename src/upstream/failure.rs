@@ -2,16 +2,12 @@
 
 use std::error::Error;
 use std::sync::Arc;
-use std::time::{Duration, Instant};
 use std::{fmt, io};
 
 use http::StatusCode;
-use parking_lot::Mutex;
 
 use crate::model::body::BodyError;
 use crate::model::problem::Problem;
-
-const LOG_INTERVAL: Duration = Duration::from_secs(5);
 
 #[derive(Clone, Debug)]
 pub struct Failure {
@@ -129,24 +125,4 @@ fn root<'a>(error: &'a (dyn Error + 'static)) -> &'a (dyn Error + 'static) {
 
 fn timed_out(error: &BodyError) -> bool {
     error.downcast_ref::<io::Error>().is_some_and(|error| error.kind() == io::ErrorKind::TimedOut)
-}
-
-/// Logs at most one failure in each interval, with a count of those it left out.
-#[derive(Default)]
-pub(super) struct FailureLog(Mutex<(Option<Instant>, u64)>);
-
-impl FailureLog {
-    pub fn report(&self, failure: &Failure) {
-        if failure.is_clients_fault() {
-            return tracing::debug!("{failure}");
-        }
-        let mut state = self.0.lock();
-        if state.0.is_some_and(|last| last.elapsed() < LOG_INTERVAL) {
-            state.1 += 1;
-            return;
-        }
-        let (_, left_out) = std::mem::replace(&mut *state, (Some(Instant::now()), 0));
-        drop(state);
-        tracing::warn!(more_since_last_report = (left_out > 0).then_some(left_out), "{failure}");
-    }
 }

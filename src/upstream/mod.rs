@@ -19,7 +19,7 @@ use hyper::upgrade::OnUpgrade;
 use tokio::time::Instant;
 
 use self::connect::{Connector, Protocol};
-use self::failure::{FailureLog, Kind};
+use self::failure::Kind;
 use self::link::Link;
 use self::pool::Pool;
 use self::upload::Upload;
@@ -46,7 +46,6 @@ pub struct Upstream {
     connector: Connector,
     timeout: Duration,
     pool: Pool,
-    log: FailureLog,
 }
 
 impl Upstream {
@@ -57,7 +56,6 @@ impl Upstream {
             // Deadlines are added to the clock, which "forever" would overflow.
             timeout: settings.timeout.min(Duration::from_hours(24 * 365)),
             pool: Pool::unique(),
-            log: FailureLog::default(),
         })
     }
 
@@ -73,7 +71,10 @@ impl Upstream {
         };
         result.map_err(|failure| {
             let failure = patience.upload.and_then(|upload| upload.failure()).unwrap_or(failure);
-            self.log.report(&failure);
+            match failure.is_clients_fault() {
+                true => tracing::debug!("{failure}"),
+                false => tracing::warn!("{failure}"),
+            }
             failure
         })
     }

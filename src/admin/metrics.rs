@@ -1,0 +1,72 @@
+//! `GET /metrics`.
+
+use std::sync::atomic::Ordering::Relaxed;
+
+use crate::metrics::tally::{CALLERS, CODES, Counts, Tally};
+use crate::metrics::*;
+use crate::model::outcome::{Class, Reason};
+use crate::proxy::{Proxy, Stats};
+
+pub const MEDIA_TYPE: &str = "text/plain; version=0.0.4; charset=utf-8";
+
+pub fn scrape(proxy: &Proxy) -> String {
+    let mut scrape = Scrape::default();
+    for tally in Tally::used() {
+        add_counts(&mut scrape, tally.route, &tally.sum());
+    }
+    add_state(&mut scrape, &proxy.stats());
+    if let Some(bytes) = resident_bytes() {
+        scrape.add(&RESIDENT, &[], bytes);
+    }
+    scrape.add(&LOG_LOST, &[], LOG_LINES_LOST.load(Relaxed));
+    scrape.add(&BUILD, &[env!("CARGO_PKG_VERSION")], 1);
+    scrape.finish()
+}
+
+/// A series appears with its first count, which keeps a scrape of many routes small.
+fn add_counts(scrape: &mut Scrape, route: &str, counts: &Counts<u64>) {
+    let mut add = |metric, labels: &[&str], counts: &[u64]| {
+        for (label, count) in labels.iter().zip(counts).filter(|(_, count)| **count > 0) {
+            scrape.add(metric, &[route, label], count);
+        }
+    };
+    add(&REQUESTS, &Class::ALL.map(Class::name), &counts.requests);
+    add(&RESPONSES, &CODES, &counts.responses);
+    add(&NOT_STORED, &Reason::ALL.map(Reason::name), &counts.not_stored);
+    add(&UPSTREAM_CALLS, &CODES, &counts.upstream_calls);
+    add(&SHADOW_REQUESTS, &Class::ALL.map(Class::name), &counts.shadow);
+    add(&SHADOW_COMPARED, &CALLERS, &counts.compared);
+    add(&SHADOW_DIFFERED, &CALLERS, &counts.differed);
+    scrape.add(&SAVED, &[route], counts.saved());
+    scrape.add_histogram(&REQUEST_DURATION, route, &counts.waits);
+    scrape.add_histogram(&UPSTREAM_DURATION, route, &counts.upstream_waits);
+}
+
+fn add_state(scrape: &mut Scrape, stats: &Stats) {
+    let Stats { memory, fills, locks, .. } = stats;
+    scrape.add(&MEMORY, &[], memory.bytes);
+    scrape.add(&MEMORY_LIMIT, &[], memory.limit);
+    scrape.add(&ENTRIES, &[], memory.entries);
+    scrape.add(&FILLS_LIMIT, &[], fills.max);
+    for (state, count) in [("in_flight", fills.in_flight), ("refreshing", fills.refreshing), ("queued", fills.queued)] {
+        scrape.add(&FILLS, &[state], count);
+    }
+    for (state, count) in [("held", locks.held), ("waiting", locks.waiting)] {
+        scrape.add(&LOCKS, &[state], count);
+    }
+    for (route, state) in &stats.states {
+        scrape.add(&BREAKER_OPEN, &[route], u8::from(state.breaker_open));
+        if let Some(gate) = &state.gate {
+            scrape.add(&GATE_LOADED, &[route], u8::from(gate.loaded));
+            scrape.add(&GATE_DOUBTED, &[route], u8::from(gate.doubted));
+            scrape.add(&GATE_IDS, &[route], gate.ids);
+            scrape.add(&GATE_FAILURES, &[route], gate.failed_loads);
+        }
+    }
+}
+
+fn resident_bytes() -> Option<u64> {
+    let status = std::fs::read_to_string("/proc/self/status").ok()?;
+    let kibibytes = status.lines().find_map(|line| line.strip_prefix("VmRSS:"))?.split_whitespace().next()?;
+    Some(kibibytes.parse::<u64>().ok()? * 1024)
+}

@@ -1,0 +1,110 @@
+//! `GET /stats`: the dashboard's data. Counts run from the start of the process.
+
+use std::collections::BTreeMap;
+
+use serde::Serialize;
+
+use crate::metrics::tally::{Counts, Tally, hit_ratio};
+use crate::model::outcome::{Class, Reason};
+use crate::model::time::Moment;
+use crate::proxy::{Proxy, RouteState, Stats, Suggestion};
+
+type Named = BTreeMap<&'static str, u64>;
+
+#[derive(Serialize)]
+pub struct Overview {
+    version: &'static str,
+    uptime_seconds: f64,
+    totals: Traffic,
+    routes: Vec<Route>,
+    suggestions: Vec<Suggestion>,
+    #[serde(flatten)]
+    stats: Stats,
+}
+
+#[derive(Serialize)]
+struct Route {
+    route: &'static str,
+    #[serde(flatten)]
+    traffic: Traffic,
+    #[serde(flatten)]
+    state: RouteState,
+}
+
+#[derive(Serialize)]
+struct Traffic {
+    requests: u64,
+    hit_ratio: Option<f64>,
+    outcomes: Named,
+    not_stored: Named,
+    saved: u64,
+    upstream_calls: u64,
+    /// 5xx, or no response.
+    upstream_errors: u64,
+    upstream_seconds: f64,
+    shadow: Option<Shadow>,
+}
+
+#[derive(Serialize)]
+struct Shadow {
+    requests: u64,
+    hit_ratio: f64,
+    outcomes: Named,
+    compared: u64,
+    differed: u64,
+    compared_for_another_caller: u64,
+    differed_for_another_caller: u64,
+}
+
+pub fn overview(proxy: &Proxy) -> Overview {
+    let mut stats = proxy.stats();
+    let mut states = std::mem::take(&mut stats.states);
+    let mut totals = Counts::default();
+    let mut routes = Vec::new();
+    for tally in Tally::used() {
+        let counts = tally.sum();
+        totals.merge(&counts, |count| *count);
+        let state = states.remove(tally.route).unwrap_or_default();
+        routes.push(Route { route: tally.route, traffic: Traffic::of(&counts), state });
+    }
+    let idle = |(route, state)| Route { route, traffic: Traffic::of(&Counts::default()), state };
+    routes.extend(states.into_iter().map(idle));
+    routes.sort_by_key(|route| std::cmp::Reverse(route.traffic.requests));
+    Overview {
+        version: env!("CARGO_PKG_VERSION"),
+        uptime_seconds: Moment::now().since(Moment(0)).as_secs_f64(),
+        totals: Traffic::of(&totals),
+        routes,
+        suggestions: proxy.suggestions(),
+        stats,
+    }
+}
+
+impl Traffic {
+    fn of(counts: &Counts<u64>) -> Traffic {
+        let [unanswered, .., server_errors] = counts.upstream_calls;
+        Traffic {
+            requests: counts.total(),
+            hit_ratio: hit_ratio(&counts.requests),
+            outcomes: named(Class::ALL.map(Class::name), counts.requests),
+            not_stored: named(Reason::ALL.map(Reason::name), counts.not_stored),
+            saved: counts.saved(),
+            upstream_calls: counts.upstream_calls.iter().sum(),
+            upstream_errors: unanswered + server_errors,
+            upstream_seconds: counts.upstream_waits.micros as f64 / 1e6,
+            shadow: hit_ratio(&counts.shadow).map(|hit_ratio| Shadow {
+                requests: counts.shadow.iter().sum(),
+                hit_ratio,
+                outcomes: named(Class::ALL.map(Class::name), counts.shadow),
+                compared: counts.compared.iter().sum(),
+                differed: counts.differed.iter().sum(),
+                compared_for_another_caller: counts.compared[1],
+                differed_for_another_caller: counts.differed[1],
+            }),
+        }
+    }
+}
+
+fn named<const N: usize>(names: [&'static str; N], counts: [u64; N]) -> Named {
+    names.into_iter().zip(counts).filter(|(_, count)| *count > 0).collect()
+}

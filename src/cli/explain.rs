@@ -1,0 +1,78 @@
+//! `seawall explain`: asks a running instance, and prints its answer for a person.
+
+use clap::Args;
+use http::Method;
+use serde_json::Value;
+
+use super::arguments::AdminTarget;
+use super::{Exit, client};
+use crate::model::body::Body;
+
+const EXAMPLES: &str = "\
+Examples:
+  seawall explain /shops/7
+  seawall explain http://api.example.com/me -H 'Authorization: Bearer abc' --config seawall.toml";
+
+#[derive(Args)]
+#[command(after_help = EXAMPLES)]
+pub struct ExplainArguments {
+    /// The URL as a client asks for it, or its path alone
+    url: String,
+    /// A header of the request, as 'Name: value'
+    #[arg(short = 'H', long)]
+    header: Vec<String>,
+    /// The method of the request
+    #[arg(short = 'X', long, default_value = "GET")]
+    method: String,
+    /// Print JSON
+    #[arg(long)]
+    json: bool,
+    #[command(flatten)]
+    admin: AdminTarget,
+}
+
+pub async fn run(arguments: ExplainArguments) -> Result<(), Exit> {
+    let query = form_urlencoded::Serializer::new(String::new())
+        .extend_pairs([("url", &arguments.url), ("method", &arguments.method)])
+        .extend_pairs(arguments.header.iter().map(|line| ("header", line)))
+        .finish();
+    let found = client::call(&arguments.admin, Method::GET, &format!("/explain?{query}"), Body::empty()).await?;
+    if arguments.json {
+        println!("{found:#}");
+        return Ok(());
+    }
+    for (label, lines) in rows(&found) {
+        for (index, line) in lines.iter().enumerate() {
+            println!("{:<12}{}", if index == 0 { label } else { "" }, line.replace(char::is_control, " "));
+        }
+    }
+    Ok(())
+}
+
+fn rows(found: &Value) -> [(&'static str, Vec<String>); 9] {
+    let text = |value: &Value| value.as_str().map_or_else(|| value.to_string(), str::to_owned);
+    let pair = |value: &Value, first: &str, second: &str| format!("{}: {}", text(&value[first]), text(&value[second]));
+    let each = |name: &str, line: &dyn Fn(&Value) -> String| match &found[name] {
+        Value::Null => Vec::new(),
+        Value::Array(values) => values.iter().map(line).collect(),
+        value => vec![line(value)],
+    };
+    let entry = |entry: &Value| {
+        let [state, status, bytes, age, ttl] =
+            ["state", "status", "bytes", "age_seconds", "ttl_seconds"].map(|name| text(&entry[name]));
+        let left = if state == "fresh" { format!(", {ttl} s left") } else { String::new() };
+        format!("{state}: status {status}, {bytes} bytes, {age} s old{left}")
+    };
+    let or_none = |lines: Vec<String>| if lines.is_empty() { vec!["none".to_owned()] } else { lines };
+    [
+        ("decision", vec![pair(found, "decision", "summary")]),
+        ("route", or_none(each("route", &text))),
+        ("key", each("key", &|part| pair(part, "name", "value"))),
+        ("not in key", each("not_in_key", &text)),
+        ("gate", each("gate", &|gate| pair(gate, "verdict", "summary"))),
+        ("entry", or_none(each("entry", &entry))),
+        ("reason", each("reason", &text)),
+        ("fix", each("fix", &text)),
+        ("advice", each("advice", &text)),
+    ]
+}
