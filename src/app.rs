@@ -2,19 +2,27 @@
 
 use std::io::ErrorKind;
 use std::sync::atomic::Ordering;
+use std::time::Duration;
+
+use tokio::sync::watch;
 
 use crate::admin::{Admin, Readiness};
-use crate::config::{Address, Config};
+use crate::config::{Address, Config, Warm};
 use crate::proxy::Proxy;
 use crate::server::{Listener, Serving, Workers};
 use crate::warm;
+
+const PUBLISHING: Duration = Duration::from_secs(5);
 
 /// A running seawall. Its parts live as long as the process, so that a request counts no references to them.
 pub struct App {
     pub address: Address,
     pub admin_address: Option<Address>,
+    /// As at the start. A reload changes nothing that is read from here.
+    config: &'static Config,
     proxy: &'static Proxy,
     readiness: &'static Readiness,
+    warm: watch::Sender<Vec<Warm>>,
     serving: Serving,
     _admin: Option<Serving>,
     _workers: Workers,
@@ -35,7 +43,8 @@ impl App {
         for gate in proxy.gates() {
             tokio::spawn(gate.run(&config.upstream));
         }
-        tokio::spawn(first_tries(config, proxy, readiness));
+        let warm = watch::Sender::new(config.warm.clone());
+        tokio::spawn(warm_up(proxy, readiness, warm.subscribe()));
 
         let (address, admin_address) = (listener.address(), admin_listener.as_ref().map(Listener::address));
         let serving = workers.serve(listener, proxy);
@@ -44,14 +53,36 @@ impl App {
             Serving::here(listener, forever(Admin::new(settings, address.clone(), proxy, readiness)))
         });
         tracing::info!(%address, upstream = %config.upstream.url, workers = config.workers, "listening");
-        Ok(App { address, admin_address, proxy, readiness, serving, _admin: admin, _workers: workers })
+        Ok(App { address, admin_address, config, proxy, readiness, warm, serving, _admin: admin, _workers: workers })
     }
 
     /// Resolves when `/readyz` would pass.
     pub async fn ready(&self) {
         while !self.readiness.started.load(Ordering::Relaxed) {
-            tokio::time::sleep(std::time::Duration::from_millis(5)).await;
+            tokio::time::sleep(Duration::from_millis(5)).await;
         }
+    }
+
+    /// Applies all of the new settings, or none.
+    pub fn reload(&self, config: &Config) -> Result<(), String> {
+        let fixed = self.config.needs_restart_for(config);
+        if !fixed.is_empty() {
+            return Err(format!("a change to {} needs a restart; undo it, or restart seawall", fixed.join(", ")));
+        }
+        let reloaded = self.proxy.reload(config);
+        for gate in reloaded.new_gates {
+            tokio::spawn(gate.run(&self.config.upstream));
+        }
+        self.warm.send_replace(config.warm.clone());
+        tracing::info!(routes = config.routes.len(), unchanged = reloaded.unchanged, "reloaded");
+        Ok(())
+    }
+
+    /// Waits for `POST /drain`, and then sends clients elsewhere. Serving goes on until `drain`.
+    pub async fn leave_when_asked(&self) {
+        self.readiness.leaving.notified().await;
+        self.serving.send_clients_away();
+        tracing::info!("sending clients elsewhere");
     }
 
     /// Fails `/readyz`, and finishes what is in flight.
@@ -59,15 +90,26 @@ impl App {
         self.readiness.draining.store(true, Ordering::Relaxed);
         self.serving.drain().await;
         self.proxy.report_shadow();
+        // The upstream has `timeout` to answer a write, so one that is still open has only to be published.
+        if tokio::time::timeout(self.config.upstream.timeout + PUBLISHING, self.proxy.finish_writes()).await.is_err() {
+            tracing::warn!("leaving writes that did not end");
+        }
     }
 }
 
-async fn first_tries(config: &Config, proxy: &'static Proxy, readiness: &Readiness) {
+/// Makes the first tries that readiness waits for, then keeps the latest list of entries warm.
+async fn warm_up(proxy: &'static Proxy, readiness: &Readiness, mut entries: watch::Receiver<Vec<Warm>>) {
     for gate in proxy.gates() {
         gate.first_try().await;
     }
-    warm::start(proxy, &config.warm).await.detach_all();
-    readiness.started.store(true, Ordering::Relaxed);
+    loop {
+        let listed = entries.borrow_and_update().clone();
+        let _keepers = warm::start(proxy, &listed).await;
+        readiness.started.store(true, Ordering::Relaxed);
+        if entries.changed().await.is_err() {
+            return;
+        }
+    }
 }
 
 fn bind(address: &Address, setting: &str) -> Result<Listener, String> {

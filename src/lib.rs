@@ -12,6 +12,7 @@ pub mod model;
 pub mod policy;
 pub mod proxy;
 pub mod redis_tier;
+pub mod reload;
 pub mod routing;
 pub mod server;
 pub mod store;

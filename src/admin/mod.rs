@@ -23,6 +23,8 @@ use crate::server::{Peer, Reply, Service};
 pub struct Readiness {
     pub started: AtomicBool,
     pub draining: AtomicBool,
+    /// Tells of a `POST /drain`.
+    pub leaving: tokio::sync::Notify,
 }
 
 pub struct Admin {
@@ -66,8 +68,9 @@ impl Admin {
             (&Method::GET, "/") => Ok(dashboard::page()),
             (&Method::POST, "/purge") => purge::purge(self.proxy, body).await,
             (&Method::POST, "/created") => purge::created(self.proxy, body).await,
+            (&Method::POST, "/drain") => Ok(self.drain()),
             (_, "/healthz" | "/readyz" | "/metrics" | "/stats" | "/explain" | "/") => Ok(only("GET, HEAD")),
-            (_, "/purge" | "/created") => Ok(only("POST")),
+            (_, "/purge" | "/created" | "/drain") => Ok(only("POST")),
             _ => Err(Problem::refusal(StatusCode::NOT_FOUND, "The admin listener has no such path.")),
         }
     }
@@ -77,6 +80,12 @@ impl Admin {
         let proxy = self.proxy;
         let failed = |_| Problem::new(StatusCode::INTERNAL_SERVER_ERROR, "proxy_internal_error", "The report failed.");
         tokio::task::spawn_blocking(move || report(proxy)).await.map_err(failed)
+    }
+
+    fn drain(&self) -> Response<Body> {
+        self.readiness.draining.store(true, Ordering::Relaxed);
+        self.readiness.leaving.notify_one();
+        json(&serde_json::json!({"status": "draining"}))
     }
 
     fn ready(&self) -> Result<Response<Body>, Problem> {

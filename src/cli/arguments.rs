@@ -14,7 +14,12 @@ Examples:
   seawall --upstream http://127.0.0.1:3000 --ttl 30s   and for 30 s what it says nothing about
   seawall --config seawall.toml --listen :8080         run from a file, on every interface
   seawall check seawall.toml                           find mistakes in a file
-  seawall purge --prefix /shops                        drop entries from a running instance";
+  seawall purge --prefix /shops                        drop entries from a running instance
+  seawall health --config seawall.toml                 ask whether it is ready
+
+Signals:
+  SIGHUP    reload the file, as saving it does
+  SIGTERM   finish what is in flight, then exit";
 
 const PURGE_EXAMPLES: &str = "\
 Examples:
@@ -22,12 +27,17 @@ Examples:
   seawall purge --prefix /search --soft
   seawall purge --all --config seawall.toml";
 
+const COMPLETIONS_EXAMPLES: &str = "\
+Examples:
+  seawall completions bash > ~/.local/share/bash-completion/completions/seawall
+  seawall completions fish > ~/.config/fish/completions/seawall.fish";
+
 /// A sidecar caching reverse proxy for JSON APIs.
 #[derive(Parser)]
 #[command(name = "seawall", version, after_help = EXAMPLES, arg_required_else_help = true)]
 pub struct Arguments {
     /// The configuration file; flags override it
-    #[arg(short, long, value_name = "FILE", global = true)]
+    #[arg(short, long, value_name = "FILE", env = "SEAWALL_CONFIG", global = true)]
     pub config: Option<PathBuf>,
     /// The API: http://HOST:PORT, https://HOST or unix:PATH
     #[arg(long, value_name = "URL")]
@@ -80,6 +90,19 @@ pub enum Command {
     /// Drop entries from a running instance
     #[command(after_help = PURGE_EXAMPLES)]
     Purge(PurgeArguments),
+    /// Exit with 0 if a running instance is ready, and with 1 if not
+    Health {
+        /// Ask only whether the process is up
+        #[arg(long)]
+        live: bool,
+        #[command(flatten)]
+        admin: AdminTarget,
+    },
+    /// Make a running instance send its clients elsewhere, ahead of a stop
+    Drain(AdminTarget),
+    /// Print the completion script for a shell
+    #[command(after_help = COMPLETIONS_EXAMPLES)]
+    Completions { shell: clap_complete::Shell },
 }
 
 #[derive(Args)]
@@ -115,7 +138,7 @@ pub struct AdminTarget {
     #[arg(long, env = "SEAWALL_ADMIN_TOKEN", hide_env_values = true)]
     pub token: Option<String>,
     /// Its configuration file, to read both from
-    #[arg(short, long, value_name = "FILE")]
+    #[arg(short, long, value_name = "FILE", env = "SEAWALL_CONFIG")]
     pub config: Option<PathBuf>,
 }
 

@@ -6,16 +6,19 @@ mod explain;
 mod logging;
 
 use std::fmt::Display;
+use std::io::{ErrorKind, Write as _};
 use std::process::ExitCode;
 
-use clap::Parser as _;
+use clap::{CommandFactory as _, Parser as _};
 use http::Method;
 use tokio::signal::unix::{SignalKind, signal};
 
 use self::arguments::{Arguments, Command, PurgeArguments};
 use crate::app::App;
 use crate::config::{self, Overrides};
+use crate::model::body::Body;
 use crate::proxy::Purge;
+use crate::reload::Source;
 
 /// Why the process ends badly.
 struct Exit {
@@ -78,16 +81,40 @@ async fn run(arguments: Arguments) -> Result<(), Exit> {
             println!("purged");
             Ok(())
         }
+        Some(Command::Health { live, admin }) => {
+            let (path, state) = if live { ("/healthz", "up") } else { ("/readyz", "ready") };
+            client::call(&admin, Method::GET, path, Body::empty()).await?;
+            print(format!("{state}\n"))
+        }
+        Some(Command::Drain(admin)) => {
+            client::call(&admin, Method::POST, "/drain", Body::empty()).await?;
+            print("draining\n")
+        }
+        Some(Command::Completions { shell }) => {
+            let mut script = Vec::new();
+            clap_complete::generate(shell, &mut Arguments::command(), "seawall", &mut script);
+            print(script)
+        }
+    }
+}
+
+/// A reader may stop early, as `head` does.
+fn print(output: impl AsRef<[u8]>) -> Result<(), Exit> {
+    match std::io::stdout().write_all(output.as_ref()) {
+        Err(error) if error.kind() != ErrorKind::BrokenPipe => Err(Exit::failure(error)),
+        _ => Ok(()),
     }
 }
 
 async fn serve(arguments: &Arguments) -> Result<(), Exit> {
-    let config = config::load(arguments.config.as_deref(), &arguments.overrides())?;
+    let hangup = signal(SignalKind::hangup()).map_err(Exit::failure)?;
+    let (source, config) = Source::load(arguments.config.clone(), arguments.overrides())?;
     let _logs = logging::start().map_err(Exit::failure)?;
     let mut terminate = signal(SignalKind::terminate()).map_err(Exit::failure)?;
     let mut interrupt = signal(SignalKind::interrupt()).map_err(Exit::failure)?;
     let app = App::start(config).map_err(Exit::failure)?;
     tokio::select! {
+        _ = async { tokio::join!(source.follow(&app, hangup), app.leave_when_asked()) } => {}
         _ = terminate.recv() => tracing::info!("draining"),
         _ = interrupt.recv() => return Ok(()),
     }

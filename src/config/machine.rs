@@ -1,17 +1,22 @@
-//! Defaults that follow what the container may use.
+//! Defaults that follow what the container may use. Each is read once, so that a reload finds no change in them.
 
 use std::fs::read_to_string;
 use std::path::Path;
+use std::sync::LazyLock;
 
 const MAX_DEFAULT_WORKERS: usize = 4;
 const DEFAULT_MEMORY: usize = 128 << 20;
 
 pub fn workers() -> usize {
-    std::thread::available_parallelism().map_or(1, |cpus| cpus.get().min(MAX_DEFAULT_WORKERS))
+    static CPUS: LazyLock<usize> = LazyLock::new(|| std::thread::available_parallelism().map_or(1, usize::from));
+    MAX_DEFAULT_WORKERS.min(*CPUS)
 }
 
 pub fn memory() -> usize {
-    memory_under(Path::new("/sys/fs/cgroup"), &read_to_string("/proc/self/cgroup").unwrap_or_default())
+    static MEMORY: LazyLock<usize> = LazyLock::new(|| {
+        memory_under(Path::new("/sys/fs/cgroup"), &read_to_string("/proc/self/cgroup").unwrap_or_default())
+    });
+    *MEMORY
 }
 
 /// The limit may be on the process's own cgroup, as under systemd, or on any above it.

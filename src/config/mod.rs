@@ -9,6 +9,7 @@ mod hints;
 mod machine;
 mod redis;
 mod reply;
+mod restart;
 mod settings;
 mod text;
 mod values;
@@ -16,6 +17,7 @@ mod values;
 use std::path::Path;
 
 use document::Document;
+pub use document::read;
 pub use error::Error;
 pub use settings::*;
 use text::FromText;
@@ -33,18 +35,22 @@ pub struct Overrides {
 }
 
 pub fn load(file: Option<&Path>, overrides: &Overrides) -> Result<Config, Error> {
-    let text = file.map(document::read).transpose()?.unwrap_or_default();
-    build(Document::parse(file, &text)?, overrides)
+    load_text(file, &file.map(read).transpose()?.unwrap_or_default(), overrides)
+}
+
+/// Loads what was read from `file`.
+pub fn load_text(file: Option<&Path>, text: &str, overrides: &Overrides) -> Result<Config, Error> {
+    build(Document::parse(file, text)?, overrides)
 }
 
 /// Loads text that is in no file.
 pub fn parse(text: &str) -> Result<Config, Error> {
-    build(Document::parse(None, text)?, &Overrides::default())
+    load_text(None, text, &Overrides::default())
 }
 
 /// Reads `[admin]` alone, so that a command which calls a running instance needs none of the file's other variables.
 pub fn load_admin(file: Option<&Path>, address: Option<&str>, token: Option<&str>) -> Result<Admin, Error> {
-    let text = file.map(document::read).transpose()?.unwrap_or_default();
+    let text = file.map(read).transpose()?.unwrap_or_default();
     let mut document = Document::parse(file, &text)?;
     if file.is_some() && address.is_none() && !document.has("admin") {
         return Err(document.error("admin", "there is no [admin] table; add one and restart, or pass --admin ADDR"));

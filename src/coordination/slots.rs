@@ -95,6 +95,13 @@ impl Slots {
         }
     }
 
+    /// For a route that a reload has replaced. Its last requests do not enrol it again.
+    pub fn withdraw(&self, lanes: &Lanes) {
+        if lanes.enrolled.swap(true, Relaxed) {
+            self.routes.fetch_sub(1, Relaxed);
+        }
+    }
+
     pub fn try_take(&'static self, lane: &Arc<Lane>) -> Option<Slot> {
         self.grant(&mut self.state.lock(), lane).then(|| Slot { slots: self, lane: lane.clone(), place: None })
     }

@@ -68,6 +68,10 @@ impl Known {
         if self.is_crowded() { Room::Low } else { Room::Plenty }
     }
 
+    pub fn inherit(&mut self, old: &Known) {
+        self.learned.extend(old.learned.keys().map(|print| (*print, self.loads)));
+    }
+
     pub fn learned(&self) -> Vec<Print> {
         self.learned.keys().copied().collect()
     }

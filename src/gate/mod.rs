@@ -147,6 +147,15 @@ impl Gate {
         self.remember(&self.read(id));
     }
 
+    /// Takes over what a gate with other settings knew of rows that its source may not list yet.
+    pub fn inherit(&self, old: &Gate) {
+        let (old, mut state) = (old.state.read(), self.state.write());
+        state.known.inherit(&old.known);
+        if self.settings.source.is_some() {
+            state.trust.inherit(&old.trust);
+        }
+    }
+
     fn remember(&self, id: &Id) {
         let mut state = self.state.write();
         match state.known.learn(id) {

@@ -58,6 +58,11 @@ impl Trust {
         is_new
     }
 
+    pub fn inherit(&mut self, old: &Trust) {
+        self.doubted = self.doubted.max(old.doubted);
+        self.lost = self.lost.max(old.lost);
+    }
+
     pub fn hasten(&mut self, now: Moment) {
         self.wanted.get_or_insert(now);
     }

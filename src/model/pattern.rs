@@ -53,6 +53,19 @@ impl Pattern {
         self.segments.iter().map(rank).chain([3]).collect()
     }
 
+    /// Whether some path, in some spelling, matches both.
+    pub fn overlaps(&self, other: &Pattern) -> bool {
+        let (mut ours, mut theirs) = (self.segments.iter(), other.segments.iter());
+        loop {
+            match (ours.next(), theirs.next()) {
+                (None, None) | (Some(Segment::Rest(_)), _) | (_, Some(Segment::Rest(_))) => return true,
+                (None, _) | (_, None) => return false,
+                (Some(Segment::Literal(a)), Some(Segment::Literal(b))) if fold(a) != fold(b) => return false,
+                _ => {}
+            }
+        }
+    }
+
     /// The pattern that matches the folded form of every path that this one matches.
     pub fn folded(&self) -> Pattern {
         let fold_literal = |segment: &Segment| match segment {

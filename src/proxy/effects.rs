@@ -9,8 +9,9 @@ use serde::Deserialize;
 
 use super::Proxy;
 use super::creates::{self, Rows};
-use super::routes::{Routes, overriding_method};
+use super::routes::{Kind, Routes, overriding_method};
 use crate::config::{self, DEFAULT_SETTLE, Origin};
+use crate::model::body::Body;
 use crate::model::fields::members;
 use crate::model::fold::fold_path;
 use crate::model::json::Document;
@@ -47,6 +48,7 @@ pub struct Write {
     rule: Option<Arc<config::Write>>,
     /// The method that the upstream takes it for.
     method: Method,
+    sent_as: Method,
     uri: Uri,
     headers: HeaderMap,
     folded: Vec<String>,
@@ -66,7 +68,19 @@ impl Write {
     pub fn new(routes: Arc<Routes>, rule: Option<Arc<config::Write>>, head: &Parts) -> Write {
         let method = overriding_method(head).unwrap_or_else(|| head.method.clone());
         let folded = fold_path(head.uri.path());
-        Write { routes, rule, method, uri: head.uri.clone(), headers: head.headers.clone(), folded, request: None }
+        let (sent_as, uri, headers) = (head.method.clone(), head.uri.clone(), head.headers.clone());
+        Write { routes, rule, method, sent_as, uri, headers, folded, request: None }
+    }
+
+    /// The same write under the routes now in force, if a reload has replaced its own.
+    pub fn after_reload(&self, routes: Arc<Routes>) -> Option<Write> {
+        if Arc::ptr_eq(&routes, &self.routes) {
+            return None;
+        }
+        let (mut head, ()) = http::Request::new(()).into_parts();
+        (head.method, head.uri, head.headers) = (self.sent_as.clone(), self.uri.clone(), self.headers.clone());
+        let Kind::Write(rule) = routes.classify(&head, &Body::empty()) else { return None };
+        Some(Write { request: self.request.clone(), ..Write::new(routes.clone(), rule.cloned(), &head) })
     }
 
     fn templates(&self) -> impl Iterator<Item = &Template> {

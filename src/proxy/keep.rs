@@ -96,6 +96,7 @@ impl Fill {
         let mut names = reading.tags.map_err(|PastLimits| Reason::TooManyTags)?;
         names.extend(tags::named_by(&head.headers));
         let mut tags: Vec<Tag> = path_tags(read.location(), null).chain(tags::within_limits(&names)?).collect();
+        tags.push(read.route.keying.tag());
         if read.key.caller.has_credentials {
             let mut fields = read.route.keying.fields(&read.head.headers);
             fields.retain(|field| field.in_base || terms.by_credential || selector.vary().contains(field.header));

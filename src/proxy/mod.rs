@@ -15,6 +15,7 @@ mod lookup;
 mod miss;
 mod read;
 mod refresh;
+mod reload;
 mod respond;
 mod routes;
 mod shadow;
@@ -67,6 +68,10 @@ pub use self::suggest::Suggestion;
 
 pub struct Proxy {
     routes: ArcSwap<Routes>,
+    /// Keeps a gate from learning an id while a reload hands its knowledge on.
+    swapping: parking_lot::RwLock<()>,
+    /// Each write holds a receiver until its invalidation is published.
+    writes: tokio::sync::watch::Sender<()>,
     store: Arc<Store>,
     hints: Hints,
     compressor: Compressor,
@@ -113,10 +118,12 @@ impl Service for Proxy {
 impl Proxy {
     pub fn new(config: &Config) -> Result<Proxy, String> {
         let store = Arc::new(Store::new(config.cache.memory, config.cache.max_body));
-        let (routes, slots) = (Routes::new(config), Slots::new(config.upstream.max_fills));
+        let (routes, slots) = (Routes::new(config, &Default::default()), Slots::new(config.upstream.max_fills));
         routes.configured.iter().for_each(|route| slots.enrol(&route.lanes));
         Ok(Proxy {
             routes: ArcSwap::from_pointee(routes),
+            swapping: Default::default(),
+            writes: Default::default(),
             compressor: Compressor::start(store.clone()).map_err(|error| format!("cannot start a thread: {error}"))?,
             store,
             hints: Hints::default(),
@@ -191,7 +198,10 @@ impl Proxy {
 
     fn apply(&self, record: &Record) {
         // The gate first: a read that finds the null gone must not find the id absent.
-        self.routes.load().teach_gates(&record.created);
+        if !record.created.is_empty() {
+            let _steady = self.swapping.read();
+            self.routes.load().teach_gates(&record.created);
+        }
         self.tags.append(record, Moment::now());
     }
 

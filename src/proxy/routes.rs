@@ -9,6 +9,7 @@ use http_body::Body as _;
 use super::advice::Advice;
 use super::creates::Gated;
 use super::miss::Suspect;
+use super::reload::Previous;
 use crate::config::{self, Config};
 use crate::coordination::slots::Lanes;
 use crate::gate::{Admission, Doubt, Gate, Verdict};
@@ -65,17 +66,21 @@ pub enum Kind<'a> {
 }
 
 impl Route {
-    fn new(rules: config::Route, cache: &config::Cache, configured: bool) -> Route {
-        Route {
-            keying: Keying::new(&rules, cache),
-            gate: Gate::new(&rules),
+    fn new(rules: config::Route, config: &Config, previous: &Previous, configured: bool) -> Arc<Route> {
+        let keying = Keying::new(&rules, &config.cache).among(&rules, &config.routes);
+        if let Some(unchanged) = previous.route(&rules, &keying, configured) {
+            return unchanged;
+        }
+        Arc::new(Route {
+            keying,
+            gate: previous.gate(&rules),
             advice: Advice::default(),
             tally: Tally::of(if configured { rules.path.as_str() } else { "(no route)" }),
             lanes: Lanes::default(),
             breaker: Breaker::default(),
             rules,
             configured,
-        }
+        })
     }
 
     pub fn label(&self) -> &'static str {
@@ -109,8 +114,10 @@ impl Route {
 }
 
 impl Routes {
-    pub fn new(config: &Config) -> Routes {
+    pub fn new(config: &Config, previous: &Previous) -> Routes {
         let everything = "/{*path}".parse().expect("a valid pattern");
+        let stand_in = config::Route { shadow: config.shadow, ..config::Route::new(everything) };
+        let unrouted = Route::new(stand_in, config, previous, false);
         let mut routes = Routes {
             reads: Tree::default(),
             folded_reads: Tree::default(),
@@ -120,15 +127,11 @@ impl Routes {
             has_limits: config.routes.iter().any(|route| route.limit.is_some()),
             access_log: config.access_log,
             configured: Vec::new(),
-            unrouted: Arc::new(Route::new(
-                config::Route { shadow: config.shadow, ..config::Route::new(everything) },
-                &config.cache,
-                false,
-            )),
+            unrouted,
             upstream: config.upstream.url.clone(),
         };
         for rules in &config.routes {
-            let route = Arc::new(Route::new(rules.clone(), &config.cache, true));
+            let route = Route::new(rules.clone(), config, previous, true);
             routes.gated.extend(Gated::of(&route));
             routes.folded_reads.insert(&rules.path.folded(), route.clone());
             routes.configured.push(route.clone());

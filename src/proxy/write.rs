@@ -57,7 +57,9 @@ impl Proxy {
         };
         let mut request = outgoing(head, body, peer.address.as_ref());
         request.headers_mut().extend(held.as_ref().map(|held| (FENCING_TOKEN, held.token.into())));
+        let in_flight = self.writes.subscribe();
         let exchange = async move {
+            let _in_flight = in_flight;
             let result = self.send(tally, request, Retry::Never).await;
             let may_still_commit = may_still_commit(&result);
             let response = self.settle(Arc::new(write), result).await;
@@ -83,28 +85,48 @@ impl Proxy {
         if rule.lock.is_empty() { Ok(None) } else { self.lock(rule, head, request).await.map(Some) }
     }
 
-    /// Invalidates what the write may have changed.
-    async fn settle(&self, write: Arc<Write>, result: Result<Response<Body>, Failure>) -> Response<Body> {
+    /// Resolves when no write is between the upstream and its invalidation, whether or not its client has stayed.
+    pub async fn finish_writes(&self) {
+        self.writes.closed().await;
+    }
+
+    /// Invalidates what the write may have changed. Routes that a reload brought meanwhile have their say too: they may
+    /// hold what was read, or loaded into a gate, before the upstream committed.
+    async fn settle(&self, mut write: Arc<Write>, mut result: Result<Response<Body>, Failure>) -> Response<Body> {
+        loop {
+            result = self.invalidate(&write, result).await;
+            match write.after_reload(self.routes.load_full()) {
+                Some(again) => write = Arc::new(again),
+                None => return result.unwrap_or_else(|failure| failure.problem().response()),
+            }
+        }
+    }
+
+    async fn invalidate(
+        &self,
+        write: &Arc<Write>,
+        result: Result<Response<Body>, Failure>,
+    ) -> Result<Response<Body>, Failure> {
         let (head, body) = match result {
             Ok(response) => response.into_parts(),
             Err(failure) => {
                 if failure.maybe_delivered() {
                     self.publish(write.record(Ending::Unknown, &HeaderMap::new(), write.findings(None))).await;
                 }
-                return failure.problem().response();
+                return Err(failure);
             }
         };
-        let Some(ending) = Ending::of(head.status) else { return Response::from_parts(head, body) };
+        let Some(ending) = Ending::of(head.status) else { return Ok(Response::from_parts(head, body)) };
         let wanted = head.status.is_success() && write.reads_response() && !is_event_stream(&head.headers);
         let body = if wanted { self.gather_briefly(body).await } else { Ok(body) };
         let findings = match &body {
-            Ok(Body::Whole(bytes)) if wanted => self.findings(&write, &head.headers, bytes).await,
+            Ok(Body::Whole(bytes)) if wanted => self.findings(write, &head.headers, bytes).await,
             _ => write.findings(None),
         };
         if !findings.rejected {
             self.publish(write.record(ending, &head.headers, findings)).await;
         }
-        body.map_or_else(|failure| failure.problem().response(), |body| Response::from_parts(head, body))
+        body.map(|body| Response::from_parts(head, body))
     }
 
     /// The body comes back whole unless it is too large or too slow.

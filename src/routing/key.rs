@@ -9,6 +9,7 @@ use crate::model::coding::{accepted, is_encoded};
 use crate::model::digest::{Digest, Key};
 use crate::model::entry::Selector;
 use crate::model::fields::{cookies, members, split_pair};
+use crate::model::tag::Tag;
 use crate::policy::roles::{Role, role};
 use crate::policy::storing::Caller;
 
@@ -70,6 +71,28 @@ impl Keying {
             ignore_query: route.ignore_query.clone(),
             session_cookies: cache.session_cookies.clone(),
         }
+    }
+
+    /// `/SHOPS/7` falls to a wider route, yet takes the tags of `/shops/{id}`. So those count among its settings too.
+    pub fn among(mut self, route: &config::Route, routes: &[config::Route]) -> Keying {
+        let lends = |other: &&config::Route| {
+            !other.tags.is_empty()
+                && other.path.overlaps(&route.path)
+                && other.path.exactness() >= route.path.exactness()
+        };
+        let mut lent: Vec<String> = routes
+            .iter()
+            .filter(lends)
+            .map(|other| format!("{:?}", (&other.path, &other.methods, &other.tags)))
+            .collect();
+        lent.sort_unstable();
+        self.settings = Key::of(format!("{} {lent:?}", self.settings)).short();
+        self
+    }
+
+    /// Carried by every entry that is stored under these settings.
+    pub fn tag(&self) -> Tag {
+        Tag(self.settings)
     }
 
     pub fn key(&self, request: &Parts, body: &[u8]) -> RequestKey {

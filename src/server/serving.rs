@@ -102,11 +102,16 @@ impl Serving {
         Serving { site, acceptor }
     }
 
+    /// Asks each client to take its next request elsewhere, and goes on serving.
+    pub fn send_clients_away(&self) {
+        self.site.draining.store(true, Relaxed);
+        self.site.changed.notify_waiters();
+    }
+
     /// Serves for as long as requests still arrive, then stops accepting and lets those in flight finish.
     pub async fn drain(self) {
+        self.send_clients_away();
         let site = &self.site;
-        site.draining.store(true, Relaxed);
-        site.changed.notify_waiters();
         let (began, mut last_request) = (Instant::now(), Instant::now());
         while last_request.elapsed() < QUIET && began.elapsed() < MAX_DRAIN {
             sleep(DRAIN_STEP).await;

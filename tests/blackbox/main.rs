@@ -1,8 +1,10 @@
 //! Tests of the real binary over real sockets, one file a behaviour.
 
+mod commands;
 mod conditionals;
 mod config;
 mod differential;
+mod drain;
 mod forwarding;
 mod gate;
 pub mod harness;
@@ -15,6 +17,7 @@ mod privacy;
 mod protocols;
 mod purge;
 mod redis_client;
+mod reload;
 mod single_flight;
 mod stale;
 mod startup;

@@ -1,0 +1,89 @@
+//! The commands that help to run seawall, and the defaults that follow its container.
+
+use std::process::Command;
+
+use tokio::net::TcpSocket;
+
+use crate::harness::*;
+
+#[tokio::test]
+async fn health_tells_ready_from_merely_up() {
+    let held = Barrier::new();
+    let upstream = Upstream::answering(held.holding(|_| Reply::ok("1\n2\n"))).await;
+    let fragment = "admin.token = 'secret'\nroute = [{ path = '/shops/{id}', shared = true, gate.source = '/ids' }]";
+    let seawall = Launch::config(&upstream.url(), fragment).listening().await;
+    let admin = seawall.admin_address.to_string();
+    let (code, printed) = run(&["health", "--admin", &admin]).await;
+    assert!(code == 1 && printed.contains("still starting"), "{code}: {printed}");
+    assert_eq!(run(&["health", "--live", "--admin", &admin]).await, (0, "up\n".to_owned()));
+    held.open();
+    eventually("health to pass", async || run(&["health", "--admin", &admin]).await == (0, "ready\n".to_owned())).await;
+
+    let file = seawall.directory.path().join("other.toml");
+    std::fs::write(&file, format!("admin.listen = ':{}'", seawall.admin_address.port())).unwrap();
+    let mut by_variable = tokio::process::Command::from(command());
+    assert_eq!(by_variable.env("SEAWALL_CONFIG", file).arg("health").output().await.unwrap().stdout, b"ready\n");
+}
+
+#[tokio::test]
+async fn health_fails_where_nothing_listens() {
+    let socket = TcpSocket::new_v4().unwrap();
+    socket.bind("127.0.0.1:0".parse().unwrap()).unwrap();
+    let address = socket.local_addr().unwrap().to_string();
+    let (code, printed) = run(&["health", "--admin", &address]).await;
+    assert!(code == 1 && printed.contains(&address), "{code}: {printed}");
+}
+
+#[tokio::test]
+async fn completions_name_the_commands_and_flags() {
+    for shell in ["bash", "zsh", "fish"] {
+        let (code, script) = run(&["completions", shell]).await;
+        assert!(code == 0 && script.contains("purge") && script.contains("force-ttl"), "{shell}: {script}");
+    }
+    let (_, script) = run(&["completions", "bash"]).await;
+    let complete = "COMP_WORDS=(seawall hea); COMP_CWORD=1; _seawall seawall hea seawall; echo $COMPREPLY";
+    let output = Command::new("bash").args(["-c", &format!("{script}\n{complete}")]).output().unwrap();
+    assert_eq!(output.stdout, b"health\n");
+    let (code, printed) = run(&["completions", "dos"]).await;
+    assert!(code == 2 && printed.contains("bash"), "{printed}");
+}
+
+#[tokio::test]
+async fn every_example_in_the_help_is_a_valid_command_line() {
+    let (code, help) = run(&["--help"]).await;
+    let examples: Vec<&str> = help.lines().filter_map(|line| line.strip_prefix("  seawall ")).collect();
+    assert!(code == 0 && examples.len() >= 5, "{help}");
+    for example in examples {
+        let line = example.split("  ").next().unwrap().split(" >").next().unwrap();
+        // An unknown word is refused before `--help` is reached.
+        let (code, printed) = run(&line.split(' ').chain(["--help"]).collect::<Vec<_>>()).await;
+        assert_eq!(code, 0, "{line}: {printed}");
+    }
+}
+
+#[cfg(target_os = "linux")]
+#[tokio::test]
+async fn one_allowed_cpu_means_few_threads_and_little_memory() {
+    let field = |process: &str, name: &str| -> u64 {
+        let status = std::fs::read_to_string(format!("/proc/{process}/status")).unwrap();
+        let value = status.lines().find_map(|line| line.strip_prefix(name)).unwrap().trim();
+        value.split(|c: char| !c.is_ascii_digit()).next().unwrap().parse().unwrap()
+    };
+    let upstream = Upstream::answering(obliging).await;
+    let launch = Launch::flags(&upstream.url()).args(&["--ttl", "5m"]);
+    let cpu = field("self", "Cpus_allowed_list:") as usize;
+    // A child takes the CPUs of the thread that starts it.
+    let confined = std::thread::spawn(move || {
+        let mut only = rustix::thread::CpuSet::new();
+        only.set(cpu);
+        rustix::thread::sched_setaffinity(None, &only).unwrap();
+        launch.spawn()
+    });
+    let seawall = confined.join().unwrap();
+    let line: serde_json::Value = serde_json::from_str(&seawall.wait_for_log("\"workers\"").await).unwrap();
+    assert_eq!(line["workers"], 1);
+    let request = Request::new(line["address"].as_str().unwrap().parse().unwrap(), "GET", "/shops/1");
+    repeat_until(request, Response::is_hit).await;
+    let [threads, kibibytes] = ["Threads:", "RssAnon:"].map(|name| field(&seawall.pid().to_string(), name));
+    assert!(threads <= 6 && kibibytes < 32 << 10, "{threads} threads, {kibibytes} KiB");
+}
