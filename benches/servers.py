@@ -8,6 +8,7 @@ import signal
 import socket
 import subprocess
 import tempfile
+import time
 from collections.abc import AsyncIterator, Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -49,9 +50,20 @@ class Server:
                     found += map(int, children.read_text().split())
         return found
 
+    def cpu_clocks(self) -> list[int]:
+        """As clock_getcpuclockid(3) makes them. They count nanoseconds, and threads that have ended."""
+        return [~pid << 3 | 2 for pid in self.pids()]
+
     def cpu_seconds(self) -> float:
-        stats = (Path(f"/proc/{pid}/stat").read_text().rsplit(")", 1)[1].split() for pid in self.pids())
-        return sum(int(s[11]) + int(s[12]) for s in stats) / os.sysconf("SC_CLK_TCK")
+        return sum(map(time.clock_gettime, self.cpu_clocks()))
+
+    def resident_mib(self, peak: bool = False) -> float:
+        """Of the first process alone, with shared pages in full."""
+        status = Path(f"/proc/{self.process.pid}/status").read_text()
+        return number_in(status, r"VmHWM:\s+(\d+)" if peak else r"VmRSS:\s+(\d+)") / 1024
+
+    def descriptors(self) -> int:
+        return len(os.listdir(f"/proc/{self.process.pid}/fd"))
 
     def memory_mib(self) -> float:
         rollups = (Path(f"/proc/{pid}/smaps_rollup").read_text() for pid in self.pids())
@@ -81,12 +93,12 @@ async def launch(command: Callable[[Path], list[str]], port: int, cpu: int | Non
 
 
 async def listening(server: Server) -> None:
-    for _ in range(1000):
+    for _ in range(10_000):
         if server.process.poll() is not None:
             break
         with contextlib.suppress(OSError), socket.create_connection(("127.0.0.1", server.port), 1):
             return
-        await asyncio.sleep(0.01)
+        await asyncio.sleep(0.001)
     raise RuntimeError(f"did not start: {(server.folder / 'log').read_text()[-400:]!r}")
 
 
@@ -96,12 +108,13 @@ def written(path: Path, text: str) -> str:
 
 
 @contextlib.asynccontextmanager
-async def seawall(upstream: int, config: str = "", cpu: int | None = None) -> AsyncIterator[Server]:
+async def seawall(upstream: int, config: str = "", cpu: int | None = None, workers: int = 0) -> AsyncIterator[Server]:
     """`config` is TOML that follows the listen addresses and the `[upstream]` table's `url`."""
     if not Path(SEAWALL).exists():
         raise RuntimeError(f"no {SEAWALL}: run cargo build --release")
     port, admin = free_port(), free_port()
     text = f"""listen = "127.0.0.1:{port}"
+{f"workers = {workers}" if workers else ""}
 [admin]
 listen = "127.0.0.1:{admin}"
 [upstream]
@@ -114,11 +127,11 @@ url = "http://127.0.0.1:{upstream}"
 
 
 async def ready(server: Server) -> None:
-    for _ in range(1000):
+    for _ in range(20_000):
         with contextlib.suppress(OSError):
             if (await fetch(server.admin, "/readyz")).status == 200:
                 return
-        await asyncio.sleep(0.02)
+        await asyncio.sleep(0.002)
     raise RuntimeError("/readyz never answered 200")
 
 
@@ -151,7 +164,7 @@ def nginx(upstream: int, cpu: int | None = None, h2: bool = False) -> Launched:
         }}""", cpu)
 
 
-def varnish(upstream: int, cpu: int | None = None, h2: bool = False) -> Launched:
+def varnish(upstream: int, cpu: int | None = None, h2: bool = False, memory_mib: int = 1024) -> Launched:
     port = free_port()
     vcl = f"""vcl 4.1;
         backend app {{ .host = "127.0.0.1"; .port = "{upstream}"; }}
@@ -162,7 +175,7 @@ def varnish(upstream: int, cpu: int | None = None, h2: bool = False) -> Launched
         sub vcl_backend_response {{ if (bereq.url ~ "^/list") {{ set beresp.do_gzip = true; }} }}"""
     return launch(lambda d: [
         "varnishd", "-F", "-j", "none", "-T", "none", "-n", f"{d}/work", "-a", f"127.0.0.1:{port}",
-        "-s", "malloc,1g", "-f", written(d / "app.vcl", vcl), *(["-p", "feature=+http2"] if h2 else []),
+        "-s", f"malloc,{memory_mib}m", "-f", written(d / "app.vcl", vcl), *(["-p", "feature=+http2"] if h2 else []),
     ], port, cpu)
 
 
@@ -171,7 +184,8 @@ def haproxy(upstream: int, cpu: int | None = None, h2: bool = False) -> Launched
     port = free_port()
     text = f"""global
             nbthread 1
-            maxconn 8000
+            maxconn 10500
+            no strict-limits
         defaults
             mode http
             timeout connect 5s
@@ -204,11 +218,11 @@ def haproxy(upstream: int, cpu: int | None = None, h2: bool = False) -> Launched
     return launch(lambda d: ["haproxy", "-db", "-f", written(d / "haproxy.cfg", text)], port, cpu)
 
 
-PEERS = {"nginx": nginx, "varnish": varnish, "haproxy": haproxy}
+PEERS: dict[str, Callable[..., Launched]] = {"nginx": nginx, "varnish": varnish, "haproxy": haproxy}
 
 
-def redis(*options: str, port: int | None = None) -> Launched:
+def redis(*options: str, port: int | None = None, cpu: int | None = None) -> Launched:
     port = port or free_port()
     return launch(lambda d: [
         "redis-server", "--bind", "127.0.0.1", "--port", str(port), "--save", "", "--dir", str(d), *options,
-    ], port)
+    ], port, cpu)

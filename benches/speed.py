@@ -18,6 +18,7 @@ import statistics
 import subprocess
 import sys
 import time
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -60,7 +61,9 @@ def records(size: int) -> str:
     return json.dumps(rows)
 
 
-def origin(port: int) -> Launched:
+def origin(port: int, more: Callable[[Path], str] = lambda _: "") -> Launched:
+    """`more` gives further locations, and may write their files to the folder."""
+
     def site(d: Path) -> str:
         fresh = 'add_header Cache-Control "max-age=600";'
         return f"""default_type application/json; open_file_cache max=10; sendfile on; server {{
@@ -71,6 +74,7 @@ def origin(port: int) -> Launched:
             location /ids {{ return 200 '[1,2,3]'; }}
             location /list {{ {fresh} try_files /{Path(written(d / "list", records(32_000))).name} =500; }}
             location /large {{ {fresh} try_files /{Path(written(d / "large", records(100_000))).name} =500; }}
+            {more(d)}
         }}"""
 
     return plain_nginx(port, site, cpu=1)

@@ -1,0 +1,133 @@
+"""Every kind of hit beside the plain one, and what ten times as much of something does to a hit."""
+
+import base64
+import random
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from functools import partial
+
+from configs import ROOMY, purge, route, routes
+from cost import Load, compare
+from origin import ETAG
+from report import Options, Row, Rows, Table, at_most
+from servers import PEERS, Server
+from traffic import KEY, Traffic, gets, put, request
+
+KEYS, LARGE_KEYS = 10_000, 500
+BROWSER = {
+    "Connection": "keep-alive",
+    "User-Agent": "Mozilla/5.0 (X11; Linux x86_64) AppleWebKit/537.36 (KHTML, like Gecko) Chrome/131.0.0.0 Safari/537.36",
+    "Accept": "application/json, text/plain, */*",
+    "Accept-Encoding": "identity",  # so that the body is the plain hit's
+    "Accept-Language": "en-GB,en;q=0.9,de;q=0.8",
+    "Origin": "https://app.example.com",
+    "Referer": "https://app.example.com/shops?sort=rating",
+    "Sec-Ch-Ua": '"Chromium";v="131", "Not_A Brand";v="24"',
+    "Sec-Ch-Ua-Mobile": "?0",
+    "Sec-Ch-Ua-Platform": '"Linux"',
+    "Sec-Fetch-Dest": "empty",
+    "Sec-Fetch-Mode": "cors",
+    "Sec-Fetch-Site": "same-site",
+    "Priority": "u=1, i",
+    "DNT": "1",
+    "Traceparent": "00-0af7651916cd43dd8448eb211c80319c-b7ad6b7169203331-01",
+    "X-Forwarded-For": "203.0.113.7",
+    "X-Forwarded-Proto": "https",
+}  # twenty, with Host and X-Request-Id
+TOKEN = {"Authorization": "Bearer " + base64.urlsafe_b64encode(random.Random(0).randbytes(1536)).decode()}
+LANGUAGES = [{"Accept-Language": language} for language in ("en", "de", "fr", "ja")]
+TTL = route("/{kind}/{id}")
+
+
+def with_headers(prefix: str, keys: int, *variants: dict[str, str]) -> Traffic:
+    return Traffic([request(f"{prefix}/{KEY}", headers) for headers in variants], keys // len(variants))
+
+
+def routed(count: int) -> Load:
+    return Load(Traffic([request(f"/bare/kind{i}/{KEY}") for i in range(count)], KEYS // count), routes(count))
+
+
+def connected(count: int) -> Load:
+    return Load(gets("/item", KEYS, count))
+
+
+PLAIN = Load(gets("/item", KEYS))
+LARGE = Load(gets("/large", LARGE_KEYS))
+
+
+@dataclass(frozen=True)
+class Hit:
+    load: Load
+    peers: Iterable[str] = ()  # those that can give the same answer from their cache
+    base: Load = PLAIN
+    limit: float | None = 1.5
+
+
+KINDS = {
+    "ttl_route": Hit(Load(gets("/bare", KEYS), TTL)),
+    "browser": Hit(Load(with_headers("/item", KEYS, BROWSER)), PEERS),
+    "browser_ttl_route": Hit(Load(with_headers("/bare", KEYS, BROWSER), TTL)),
+    "browser_token": Hit(Load(with_headers("/bare", KEYS, BROWSER | TOKEN), TTL)),
+    "browser_token_100k": Hit(Load(with_headers("/large", LARGE_KEYS, BROWSER | TOKEN), TTL), base=LARGE),
+    "vary": Hit(Load(with_headers("/vary", KEYS, *LANGUAGES)), PEERS),
+    "not_modified": Hit(Load(with_headers("/item", KEYS, {"If-None-Match": ETAG}), status=304, warm_with=PLAIN.traffic), PEERS),
+    "null": Hit(Load(gets("/null", KEYS), ROOMY, 404, "seawall; hit.*detail=null"), ["nginx", "varnish"]),
+    "new_connection": Hit(Load(with_headers("/item", KEYS, {"Connection": "close"}), warm_with=PLAIN.traffic), PEERS, limit=None),
+    "two_workers": Hit(replace(PLAIN, workers=2)),
+    "hot_key_two_workers": Hit(Load(gets("/item", 1), workers=2)),
+    # Varnish would need more threads than it has by default.
+    "connections_10000": Hit(connected(10_000), ["nginx", "haproxy"]),
+    "routes_1000": Hit(routed(1000)),
+    "redis_connected": Hit(replace(PLAIN, redis=True)),
+}
+
+
+async def kind(hit: Hit, options: Options) -> Rows:
+    result = await compare(hit.base, hit.load, options.among(hit.peers), options)
+    cells = [*result.cells(), result.best_peer()]
+    yield at_most(cells, result.ratio, hit.limit, "x") if hit.limit else Row(cells)
+
+
+def entries(count: int) -> Load:
+    return Load(gets("/item", count), ROOMY)
+
+
+def tagged(count: int) -> Load:
+    """One request in a hundred writes elsewhere, so that an entry's tags have to be looked at again."""
+    reads = gets("/page_4k", 2000)
+    config = route("/page_4k/{id}", f'tags = ["shop:{{response:$.data[:{count}].id}}"]')
+    return Load(Traffic(reads.requests * 99 + [put(f"/pass/{KEY}")], 2000), config, forwarded=(0.003, 0.02), warm_with=reads)
+
+
+def purged(count: int) -> Load:
+    async def prepare(server: Server) -> None:
+        await purge(server, tags=[f"other:{i}" for i in range(count)])
+
+    return replace(PLAIN, prepare=prepare)
+
+
+async def tenfold(what: str, few: Load, many: Load, options: Options) -> Rows:
+    result = await compare(few, many, [], options)
+    yield at_most([what, *result.cells()], result.ratio, 1.2, "x")
+
+
+HITS = Table(
+    "Hits, in µs of CPU a request",
+    ["seawall", "A plain hit of that size", "Ratio", "Best peer"],
+    {name: partial(kind, hit) for name, hit in KINDS.items()},
+)
+SCALING = Table(
+    "Ten times as much, in µs of CPU a hit",
+    ["Count", "With more", "With fewer", "Ratio"],
+    {
+        name: partial(tenfold, f"{count * 10:,} against {count:,}", load(count), load(count * 10))
+        for name, load, count in [
+            ("entries", entries, 10_000),
+            ("routes", routed, 100),
+            ("tags_an_entry", tagged, 10),
+            ("tags_purged", purged, 4000),
+            ("connections_1000", connected, 100),
+            ("connections_10000", connected, 1000),
+        ]
+    },
+)
