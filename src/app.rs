@@ -39,6 +39,7 @@ impl App {
         let workers = Workers::start(config.workers).map_err(|error| format!("cannot start the workers: {error}"))?;
 
         tokio::spawn(proxy.keep_tidy());
+        tokio::spawn(proxy.count_instances());
         tokio::spawn(proxy.keep_reporting_shadow());
         for gate in proxy.gates() {
             tokio::spawn(gate.run(&config.upstream));

@@ -50,6 +50,12 @@ pub fn config(config: &Config) -> Checked {
     config.redis.iter().try_for_each(|settings| within("redis", redis(settings)))?;
     each("route", &config.routes, route)?;
     each("write", &config.writes, write)?;
+    let reachable = |limit: &Option<Limit>| {
+        let is_local = limit.as_ref().is_none_or(|limit| !limit.fleet);
+        require(is_local || config.redis.is_some(), "limit.fleet", "a fleet counts in Redis; add a [redis] table")
+    };
+    each("route", &config.routes, |route| reachable(&route.limit))?;
+    each("write", &config.writes, |write| reachable(&write.limit))?;
     distinct("route", config.routes.iter().map(|route| (route.path.clone(), &route.methods[..])))?;
     distinct("write", config.writes.iter().map(|write| (write.path.folded(), &write.methods[..])))
 }
@@ -78,6 +84,10 @@ fn redis(redis: &Redis) -> Checked {
     let plain = |c: char| c.is_ascii_alphanumeric() || "-_.:/".contains(c);
     let named = (1..=64).contains(&redis.namespace.len()) && redis.namespace.chars().all(plain);
     require(named, "namespace", "a namespace is 1 to 64 letters, digits or -_.:/; write one like \"shop-api\"")?;
+    each("lock_nodes", &redis.lock_nodes, |node| {
+        let once = redis.lock_nodes.iter().filter(|other| *other == node).count() == 1;
+        require(once, "", "this server is listed twice, and would have two votes; list each once")
+    })?;
     let window = redis.sync_window <= Duration::from_secs(5);
     require(window, "sync_window", "every write waits for sync_window, so it is at most 5s; write one like \"10ms\"")?;
     let timeout = (Duration::from_millis(10)..=Duration::from_secs(10)).contains(&redis.timeout);

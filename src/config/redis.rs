@@ -36,6 +36,9 @@ pub struct Redis {
     pub outage_ttl: Duration,
     #[serde(default = "millis::<250>", with = "text")]
     pub timeout: Duration,
+    /// Independent servers. If there are any, locks are kept on a majority of them.
+    #[serde(default, with = "text")]
+    pub lock_nodes: Vec<RedisUrl>,
 }
 
 fn millis<const COUNT: u64>() -> Duration {

@@ -39,6 +39,13 @@ pub struct Config {
     pub warm: Vec<Warm>,
 }
 
+impl Config {
+    pub fn has_fleet_limits(&self) -> bool {
+        let limits = self.routes.iter().map(|route| &route.limit).chain(self.writes.iter().map(|write| &write.limit));
+        limits.flatten().any(|limit| limit.fleet)
+    }
+}
+
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Address {
     Tcp(std::net::SocketAddr),
@@ -283,6 +290,8 @@ pub struct Limit {
     pub rate: Rate,
     #[serde(default, with = "text")]
     pub key: Option<Template>,
+    #[serde(default, with = "text")]
+    pub fleet: bool,
 }
 
 impl Limit {

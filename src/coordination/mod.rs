@@ -1,6 +1,7 @@
 //! Who may go to the upstream, and when.
 
 pub mod backoff;
+pub mod fleet_locks;
 pub mod flights;
 pub mod hot;
 pub mod limits;

@@ -71,9 +71,17 @@ impl Proxy {
         name.part(format!("{} {:?} {:?}", rule.path.as_str(), rule.methods, rule.limit.rate));
         for value in rule.values(head, request).map_err(|PastLimits| Refusal::Unkeyed)? {
             let bucket = name.clone().part(value).finish();
-            self.buckets.take(bucket, rule.limit.rate, Moment::now()).map_err(Refusal::Limited)?;
+            let taken = match rule.limit.fleet {
+                true => self.buckets.take_for_fleet(bucket, rule.limit.rate).await,
+                false => self.buckets.take(bucket, rule.limit.rate, Moment::now()),
+            };
+            taken.map_err(Refusal::Limited)?;
         }
         Ok(())
+    }
+
+    pub async fn count_instances(&self) {
+        self.buckets.keep_count(|| self.routes.load().has_fleet_limits).await;
     }
 }
 

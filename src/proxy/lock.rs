@@ -4,9 +4,11 @@ use std::time::Duration;
 
 use http::request::Parts;
 use http::{HeaderMap, HeaderName, Response, StatusCode};
+use tokio::time::Instant;
 
 use super::Proxy;
 use crate::config;
+use crate::coordination::fleet_locks::{FleetLock, Unreachable};
 use crate::coordination::locks::Claim;
 use crate::model::body::Body;
 use crate::model::digest::Key;
@@ -18,11 +20,17 @@ use crate::upstream::Failure;
 
 pub const FENCING_TOKEN: HeaderName = HeaderName::from_static("seawall-fencing-token");
 const MAX_LOCKS_A_WRITE: usize = 100;
+/// Even a write that is not to wait needs the time to ask Redis.
+const ONE_TRY: Duration = Duration::from_millis(100);
+
+const BUSY: &str = "Other writes held the lock for too long. This one was not sent.";
+const NO_REDIS: &str = "The lock is kept in Redis, which is out of reach. The write was not sent.";
 
 /// Every lock of one write.
 pub struct Held {
     pub token: u64,
     hold: Duration,
+    fleet: Option<FleetLock>,
     _claims: Vec<Claim>,
 }
 
@@ -34,21 +42,34 @@ impl Proxy {
         head: &Parts,
         request: Option<&Document>,
     ) -> Result<Held, Problem> {
-        let names = names(rule, head, request)?;
-        let claims = tokio::time::timeout(rule.lock_wait, self.locks.take(&names)).await.ok().flatten();
-        let claims = claims.ok_or_else(|| unavailable(BUSY))?;
-        Ok(Held { token: self.locks.next_token(), hold: rule.lock_hold, _claims: claims })
+        let (names, arrived) = (names(rule, head, request)?, Instant::now());
+        let taking = async {
+            let claims = self.locks.take(&names).await.ok_or(BUSY)?;
+            let fleet = match &self.lock_nodes {
+                Some(nodes) => Some(FleetLock::take(nodes, names, arrived).await.map_err(|Unreachable| NO_REDIS)?),
+                None => None,
+            };
+            let token = fleet.as_ref().map_or_else(|| self.locks.next_token(), FleetLock::token);
+            Ok(Held { token, hold: rule.lock_hold, fleet, _claims: claims })
+        };
+        let wait = if self.lock_nodes.is_some() { rule.lock_wait.max(ONE_TRY) } else { rule.lock_wait };
+        tokio::time::timeout(wait, taking).await.unwrap_or(Err(BUSY)).map_err(unavailable)
     }
 }
 
 impl Held {
     /// Call it once the write's invalidation is published, so that the next holder can read nothing old.
-    pub async fn release(self, may_still_commit: bool) {
+    pub async fn release(mut self, may_still_commit: bool) {
         if may_still_commit {
+            if let Some(fleet) = &self.fleet {
+                fleet.extend(self.hold).await;
+            }
             tokio::spawn(async move {
                 tokio::time::sleep(self.hold).await;
                 drop(self);
             });
+        } else if let Some(fleet) = self.fleet.take() {
+            fleet.release().await;
         }
     }
 }
@@ -70,8 +91,6 @@ pub fn remove_token(request: &mut HeaderMap) {
         request.remove(name);
     }
 }
-
-const BUSY: &str = "Other writes held the lock for too long. This one was not sent.";
 
 fn unavailable(detail: &str) -> Problem {
     let problem = Problem::new(StatusCode::SERVICE_UNAVAILABLE, "proxy_internal_response", detail);

@@ -55,6 +55,8 @@ use crate::model::problem::Problem;
 use crate::model::record::Record;
 use crate::model::time::Moment;
 use crate::policy::conditional::restore_etags;
+use crate::redis_tier::Redis;
+use crate::redis_tier::locks::LockNodes;
 use crate::server::{Peer, Reply, Service};
 use crate::store::Store;
 use crate::store::compression::Compressor;
@@ -82,6 +84,7 @@ pub struct Proxy {
     buckets: Buckets,
     hot_keys: HotKeys,
     locks: Locks,
+    lock_nodes: Option<LockNodes>,
     suggestions: Suggestions,
     upstream: Upstream,
     max_body: usize,
@@ -120,6 +123,8 @@ impl Proxy {
         let store = Arc::new(Store::new(config.cache.memory, config.cache.max_body));
         let (routes, slots) = (Routes::new(config, &Default::default()), Slots::new(config.upstream.max_fills));
         routes.configured.iter().for_each(|route| slots.enrol(&route.lanes));
+        let redis = config.redis.as_ref().map(Redis::new).transpose()?;
+        let lock_nodes = redis.as_ref().zip(config.redis.as_ref()).map(|(redis, it)| LockNodes::new(redis, it));
         Ok(Proxy {
             routes: ArcSwap::from_pointee(routes),
             swapping: Default::default(),
@@ -131,9 +136,10 @@ impl Proxy {
             flights: Flights::default(),
             slots,
             backoff: Backoff::default(),
-            buckets: Buckets::default(),
+            buckets: Buckets::new(redis.clone()),
             hot_keys: HotKeys::default(),
             locks: Locks::default(),
+            lock_nodes: lock_nodes.transpose()?,
             suggestions: Suggestions::new(&config.cache),
             upstream: Upstream::new(&config.upstream)?,
             max_body: config.cache.max_body,

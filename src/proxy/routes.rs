@@ -52,6 +52,7 @@ pub struct Routes {
     gated: Vec<Gated>,
     /// Some route has a rate limit.
     pub has_limits: bool,
+    pub has_fleet_limits: bool,
     pub access_log: bool,
     pub configured: Vec<Arc<Route>>,
     pub unrouted: Arc<Route>,
@@ -124,6 +125,7 @@ impl Routes {
             folded_writes: Tree::default(),
             has_writing_get: config.writes.iter().any(|rule| lists(rule, &Method::GET)),
             gated: Vec::new(),
+            has_fleet_limits: config.has_fleet_limits(),
             has_limits: config.routes.iter().any(|route| route.limit.is_some()),
             access_log: config.access_log,
             configured: Vec::new(),

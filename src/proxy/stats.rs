@@ -16,6 +16,8 @@ pub struct Stats {
     pub hot_keys: Vec<HotKey>,
     pub fills: slots::Usage,
     pub locks: locks::Usage,
+    /// Those that share the fleet's rate limits, when last counted.
+    pub instances: u32,
     /// By the route's path.
     pub open_breakers: Vec<&'static str>,
     /// Routes that differ only in their methods share a label, and so a state.
@@ -46,6 +48,7 @@ impl Proxy {
             hot_keys: self.hot_keys.hottest(Moment::now()),
             fills: self.slots.usage(),
             locks: self.locks.usage(),
+            instances: self.buckets.instances(),
             open_breakers: states.iter().filter(|(_, state)| state.breaker_open).map(|(route, _)| *route).collect(),
             states,
         }

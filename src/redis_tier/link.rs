@@ -122,8 +122,9 @@ impl Link {
         let mut state = self.state.borrow().clone();
         if matches!(state, State::Connecting) {
             let mut changes = self.state.subscribe();
-            let settled = changes.wait_for(|state| !matches!(state, State::Connecting));
-            state = patiently(self.timeout, settled).await?.ok()?.clone();
+            let settled =
+                async { Some(changes.wait_for(|state| !matches!(state, State::Connecting)).await.ok()?.clone()) };
+            state = patiently(self.timeout, settled).await??;
         }
         let State::Up(connection, broken) = state else { return None };
         Some((connection, broken))

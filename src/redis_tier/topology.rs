@@ -81,7 +81,8 @@ impl Topology {
 
     pub async fn holder(&self, key: &str) -> Result<Arc<Node>, Error> {
         if self.holders.borrow().is_none() {
-            patiently(self.timeout, self.holders.subscribe().wait_for(Option::is_some)).await;
+            let mut changes = self.holders.subscribe();
+            patiently(self.timeout, async { changes.wait_for(Option::is_some).await.is_ok() }).await;
         }
         let holders = self.holders.borrow();
         let holders = holders.as_deref().unwrap_or_default();

@@ -1,5 +1,6 @@
 //! Tests of the real binary over real sockets, one file a behaviour.
 
+mod breaker;
 mod commands;
 mod conditionals;
 mod config;
@@ -11,16 +12,20 @@ pub mod harness;
 mod history;
 mod lifetimes;
 mod limits;
+mod locks;
 mod memory;
 mod nulls;
+mod overload;
 mod privacy;
 mod protocols;
 mod purge;
+mod rate_limits;
 mod redis_client;
 mod reload;
 mod single_flight;
 mod stale;
 mod startup;
 mod streams;
+mod warm;
 mod write_rules;
 mod writes;

@@ -1,0 +1,32 @@
+#!lua flags=allow-oom
+-- Takes a lock, or a place in its queue. Returns the fencing token, or 0.
+-- The hash holds `owner`, `until` and `fence`, and for each waiter when it last asked. Names sort by arrival.
+local key, me = KEYS[1], ARGV[1]
+local lease, patience, memory, floor = tonumber(ARGV[2]), tonumber(ARGV[3]), tonumber(ARGV[4]), tonumber(ARGV[5])
+local time = redis.call('TIME')
+local micros = time[1] * 1000000 + time[2]
+local now = math.floor(micros / 1000)
+
+local fields, lock, is_first = redis.call('HGETALL', key), {}, true
+for i = 1, #fields, 2 do
+  local name, value = fields[i], fields[i + 1]
+  if name == 'owner' or name == 'until' or name == 'fence' then
+    lock[name] = value
+  elseif tonumber(value) + patience < now then
+    redis.call('HDEL', key, name)
+  elseif name < me then
+    is_first = false
+  end
+end
+
+local is_free = not lock.owner or tonumber(lock['until']) <= now
+if lock.owner ~= me and not (is_free and is_first) then
+  redis.call('HSET', key, me, string.format('%.0f', now))
+  return 0
+end
+-- The clock keeps tokens rising where the key has been lost.
+local token = math.max(micros, floor + 1, tonumber(lock.fence or 0) + 1)
+redis.call('HDEL', key, me)
+redis.call('HSET', key, 'owner', me, 'until', string.format('%.0f', now + lease), 'fence', string.format('%.0f', token))
+redis.call('PEXPIRE', key, lease + memory)
+return token
