@@ -76,7 +76,8 @@ impl Proxy {
                 let route = rule.map(|rule| rule.path.as_str().to_owned());
                 return Explanation { route, decision: "write", summary, ..Explanation::default() };
             }
-            Kind::Pass(_, reason) => {
+            kind @ (Kind::Bypass(_) | Kind::Pass(_)) => {
+                let reason = matches!(kind, Kind::Bypass(_)).then_some(Reason::Request);
                 let summary = "It is always forwarded, because of its method, an upgrade or a precondition.";
                 return Explanation {
                     decision: "pass",

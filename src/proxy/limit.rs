@@ -5,22 +5,17 @@ use std::sync::Arc;
 use bytes::Bytes;
 use http::request::Parts;
 
+use super::Proxy;
 use super::admit::Refusal;
 use super::inspect::inspect;
 use super::refresh::Warming;
-use super::respond::Answer;
-use super::{Proxy, outgoing};
 use crate::config::Limit;
-use crate::metrics::tally::Tally;
-use crate::model::body::Body;
 use crate::model::digest::Digest;
 use crate::model::fold::fold_path;
 use crate::model::json::Document;
-use crate::model::outcome::{Cause, Reason};
 use crate::model::pattern::Pattern;
 use crate::model::template::{PastLimits, Scope};
 use crate::model::time::Moment;
-use crate::server::Peer;
 
 /// A key with several values draws on a bucket for each, or one more header would be a way round the limit.
 const MAX_BUCKETS_A_REQUEST: usize = 100;
@@ -36,23 +31,6 @@ impl Proxy {
     /// False if no route's limit can apply, which is quick to tell.
     pub(super) fn is_limited(&self, head: &Parts) -> bool {
         self.routes.load().has_limits && head.extensions.get::<Warming>().is_none()
-    }
-
-    /// Forwards a read that the cache has no part in, which counts against its route's limit all the same.
-    pub(super) async fn pass_limited(
-        &self,
-        tally: &'static Tally,
-        head: Parts,
-        body: Body,
-        peer: Peer,
-        reason: Reason,
-    ) -> Answer {
-        if self.is_limited(&head)
-            && let Err(refusal) = self.charge_read(&head, &Bytes::new()).await
-        {
-            return Answer::own(refusal.problem().response());
-        }
-        self.pass(tally, outgoing(head, body, peer.address.as_ref()), Cause::Bypass, Some(reason)).await
     }
 
     pub(super) async fn charge_read(&self, head: &Parts, body: &Bytes) -> Result<(), Refusal> {

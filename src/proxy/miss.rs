@@ -11,9 +11,9 @@ use super::fill::{Fetched, Fill, Landed};
 use super::keep::path_tags;
 use super::lookup::{Found, Miss};
 use super::read::Read;
-use super::respond::{Answer, Row, tailored};
+use super::respond::{Answer, tailored};
+use super::screen::Suspect;
 use crate::coordination::flights::{Flight, Permit, Role};
-use crate::gate::{Admission, Gate};
 use crate::invalidation::Validity;
 use crate::model::body::Body;
 use crate::model::digest::Key;
@@ -30,13 +30,6 @@ const MAX_FLIGHTS_JOINED: usize = 3;
 /// A key that nothing is known of may be a long poll.
 const PATIENCE_WITH_STRANGERS: Duration = Duration::from_secs(1);
 
-/// A request whose id the gate's filter lacks.
-pub struct Suspect {
-    pub gate: Arc<Gate>,
-    pub id: String,
-    pub admission: Admission,
-}
-
 enum Waited {
     Answered(Answer),
     /// Look again, and then join the flight for this key, if one is given.
@@ -45,33 +38,12 @@ enum Waited {
 }
 
 impl Read {
-    pub async fn answer_miss(self: Arc<Self>, miss: Miss, suspect: Option<Suspect>) -> Answer {
-        let admission = match suspect {
-            Some(Suspect { gate, id, admission: Admission::Wait }) => {
-                Box::pin(gate.wait(&id, &self.head.headers)).await
-            }
-            Some(suspect) => suspect.admission,
-            None => Admission::Pass,
-        };
-        let check = match admission {
-            Admission::Refuse(reply) => return Answer::own(reply),
-            Admission::Verify(check) => Some(check),
-            Admission::Pass | Admission::Wait => None,
-        };
-        let mut answer = self.fetch_once(miss).await;
-        // Only the request that fetched has asked the upstream anything.
-        let Some(Outcome::Forwarded { fate: Fate::Passed | Fate::Stored, detail, .. }) = &mut answer.outcome else {
-            return answer;
-        };
-        if check.is_some() {
-            *detail = Some(Detail::GateVerify);
+    pub async fn answer_miss(self: Arc<Self>, miss: Miss, suspect: Option<Box<Suspect>>) -> Answer {
+        if let Some(suspect) = suspect {
+            return Box::pin(async { suspect.verify(&self.head.headers, self.fetch_once(miss)).await }).await;
         }
-        match (check, answer.row, &self.route.gate) {
-            (Some(check), Row::Absent, _) => check.absent(&self.head.headers, answer.response.headers()),
-            (Some(check), Row::Present, _) => check.present(),
-            (None, Row::Absent, Some(gate)) => gate.saw_null(&self.head.headers, answer.response.headers()),
-            _ => {}
-        }
+        let answer = self.fetch_once(miss).await;
+        self.route.show_gate(&self.head.headers, &answer);
         answer
     }
 
@@ -190,8 +162,7 @@ impl Read {
 
     /// Sends the request as it came, credentials and all, and stores nothing.
     pub async fn pass(&self, miss: &Miss, reason: Reason) -> Answer {
-        let answer = Box::pin(self.proxy.pass(self.route.tally, self.original(), miss.cause, Some(reason))).await;
-        Answer { row: Row::unread(&self.route.rules, answer.response.status()), ..answer }
+        Box::pin(self.proxy.pass(&self.route, self.original(), miss.cause, Some(reason))).await
     }
 
     /// Turns the result of this request's own fetch into its answer.

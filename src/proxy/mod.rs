@@ -13,11 +13,13 @@ mod limit;
 mod lock;
 mod lookup;
 mod miss;
+mod pass;
 mod read;
 mod refresh;
 mod reload;
 mod respond;
 mod routes;
+mod screen;
 mod shadow;
 mod stats;
 mod suggest;
@@ -48,7 +50,6 @@ use crate::coordination::locks::Locks;
 use crate::coordination::slots::Slots;
 use crate::gate::Gate;
 use crate::invalidation::TagTable;
-use crate::metrics::tally::Tally;
 use crate::model::body::{Body, Gatherer};
 use crate::model::outcome::{Cause, Outcome, Reason};
 use crate::model::problem::Problem;
@@ -61,7 +62,7 @@ use crate::server::{Peer, Reply, Service};
 use crate::store::Store;
 use crate::store::compression::Compressor;
 use crate::store::hints::Hints;
-use crate::upstream::{self, Failure, Retry, Upstream};
+use crate::upstream::{self, Failure, Upstream};
 
 pub use self::effects::Purge;
 pub use self::refresh::Warmth;
@@ -102,18 +103,17 @@ impl Service for Proxy {
             Kind::Read(route) => self.read(route, head, Bytes::new(), peer),
             Kind::ReadWithBody(route) => later(self.read_with_body(route.clone(), head, body, peer.clone())),
             Kind::Write(rule) => later(self.write(tally, Arc::clone(&routes), rule.cloned(), head, body, peer.clone())),
-            Kind::Pass(_, Some(reason)) if routes.has_limits => {
-                later(self.pass_limited(tally, head, body, peer.clone(), reason))
-            }
-            Kind::Pass(cause, reason) => {
-                let request = outgoing(head, body, peer.address.as_ref());
-                later(self.pass(tally, request, cause, reason))
+            Kind::Bypass(route) => later(self.bypass(route.clone(), head, body, peer.clone(), Reason::Request)),
+            Kind::Pass(route) => {
+                let (route, request) = (route.clone(), outgoing(head, body, peer.address.as_ref()));
+                later(async move { self.pass(&route, request, Cause::Method, None).await })
             }
         })
     }
 
     fn refuse(&self, request: &Parts, problem: &Problem, peer: &Peer) -> Reply {
-        let visit = Visit::begin(&self.routes.load(), &Kind::Pass(Cause::Bypass, None), request, peer);
+        let routes = self.routes.load();
+        let visit = Visit::begin(&routes, &Kind::Pass(routes.route_of_get(request.uri.path())), request, peer);
         visit.end(Reply::Now(Answer::own(problem.response())))
     }
 }
@@ -179,20 +179,8 @@ impl Proxy {
         }
         match gatherer.into_body(0) {
             Body::Whole(body) => self.read(&route, head, body, &peer).response().await,
-            body => self.pass_limited(route.tally, head, body, peer, Reason::TooLarge).await,
+            body => self.bypass(route, head, body, peer, Reason::TooLarge).await,
         }
-    }
-
-    /// Forwards a request that changes nothing, and stores nothing.
-    async fn pass(
-        &self,
-        tally: &'static Tally,
-        request: Request<Body>,
-        cause: Cause,
-        reason: Option<Reason>,
-    ) -> Answer {
-        let result = self.send(tally, request, Retry::Allowed).await;
-        Answer::new(result.unwrap_or_else(|failure| failure.problem().response()), Outcome::passed(cause, reason))
     }
 
     /// Once this returns, no later read gets what the record names.

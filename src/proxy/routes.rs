@@ -3,23 +3,20 @@
 use std::sync::Arc;
 
 use http::request::Parts;
-use http::{HeaderMap, Method, Response, header};
+use http::{HeaderMap, Method, header};
 use http_body::Body as _;
 
 use super::advice::Advice;
 use super::creates::Gated;
-use super::miss::Suspect;
 use super::reload::Previous;
 use crate::config::{self, Config};
 use crate::coordination::slots::Lanes;
-use crate::gate::{Admission, Doubt, Gate, Verdict};
+use crate::gate::{Doubt, Gate};
 use crate::metrics::tally::Tally;
 use crate::model::body::Body;
 use crate::model::fields::members;
 use crate::model::fold::fold_path;
-use crate::model::outcome::{Cause, Reason};
 use crate::model::record::Created;
-use crate::model::template::Scope;
 use crate::policy::breaker::Breaker;
 use crate::routing::key::Keying;
 use crate::routing::tree::{Tree, segments};
@@ -27,9 +24,11 @@ use crate::routing::tree::{Tree, segments};
 /// A catch-all spares a path that begins or ends with one of these.
 #[rustfmt::skip]
 const PROBES: &[&str] = &[
-    "health", "healthz", "healthcheck", "health-check", "health_check", "_health", "ready", "readyz", "readiness",
-    "live", "livez", "liveness", "startupz", "metrics", "prometheus", "actuator", "ping", "up", "status",
+    "health", "healthz", "healthcheck", "health-check", "health_check", "_health", "readyz", "readiness", "livez",
+    "liveness", "startupz", "metrics", "prometheus", "actuator",
 ];
+/// Everyday words, which are probes only at the end of a short path.
+const PLAIN_PROBES: &[&str] = &["ready", "live", "ping", "up", "status"];
 
 pub struct Route {
     pub rules: config::Route,
@@ -63,7 +62,10 @@ pub enum Kind<'a> {
     Read(&'a Arc<Route>),
     ReadWithBody(&'a Arc<Route>),
     Write(Option<&'a Arc<config::Write>>),
-    Pass(Cause, Option<Reason>),
+    /// A GET or HEAD that only the upstream can answer.
+    Bypass(&'a Arc<Route>),
+    /// Another safe method.
+    Pass(&'a Arc<Route>),
 }
 
 impl Route {
@@ -90,27 +92,6 @@ impl Route {
 
     fn takes(&self, method: &Method) -> bool {
         self.rules.methods.iter().any(|listed| as_listed(listed) == as_listed(method))
-    }
-
-    /// Asks the gate about a request that the cache cannot answer. An error is the gate's own reply.
-    pub fn screen(&self, request: &Parts) -> Result<Option<Suspect>, Box<Response<Body>>> {
-        let Some((gate, id)) = self.gate.as_ref().zip(self.gate_id(request)) else { return Ok(None) };
-        if gate.verdict(&id) != Verdict::Suspect {
-            return Ok(None);
-        }
-        match gate.admit(&id, &request.headers) {
-            Admission::Refuse(reply) => Err(Box::new(reply)),
-            admission => Ok(Some(Suspect { gate: gate.clone(), id, admission })),
-        }
-    }
-
-    /// `None` unless the request names exactly one id.
-    pub fn gate_id(&self, request: &Parts) -> Option<String> {
-        let template = self.rules.gate.as_ref()?.id.as_ref()?;
-        let parameters = self.rules.path.capture(&segments(request.uri.path()).collect::<Vec<_>>());
-        let [id] =
-            template.expand(&Scope::new(&parameters, request.uri.query(), &request.headers)).ok()?.try_into().ok()?;
-        Some(id)
     }
 }
 
@@ -151,10 +132,9 @@ impl Routes {
             if let Some(rule) = self.has_writing_get.then(|| self.write_rule(path, method)).flatten() {
                 return Kind::Write(Some(rule));
             }
-            if !body.is_end_stream() || needs_the_upstream(&request.headers) {
-                return Kind::Pass(Cause::Bypass, Some(Reason::Request));
-            }
-            return Kind::Read(self.read_route(path, method).unwrap_or(&self.unrouted));
+            let is_cacheable = body.is_end_stream() && !needs_the_upstream(&request.headers);
+            let route = self.route_of_get(path);
+            return if is_cacheable { Kind::Read(route) } else { Kind::Bypass(route) };
         }
         let overriding = overriding_method(request);
         let rule = overriding.iter().chain([method]).find_map(|method| self.write_rule(path, method));
@@ -162,7 +142,7 @@ impl Routes {
             Some(route) if overriding.is_none() && !rule.is_some_and(|rule| outranks(rule, route, method)) => {
                 Kind::ReadWithBody(route)
             }
-            _ if rule.is_none() && is_safe(method) => Kind::Pass(Cause::Method, None),
+            _ if rule.is_none() && is_safe(method) => Kind::Pass(self.route_of_get(path)),
             _ => Kind::Write(rule),
         }
     }
@@ -252,8 +232,9 @@ fn needs_the_upstream(request: &HeaderMap) -> bool {
 }
 
 pub fn is_probe(path: &str) -> bool {
-    let is_named = |segment: &str| PROBES.iter().any(|probe| segment.eq_ignore_ascii_case(probe));
-    segments(path).next().is_some_and(is_named) || segments(path).next_back().is_some_and(is_named)
+    let is_among = |names: &[&str], segment: &str| names.iter().any(|name| segment.eq_ignore_ascii_case(name));
+    let (first, last) = (segments(path).next().unwrap_or_default(), segments(path).next_back().unwrap_or_default());
+    is_among(PROBES, first) || is_among(PROBES, last) || (is_among(PLAIN_PROBES, last) && segments(path).count() <= 2)
 }
 
 /// `/public/../private` is not beneath `/public` to an upstream that resolves it.

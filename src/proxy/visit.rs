@@ -44,9 +44,9 @@ impl Visit {
     #[inline]
     pub fn begin(routes: &Routes, kind: &Kind, request: &Parts, peer: &Peer) -> Visit {
         let tally = match kind {
-            Kind::Read(route) | Kind::ReadWithBody(route) => route.tally,
+            Kind::Read(route) | Kind::ReadWithBody(route) | Kind::Bypass(route) | Kind::Pass(route) => route.tally,
             Kind::Write(Some(rule)) => Tally::of(rule.path.as_str()),
-            Kind::Write(None) | Kind::Pass(..) => routes.route_of_get(request.uri.path()).tally,
+            Kind::Write(None) => routes.route_of_get(request.uri.path()).tally,
         };
         let line = routes.access_log.then(|| Line::new(request, peer));
         Visit { tally, is_write: matches!(kind, Kind::Write(_)), line }

@@ -263,3 +263,14 @@ async fn the_gates_404_has_the_cors_headers_of_the_upstreams() {
         assert_eq!(response.header("access-control-allow-origin"), (origin == "https://app.test").then_some(origin));
     }
 }
+
+#[tokio::test]
+async fn a_read_that_skips_the_cache_does_not_skip_the_gate() {
+    let upstream = Shops::up_to(10).serve().await;
+    let seawall = Seawall::start(&upstream, &config(&[LIST, TWO_CHECKS])).await;
+    let mut verdicts = Vec::new();
+    for id in [101, 102, 103, 7] {
+        verdicts.push(by_gate(&seawall.get(&format!("/shops/{id}")).header("if-match", "*").await));
+    }
+    assert_eq!(verdicts, [None, None, Some(404), None]);
+}

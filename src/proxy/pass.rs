@@ -1,0 +1,59 @@
+//! Requests that change nothing and that the cache has no part in.
+
+use std::sync::Arc;
+
+use bytes::Bytes;
+use http::Request;
+use http::request::Parts;
+
+use super::respond::{Answer, Row};
+use super::routes::Route;
+use super::{Proxy, outgoing};
+use crate::model::body::Body;
+use crate::model::outcome::{Cause, Outcome, Reason};
+use crate::server::Peer;
+use crate::upstream::Retry;
+
+impl Proxy {
+    /// A read that the cache cannot key is no way round its route's gate and limit.
+    pub(super) async fn bypass(
+        &self,
+        route: Arc<Route>,
+        head: Parts,
+        body: Body,
+        peer: Peer,
+        reason: Reason,
+    ) -> Answer {
+        let suspect = match if route.rules.shadow { Ok(None) } else { route.screen(&head) } {
+            Ok(suspect) => suspect.map(|suspect| (suspect, head.headers.clone())),
+            Err(refusal) => return Answer::own(*refusal),
+        };
+        let fetch = async {
+            if self.is_limited(&head)
+                && let Err(refusal) = self.charge_read(&head, &Bytes::new()).await
+            {
+                return Answer::own(refusal.problem().response());
+            }
+            self.pass(&route, outgoing(head, body, peer.address.as_ref()), Cause::Bypass, Some(reason)).await
+        };
+        match suspect {
+            Some((suspect, headers)) => Box::pin(suspect.verify(&headers, fetch)).await,
+            None => fetch.await,
+        }
+    }
+
+    pub(super) async fn pass(
+        &self,
+        route: &Route,
+        request: Request<Body>,
+        cause: Cause,
+        reason: Option<Reason>,
+    ) -> Answer {
+        let result = self.send(route.tally, request, Retry::Allowed).await;
+        let response = result.unwrap_or_else(|failure| failure.problem().response());
+        Answer {
+            row: Row::unread(&route.rules, response.status()),
+            ..Answer::new(response, Outcome::passed(cause, reason))
+        }
+    }
+}
