@@ -18,6 +18,8 @@ pub struct Overview {
     totals: Traffic,
     routes: Vec<Route>,
     suggestions: Vec<Suggestion>,
+    /// For the reasons in `not_stored`, the setting that would change each.
+    fixes: BTreeMap<&'static str, &'static str>,
     #[serde(flatten)]
     stats: Stats,
 }
@@ -70,12 +72,14 @@ pub fn overview(proxy: &Proxy) -> Overview {
     let idle = |(route, state)| Route { route, traffic: Traffic::of(&Counts::default()), state };
     routes.extend(states.into_iter().map(idle));
     routes.sort_by_key(|route| std::cmp::Reverse(route.traffic.requests));
+    let met = Reason::ALL.into_iter().filter(|reason| totals.not_stored[*reason as usize] > 0);
     Overview {
         version: env!("CARGO_PKG_VERSION"),
         uptime_seconds: Moment::now().since(Moment(0)).as_secs_f64(),
         totals: Traffic::of(&totals),
         routes,
         suggestions: proxy.suggestions(),
+        fixes: met.filter_map(|reason| Some((reason.name(), reason.fix()?))).collect(),
         stats,
     }
 }

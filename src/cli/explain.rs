@@ -73,6 +73,6 @@ fn rows(found: &Value) -> [(&'static str, Vec<String>); 9] {
         ("entry", or_none(each("entry", &entry))),
         ("reason", each("reason", &text)),
         ("fix", each("fix", &text)),
-        ("advice", each("advice", &text)),
+        ("advice", each("advice", &text).into_iter().filter(|note| !note.ends_with(&text(&found["fix"]))).collect()),
     ]
 }

@@ -148,6 +148,22 @@ function showShadow({ routes, suggestions }) {
   show("suggestions", suggestions.map((suggestion) => suggestion.toml).join("\n"));
 }
 
+/** Beside seawall's own advice, what has kept a tenth of a route's recent requests out of the cache. */
+function showAdvice(before, now) {
+  const earlier = new Map(before.routes.map((route) => [route.route, route]));
+  const lines = now.routes.flatMap(({ route, advice, requests, not_stored }) => {
+    const was = earlier.get(route);
+    const frequent = Object.entries(not_stored).flatMap(([reason, number]) => {
+      const share = (number - (was?.not_stored[reason] ?? 0)) / (requests - (was?.requests ?? 0));
+      const fix = now.fixes[reason];
+      const isNews = fix && share >= 0.1 && !advice.some((text) => text.includes(fix));
+      return isNews ? [`${percent(share)} of requests are not stored (${reason}): ${fix}`] : [];
+    });
+    return [...advice, ...frequent].map((text) => element("p", "", code(route), text));
+  });
+  show("advice", ...(lines.length ? lines.slice(0, MAX_ROWS) : [note("Nothing keeps a route from caching.")]));
+}
+
 function render() {
   const [before, now] = [recent[0], recent.at(-1)];
   show("about", `${now.version}, up for ${duration(now.uptime_seconds)}`);
@@ -156,8 +172,7 @@ function render() {
   showHealth(now);
   showRoutes(before, now);
   showShadow(now);
-  const advice = now.routes.flatMap(({ route, advice }) => advice.map((text) => element("p", "", code(route), text)));
-  show("advice", ...(advice.length ? advice.slice(0, MAX_ROWS) : [note("Nothing keeps a route from caching.")]));
+  showAdvice(before, now);
   const hot = now.hot_keys.slice(0, 6).map((key) => [code(key.path), count(key.hits)]);
   show("hot", table(["Path", "Recent hits"], hot, "No key stands out."));
 }
@@ -201,8 +216,7 @@ function onSubmit(id, action) {
 }
 
 onSubmit("login", () => {
-  // A header is made of bytes.
-  sessionStorage.setItem("token", String.fromCharCode(...new TextEncoder().encode($("token").value.trim())));
+  sessionStorage.setItem("token", $("token").value.trim());
   [$("token").value, $("login").hidden] = ["", true];
   poll();
 });
@@ -220,7 +234,7 @@ onSubmit("explain", async () => {
       (entry.state === "fresh" ? `, ${duration(entry.ttl_seconds)} left` : ""),
     Reason: reason,
     Fix: fix,
-    Advice: advice.join("\n"),
+    Advice: advice.filter((text) => !text.endsWith(fix)).join("\n"),
   });
   const rows = await call(`explain?${query}`).then(describe, (error) => ({ Error: element("span", "bad", error.message) }));
   const filled = Object.entries(rows).filter(([, value]) => value);

@@ -11,6 +11,7 @@
 //! assert!(seawall.get("/shops/1").header("accept", "*/*").await.is_hit());
 //! ```
 
+mod browser;
 mod client;
 mod crowd;
 pub mod history;
@@ -21,6 +22,7 @@ mod upstream;
 mod wait;
 mod wire;
 
+pub use browser::Browser;
 pub use client::{Connection, Request, Response};
 pub use crowd::{CATCH_ALL, begin_all, obliging, repeat_until, responses};
 pub use process::{Launch, Seawall, command, run};
