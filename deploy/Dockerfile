@@ -1,0 +1,19 @@
+# From the repository's root: docker build -f deploy/Dockerfile -t seawall .
+
+FROM rust:1.95-bookworm AS build
+WORKDIR /src
+COPY . .
+# With an explicit target, the static flag spares build scripts and macros.
+RUN target="$(rustc --print host-tuple)" \
+    && RUSTFLAGS="-C target-feature=+crt-static" cargo build --release --locked --target "$target" \
+    && cp "target/$target/release/seawall" /seawall
+
+FROM scratch
+COPY --from=build /etc/ssl/certs/ca-certificates.crt /etc/ssl/certs/
+COPY --from=build /seawall /seawall
+COPY deploy/image.toml /etc/seawall/seawall.toml
+ENV SEAWALL_CONFIG=/etc/seawall/seawall.toml
+USER 65532:65532
+EXPOSE 8080 9901
+HEALTHCHECK --interval=10s --timeout=3s --start-period=60s CMD ["/seawall", "health"]
+ENTRYPOINT ["/seawall"]
