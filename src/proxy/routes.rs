@@ -14,7 +14,7 @@ use crate::coordination::slots::Lanes;
 use crate::gate::{Doubt, Gate};
 use crate::metrics::tally::Tally;
 use crate::model::body::Body;
-use crate::model::fields::members;
+use crate::model::fields::{members, split_pair};
 use crate::model::fold::fold_path;
 use crate::model::record::Created;
 use crate::policy::breaker::Breaker;
@@ -227,6 +227,8 @@ pub fn overriding_method(request: &Parts) -> Option<Method> {
 fn needs_the_upstream(request: &HeaderMap) -> bool {
     request.contains_key(header::IF_MATCH)
         || request.contains_key(header::IF_UNMODIFIED_SINCE)
+        // A range of rows, as PostgREST takes, can come back as a 200, and cannot be cut from the whole.
+        || request.get(header::RANGE).is_some_and(|range| !split_pair(range.as_bytes(), b'=').0.eq_ignore_ascii_case(b"bytes"))
         // Java's client offers h2c with every first request; an offer may be declined.
         || members(request, header::UPGRADE).any(|protocol| protocol != b"h2c")
 }

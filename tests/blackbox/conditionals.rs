@@ -51,6 +51,16 @@ async fn a_part_is_never_served_as_the_whole() {
 }
 
 #[tokio::test]
+async fn a_range_of_rows_is_the_upstreams_to_cut() {
+    let upstream = Upstream::answering(|call| Reply::ok(call.header("range").unwrap_or("all").to_owned())).await;
+    let seawall = Seawall::start(&upstream, CATCH_ALL).await;
+    for range in ["0-9", "items=10-19"] {
+        assert_eq!(seawall.get("/a").header("range", range).await.text(), range);
+        assert_eq!(seawall.get("/a").await.text(), "all");
+    }
+}
+
+#[tokio::test]
 async fn framing_after_a_304() {
     let upstream = Upstream::answering(|call| match call.header("if-none-match") {
         Some("\"v1\"") => Reply::status(304).header("content-length", 0).header("x-round", 2).max_age(60),
