@@ -16,6 +16,7 @@ Examples:
   seawall check seawall.toml                           find mistakes in a file
   seawall purge --prefix /shops                        drop entries from a running instance
   seawall health --config seawall.toml                 ask whether it is ready
+  seawall schema > seawall.schema.json                 let an editor check the file as you type
 
 Signals:
   SIGHUP    reload the file, as saving it does
@@ -100,6 +101,8 @@ pub enum Command {
     },
     /// Make a running instance send its clients elsewhere, ahead of a stop
     Drain(AdminTarget),
+    /// Print the file's JSON Schema, for editors
+    Schema,
     /// Print the completion script for a shell
     #[command(after_help = COMPLETIONS_EXAMPLES)]
     Completions { shell: clap_complete::Shell },

@@ -90,6 +90,7 @@ async fn run(arguments: Arguments) -> Result<(), Exit> {
             client::call(&admin, Method::POST, "/drain", Body::empty()).await?;
             print("draining\n")
         }
+        Some(Command::Schema) => print(format!("{:#}\n", config::schema())),
         Some(Command::Completions { shell }) => {
             let mut script = Vec::new();
             clap_complete::generate(shell, &mut Arguments::command(), "seawall", &mut script);

@@ -6,7 +6,7 @@ use serde::de::value::{self, MapDeserializer};
 use super::settings::*;
 
 /// Each table's heading, and its keys.
-fn tables() -> [(&'static str, Vec<String>); 11] {
+pub fn tables() -> [(&'static str, Vec<String>); 11] {
     [
         ("at the top of the file, above every [table]", keys::<Config>()),
         ("under [upstream]", keys::<Upstream>()),

@@ -10,6 +10,7 @@ mod machine;
 mod redis;
 mod reply;
 mod restart;
+mod schema;
 mod settings;
 mod text;
 mod values;
@@ -19,6 +20,7 @@ use std::path::Path;
 use document::Document;
 pub use document::read;
 pub use error::Error;
+pub use schema::schema;
 pub use settings::*;
 use text::FromText;
 

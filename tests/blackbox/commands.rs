@@ -1,7 +1,9 @@
 //! The commands that help to run seawall, and the defaults that follow its container.
 
+use std::path::Path;
 use std::process::Command;
 
+use serde_json::Value;
 use tokio::net::TcpSocket;
 
 use crate::harness::*;
@@ -58,6 +60,69 @@ async fn every_example_in_the_help_is_a_valid_command_line() {
         // An unknown word is refused before `--help` is reached.
         let (code, printed) = run(&line.split(' ').chain(["--help"]).collect::<Vec<_>>()).await;
         assert_eq!(code, 0, "{line}: {printed}");
+    }
+}
+
+/// The files of `config/` and `deploy/`, by name.
+fn shipped_files() -> Vec<(String, String)> {
+    let at = |name: &str| Path::new(env!("CARGO_MANIFEST_DIR")).join(name);
+    let folders = ["config", "config/recipes", "deploy", "deploy/compose/config"];
+    let paths = folders.iter().flat_map(|name| std::fs::read_dir(at(name)).unwrap()).map(|entry| entry.unwrap().path());
+    let toml = paths.filter(|path| path.extension().is_some_and(|extension| extension == "toml"));
+    let manifest = std::fs::read_to_string(at("deploy/kubernetes/shop-api.yaml")).unwrap();
+    let in_manifest = manifest.split("seawall.toml: |").nth(1).unwrap().split("---").next().unwrap();
+    let files = toml.map(|path| (path.display().to_string(), std::fs::read_to_string(path).unwrap()));
+    files.chain([("the ConfigMap".to_owned(), in_manifest.to_owned())]).collect()
+}
+
+#[test]
+fn every_recipe_and_deployment_passes_check() {
+    let files = shipped_files();
+    assert!(files.len() >= 13);
+    let variables = [("UPSTREAM_URL", "http://app:3000"), ("REDIS_URL", "redis://redis"), ("ADMIN_TOKEN", "a")];
+    for (name, text) in files {
+        let file = tempfile::NamedTempFile::new().unwrap();
+        std::fs::write(&file, text).unwrap();
+        let output = command().envs(variables).arg("check").arg(file.path()).output().unwrap();
+        assert!(output.status.success(), "{name}: {}", String::from_utf8_lossy(&output.stderr));
+    }
+}
+
+/// Judges by the keywords that the schema uses, apart from ranges.
+fn fits(value: &Value, schema: &Value) -> bool {
+    let list =
+        |key: &str| schema[key].as_array().cloned().unwrap_or_else(|| schema.get(key).into_iter().cloned().collect());
+    let is = |kind: &str| list("type").is_empty() || list("type").contains(&kind.into());
+    match value {
+        _ if schema == false => false,
+        Value::Bool(_) => is("boolean"),
+        Value::Number(number) => is("number") || (is("integer") && !number.is_f64()),
+        Value::String(text) => {
+            is("string") && regex::Regex::new(schema["pattern"].as_str().unwrap_or("")).unwrap().is_match(text)
+        }
+        Value::Array(items) => is("array") && items.iter().all(|item| fits(item, &schema["items"])),
+        Value::Object(table) => {
+            let of = |key| schema["properties"].get(key).unwrap_or(&schema["additionalProperties"]);
+            is("object")
+                && list("required").iter().all(|key| table.contains_key(key.as_str().unwrap()))
+                && table.iter().all(|(key, value)| fits(value, of(key)))
+        }
+        Value::Null => false,
+    }
+}
+
+#[tokio::test]
+async fn the_schema_takes_every_shipped_file_and_refuses_mistakes() {
+    let (code, printed) = run(&["schema"]).await;
+    assert_eq!(code, 0, "{printed}");
+    let schema: Value = serde_json::from_str(&printed).unwrap();
+    let takes = |text: &str| fits(&toml::from_str(text).unwrap(), &schema);
+    for (name, text) in shipped_files() {
+        assert!(takes(&text), "{name}");
+    }
+    assert!(takes("workers = '${WORKERS}'"));
+    for keys in ["tll = '5m'", "ttl = 5", "ttl = '5'", "shared = 'yes'", "tags = 'a'", "limit = {}", "gate.x = 1"] {
+        assert!(!takes(&format!("[[route]]\npath = '/'\n{keys}")), "{keys}");
     }
 }
 
