@@ -131,6 +131,8 @@ tables! {
         sync_window: Duration,
         /// Caps lifetimes while Redis is out of reach. Default: 10s.
         outage_ttl: Duration,
+        /// Independent servers. A write lock then needs a majority of them.
+        lock_nodes: Vec<String>,
         /// The wait for one call. Default: 250ms.
         timeout: Duration,
     }
@@ -243,6 +245,8 @@ tables! {
         rate: Rate,
         /// A template, such as {header:x-api-key}. Each value has a bucket. Default: one bucket.
         key: String,
+        /// One budget for all instances. Needs [redis].
+        fleet: Flag,
     }
     Warm requires ["url"] {
         /// The URL as clients ask for it.
