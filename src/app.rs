@@ -13,6 +13,8 @@ use crate::server::{Listener, Serving, Workers};
 use crate::warm;
 
 const PUBLISHING: Duration = Duration::from_secs(5);
+/// How long a Redis that is out of reach has to come back for the outbox.
+const LAST_CALL: Duration = Duration::from_secs(2);
 
 /// A running seawall. Its parts live as long as the process, so that a request counts no references to them.
 pub struct App {
@@ -41,8 +43,9 @@ impl App {
         tokio::spawn(proxy.keep_tidy());
         tokio::spawn(proxy.count_instances());
         tokio::spawn(proxy.keep_reporting_shadow());
+        tokio::spawn(proxy.follow_fleet());
         for gate in proxy.gates() {
-            tokio::spawn(gate.run(&config.upstream));
+            tokio::spawn(proxy.run_gate(gate, &config.upstream));
         }
         let warm = watch::Sender::new(config.warm.clone());
         tokio::spawn(warm_up(proxy, readiness, warm.subscribe()));
@@ -72,7 +75,7 @@ impl App {
         }
         let reloaded = self.proxy.reload(config);
         for gate in reloaded.new_gates {
-            tokio::spawn(gate.run(&self.config.upstream));
+            tokio::spawn(self.proxy.run_gate(gate, &self.config.upstream));
         }
         self.warm.send_replace(config.warm.clone());
         tracing::info!(routes = config.routes.len(), unchanged = reloaded.unchanged, "reloaded");
@@ -95,11 +98,17 @@ impl App {
         if tokio::time::timeout(self.config.upstream.timeout + PUBLISHING, self.proxy.finish_writes()).await.is_err() {
             tracing::warn!("leaving writes that did not end");
         }
+        if let Some(fleet) = self.proxy.fleet()
+            && tokio::time::timeout(LAST_CALL, fleet.log.flush()).await.is_err()
+        {
+            tracing::warn!(records = fleet.log.unsent(), "leaving with invalidations that never reached Redis");
+        }
     }
 }
 
 /// Makes the first tries that readiness waits for, then keeps the latest list of entries warm.
 async fn warm_up(proxy: &'static Proxy, readiness: &Readiness, mut entries: watch::Receiver<Vec<Warm>>) {
+    proxy.catch_up().await;
     for gate in proxy.gates() {
         gate.first_try().await;
     }

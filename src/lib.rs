@@ -16,6 +16,7 @@ pub mod reload;
 pub mod routing;
 pub mod server;
 pub mod store;
+pub mod sync;
 pub mod upstream;
 pub mod warm;
 

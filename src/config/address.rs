@@ -109,12 +109,14 @@ impl FromText for PublicUrl {
 }
 
 impl FromText for GateSource {
-    const EXPECTED: &str = "a path on the upstream such as \"/internal/ids\", a URL or \"file:PATH\"";
+    const EXPECTED: &str = "a path on the upstream such as \"/internal/ids\", a URL, \"file:PATH\" or \"redis:SET\"";
 
     fn from_text(text: &str) -> Result<GateSource, String> {
         let text = text.trim();
         if let Some(path) = path_after("file:", text) {
             path.map(GateSource::File)
+        } else if let Some(set) = text.strip_prefix("redis:").filter(|set| !set.is_empty() && !set.starts_with("//")) {
+            Ok(GateSource::Set(set.to_owned()))
         } else if text.starts_with('/') {
             Ok(GateSource::Upstream { target: paged_target(text)? })
         } else if text.contains("://") && !text.starts_with("redis") {

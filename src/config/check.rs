@@ -49,6 +49,11 @@ pub fn config(config: &Config) -> Checked {
     addresses(config)?;
     config.redis.iter().try_for_each(|settings| within("redis", redis(settings)))?;
     each("route", &config.routes, route)?;
+    each("route", &config.routes, |route| {
+        let source = route.gate.as_ref().and_then(|gate| gate.source.as_ref());
+        let reachable = config.redis.is_some() || !matches!(source, Some(GateSource::Set(_)));
+        require(reachable, "gate.source", "this source is a set in Redis; add a [redis] table that says where")
+    })?;
     each("write", &config.writes, write)?;
     let reachable = |limit: &Option<Limit>| {
         let is_local = limit.as_ref().is_none_or(|limit| !limit.fleet);

@@ -233,9 +233,16 @@ pub struct Gate {
 /// A target may hold `{page}`, `{offset}` or `{last_id}`.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum GateSource {
-    Upstream { target: String },
-    Url { origin: Origin, target: String },
+    Upstream {
+        target: String,
+    },
+    Url {
+        origin: Origin,
+        target: String,
+    },
     File(PathBuf),
+    /// The name of a set in Redis.
+    Set(String),
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

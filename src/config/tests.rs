@@ -209,7 +209,8 @@ fn mistakes_in_a_route() {
 fn mistakes_in_a_gate() {
     let cases = [
         ("ttl = '5m'", "above its [route.gate]"),
-        ("source = 'redis:ids'", "a source must be"),
+        ("source = 'redis://host/ids'", "a source must be"),
+        ("source = 'redis:ids'", "add a [redis] table"),
         ("source = '/ids?p={pages}'", "only {page}"),
         ("source = '/ids?p=a b'", "percent-encode"),
         ("ids = 'data.id'", "is not a JSONPath"),

@@ -83,6 +83,10 @@ impl<T> Flight<T> {
 }
 
 impl<T> Permit<T> {
+    pub fn key(&self) -> Key {
+        self.key
+    }
+
     pub fn land(self, result: T) {
         self.end(Some(result));
     }

@@ -4,6 +4,7 @@ pub mod backoff;
 pub mod fleet_locks;
 pub mod flights;
 pub mod hot;
+pub mod leases;
 pub mod limits;
 pub mod locks;
 pub mod slots;

@@ -29,7 +29,7 @@ pub enum Shape {
 
 /// The shapes among a load's ids.
 #[derive(Clone, Copy, Debug, Default)]
-pub struct Shapes(u8);
+pub struct Shapes(pub u8);
 
 impl Shapes {
     pub fn add(&mut self, shape: Shape) {

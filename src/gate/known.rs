@@ -23,6 +23,15 @@ impl Filter {
         prints.for_each(|print| bloom.set(&print));
         Ok(Filter { bloom, shapes })
     }
+
+    pub fn to_bytes(&self) -> Vec<u8> {
+        [self.bloom.as_slice(), &[self.shapes.0]].concat()
+    }
+
+    pub fn from_bytes(mut bytes: Vec<u8>) -> Option<Filter> {
+        let shapes = Shapes(bytes.pop()?);
+        Some(Filter { bloom: Bloom::from_bytes(bytes).ok()?, shapes })
+    }
 }
 
 #[derive(Default)]

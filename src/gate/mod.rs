@@ -4,12 +4,13 @@ mod id;
 mod known;
 mod reload;
 mod reply;
+mod sharing;
 mod source;
 #[cfg(test)]
 mod tests;
 mod trust;
 
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use http::{HeaderMap, Response};
@@ -19,6 +20,7 @@ use tokio::sync::{OwnedSemaphorePermit, Semaphore, watch};
 use self::id::Id;
 use self::known::{Known, Room};
 use self::reply::Replies;
+pub use self::sharing::{Heard, Sharing};
 use self::trust::Trust;
 use crate::config::{self, Rate};
 use crate::model::body::Body;
@@ -45,12 +47,16 @@ pub struct Gate {
     /// Wakes the reload loop, and ends it when the gate is dropped.
     nudge: watch::Sender<()>,
     tried: watch::Sender<bool>,
+    born: Moment,
+    sharing: OnceLock<&'static Sharing>,
 }
 
 /// Under one lock, so that nobody pairs an old filter with the trust that its successor earned.
 struct State {
     known: Known,
     trust: Trust,
+    /// The id of the last filter that was taken from the fleet, or given to it.
+    shared: u64,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -87,12 +93,14 @@ pub enum Doubt {
     UnseenCreate,
     TooManyLearned,
     RowsMoved,
+    /// Redis was out of reach, or lost its data.
+    Unheard,
 }
 
 impl Gate {
     pub fn new(route: &config::Route) -> Option<Arc<Gate>> {
         let settings = route.gate.clone()?;
-        let state = State { known: Known::default(), trust: Trust::new(settings.reload) };
+        let state = State { known: Known::default(), trust: Trust::new(settings.reload), shared: 0 };
         Some(Arc::new(Gate {
             route: route.path.as_str().to_owned(),
             error_when: route.error_when.clone(),
@@ -104,6 +112,8 @@ impl Gate {
             replies: Replies::new(settings.reply.as_ref()),
             nudge: watch::Sender::new(()),
             tried: watch::Sender::new(settings.source.is_none()),
+            born: Moment::now(),
+            sharing: OnceLock::new(),
             settings,
         }))
     }
@@ -115,9 +125,14 @@ impl Gate {
     }
 
     pub fn health(&self) -> Health {
-        let State { known, trust } = &*self.state.read();
+        let State { known, trust, .. } = &*self.state.read();
         let loaded = known.is_loaded() || self.settings.source.is_none();
-        Health { loaded, doubted: trust.is_doubted(), ids: trust.size(), failed_loads: trust.failures() }
+        Health {
+            loaded,
+            doubted: trust.is_doubted() || self.is_cut_off(),
+            ids: trust.size(),
+            failed_loads: trust.failures(),
+        }
     }
 
     /// Decides what becomes of a suspect.
@@ -185,10 +200,16 @@ impl Gate {
                 }
                 Doubt::TooManyLearned => "more ids were created since the last load than the gate can remember",
                 Doubt::RowsMoved => "rows were deleted while the pages were read",
+                Doubt::Unheard => "ids that other instances created may not have reached this one",
             };
             tracing::warn!(route = self.route, "the gate is in doubt, and answers a flood with 503 for now: {why}");
         }
         self.nudge.send_replace(());
+    }
+
+    /// Whether other instances may be creating ids that this one cannot hear of.
+    fn is_cut_off(&self) -> bool {
+        self.settings.source.is_some() && self.sharing.get().is_some_and(|sharing| sharing.heard.borrow().is_none())
     }
 
     fn read(&self, id: &str) -> Id {
@@ -219,7 +240,7 @@ impl Gate {
         if self.judge(&state.known, &id) != Verdict::Suspect {
             return Admission::Pass;
         }
-        let doubted = state.trust.is_doubted();
+        let doubted = state.trust.is_doubted() || self.is_cut_off();
         drop(state);
 
         let verify = |turn| Admission::Verify(Check { gate: self.clone(), id, _turn: turn });

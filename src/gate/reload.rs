@@ -3,15 +3,29 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use super::id::Print;
 use super::known::Filter;
+use super::sharing::{Shared, Sharing};
 use super::source::{self, Harvest};
 use super::{Doubt, Gate};
 use crate::config::{self, GateSource};
 use crate::model::time::Moment;
 
+/// What is known of a load, besides its ids.
+#[derive(Clone, Copy)]
+pub struct Load {
+    pub ids: usize,
+    pub began: Moment,
+    pub ended: Moment,
+    pub rows_moved: bool,
+    /// When the source was last changed, if it is a file.
+    pub written: Option<Moment>,
+}
+
 impl Gate {
     /// Loads and reloads until nobody else holds the gate.
-    pub async fn run(self: Arc<Self>, upstream: &'static config::Upstream) {
+    pub async fn run(self: Arc<Self>, upstream: &'static config::Upstream, sharing: Option<&'static Sharing>) {
+        sharing.into_iter().for_each(|sharing| _ = self.sharing.set(sharing));
         let (mut nudged, weak) = (self.nudge.subscribe(), Arc::downgrade(&self));
         drop(self);
         while let Some(gate) = weak.upgrade() {
@@ -48,37 +62,61 @@ impl Gate {
         upstream: &config::Upstream,
         began: Moment,
     ) -> Result<(), String> {
-        let expected = self.state.read().trust.size();
-        let harvest = source::load(source, &self.settings, self.error_when.as_ref(), upstream, expected).await?;
-        let gate = self.clone();
-        source::blocking(move || gate.install(harvest, began)).await
+        // Each instance has a file of its own.
+        let sharing = self.sharing.get().filter(|_| !matches!(source, GateSource::File(_)));
+        let (lease, began) = match sharing {
+            None => (None, began),
+            Some(sharing) => match self.ask_fleet(sharing).await {
+                Shared::Turn(lease) => (lease, Moment::now()),
+                Shared::Filter(id, load, filter) => {
+                    self.state.write().shared = id;
+                    self.state.write().trust.accept(load.ids, Moment::now())?;
+                    self.install(filter, &[], load);
+                    return Ok(());
+                }
+            },
+        };
+        let (expected, shelf) = (self.state.read().trust.size(), sharing.map(|sharing| &sharing.shelf));
+        let harvest = source::load(source, &self.settings, self.error_when.as_ref(), upstream, shelf, expected).await?;
+        let (gate, for_all) = (self.clone(), lease.is_some());
+        let (load, bytes) = source::blocking(move || gate.build(harvest, began, for_all)).await?;
+        if let Some(((shelf, lease), bytes)) = shelf.zip(lease).zip(bytes) {
+            self.share(shelf, lease, load, bytes).await;
+        }
+        Ok(())
     }
 
-    fn install(&self, mut harvest: Harvest, began: Moment) -> Result<(), String> {
+    /// Makes and installs a filter. With `for_all`, it returns the filter's bytes too.
+    fn build(&self, mut harvest: Harvest, began: Moment, for_all: bool) -> Result<(Load, Option<Vec<u8>>), String> {
         let ids = harvest.finish()?;
         self.state.write().trust.accept(ids, Moment::now())?;
         let filter = Filter::build(harvest.prints(), harvest.shapes(), self.settings.false_positive_rate)?;
         let mut listed = self.state.read().known.learned();
         listed.retain(|print| harvest.contains(*print));
+        let bytes = for_all.then(|| filter.to_bytes());
+        let load = Load { ids, began, ended: Moment::now(), rows_moved: harvest.rows_moved, written: harvest.written };
+        self.install(filter, &listed, load);
+        Ok((load, bytes))
+    }
 
+    fn install(&self, filter: Filter, listed: &[Print], Load { ids, began, ended, rows_moved, written }: Load) {
         // With no earlier filter to make up for a row that slipped between two pages, it takes a second load.
         let first = !self.state.read().known.is_loaded();
-        if first && harvest.rows_moved {
+        if first && rows_moved {
             self.doubt(Doubt::RowsMoved);
         }
         let mut state = self.state.write();
-        let _retired = state.known.install(filter, &listed);
+        let _retired = state.known.install(filter, listed);
         let recovered = state.trust.is_doubted();
-        state.trust.loaded(began, harvest.written, Moment::now());
+        state.trust.loaded(began, written, ended);
         drop(state);
 
-        let millis = Moment::now().since(began).as_millis() as u64;
+        let millis = ended.since(began).as_millis() as u64;
         if first || recovered {
             tracing::info!(route = self.route, ids, millis, "the gate has loaded");
         } else {
             tracing::debug!(route = self.route, ids, millis, "the gate has reloaded");
         }
-        Ok(())
     }
 
     fn fail(&self, cause: &str, began: Moment) {

@@ -79,6 +79,12 @@ impl Trust {
         wanted.max(rested).min(ended + self.reload)
     }
 
+    /// Whether another instance's load can stand for the one that is due here.
+    pub fn would_do(&self, began: Moment, ended: Moment, now: Moment) -> bool {
+        let is_later = self.last.is_none_or(|(last, took)| self.failures > 0 || began > last - took);
+        is_later && now < ended + self.reload && self.wanted.is_none_or(|wanted| wanted + DEFAULT_SETTLE <= began)
+    }
+
     /// The number of ids in the last good load.
     pub fn size(&self) -> usize {
         self.size

@@ -11,6 +11,7 @@ use super::lookup::{Found, Miss};
 use super::read::Read;
 use super::respond::Row;
 use crate::coordination::flights::Permit;
+use crate::coordination::leases::Lease;
 use crate::coordination::slots::Slot;
 use crate::invalidation::Validity;
 use crate::model::body::{Body, Gathered, Gatherer};
@@ -46,6 +47,8 @@ pub struct Fill {
     pub known: bool,
     /// A refresh comes with its own.
     pub slot: Option<Slot>,
+    /// Other instances wait on this fetch.
+    pub lease: Option<Lease>,
 }
 
 /// What the request that made the fetch gets.
@@ -95,7 +98,19 @@ impl Fill {
         permit: Option<Permit<Landed>>,
     ) -> Fill {
         let (position, began) = (read.proxy.tags.position(), Moment::now());
-        Fill { read, previous, permit, position, began, revalidated: false, whole, covered, known: true, slot: None }
+        Fill {
+            read,
+            previous,
+            permit,
+            position,
+            began,
+            revalidated: false,
+            whole,
+            covered,
+            known: true,
+            slot: None,
+            lease: None,
+        }
     }
 
     pub async fn run(mut self) -> Fetched {
@@ -225,6 +240,7 @@ impl Fill {
         if is_trouble(head.status) || reason == Reason::ErrorWhen {
             self.land(Landed::Trouble(None));
         } else {
+            self.withdraw();
             self.end_previous();
         }
         // Errors pass, and then one fetch for all matters most. But an `error_when` may be asking for a login.

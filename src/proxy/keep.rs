@@ -56,6 +56,7 @@ impl Fill {
         let cookies = head.headers.get_all(header::SET_COOKIE).iter().cloned().collect();
         let entry = Arc::new(Entry { null: row == Row::Absent, tags, ..self.entry(&mut head, &body, selector, life) });
         let refused = self.store(&entry).err();
+        self.share(&entry);
         self.end_previous();
         self.land(Landed::Entry(entry.clone()));
         Fetched::Entry { entry, refused, cookies, revalidated: self.revalidated }
@@ -131,8 +132,7 @@ impl Fill {
         if proxy.validity(entry) != Validity::Valid || entry.life.keep_until <= Moment::now() {
             return Err(Reason::Invalidated);
         }
-        let personal = key.caller.has_credentials && entry.selector.by_credential;
-        if !proxy.store.insert(key.base, entry, personal) {
+        if !proxy.store.insert(key.base, entry, self.read.is_personal(entry)) {
             route.advice.not_stored(&self.read, Reason::TooLarge);
             return Err(Reason::TooLarge);
         }

@@ -49,9 +49,10 @@ impl Proxy {
         let Some(entry) = lookup.entry else {
             return miss(if lookup.known { Cause::VaryMiss } else { Cause::UriMiss }, None);
         };
+        let trusted = self.fleet.as_ref().is_none_or(|fleet| !fleet.distrusts(&entry, now));
         match self.validity(&entry) {
-            Validity::Valid if now < entry.life.fresh_until => Found::Fresh(entry),
-            Validity::Valid if now < entry.life.serve_until => Found::Stale(entry),
+            Validity::Valid if trusted && now < entry.life.fresh_until => Found::Fresh(entry),
+            Validity::Valid if trusted && now < entry.life.serve_until => Found::Stale(entry),
             Validity::Valid | Validity::Soft if now < entry.life.keep_until => miss(Cause::Stale, Some(entry)),
             _ => miss(Cause::UriMiss, None),
         }

@@ -65,7 +65,7 @@ impl Read {
         let mut key = miss.key;
         for _ in 0..MAX_FLIGHTS_JOINED {
             let waited = match self.proxy.flights.join(key, self.proxy.tags.position(), |at| self.is_outdated(at)) {
-                Role::Lead(permit) => self.lead(permit, key).await,
+                Role::Lead(permit) => self.lead(permit, patience).await,
                 Role::Follow(flight) => self.follow(&flight, &miss, patience).await,
                 Role::Alone => break,
             };
@@ -85,16 +85,16 @@ impl Read {
         self.fetch_alone(miss, expected).await
     }
 
-    async fn lead(self: &Arc<Self>, permit: Permit<Landed>, key: Key) -> Waited {
+    async fn lead(self: &Arc<Self>, permit: Permit<Landed>, patience: Option<Moment>) -> Waited {
         // Another flight may have landed between the lookup and the permit.
         match self.look_again() {
-            Found::Miss(miss) if miss.key == key || !miss.known => {
-                let fill = Fill::new(self.clone(), &miss, true, Some(permit));
+            Found::Miss(miss) if miss.key == permit.key() || !miss.known => {
                 let presence = Presence(&self.left);
-                let fetched = detached(fill.run()).await;
+                let fetched = detached(self.clone().fill_for_all(miss, permit, patience)).await;
                 std::mem::forget(presence);
                 Waited::Answered(match fetched {
-                    Ok(fetched) => self.conclude(fetched, &miss).await,
+                    Ok(Ok((fetched, miss))) => self.conclude(fetched, &miss).await,
+                    Ok(Err(from_another)) => from_another,
                     Err(failure) => Answer::own(*failure),
                 })
             }

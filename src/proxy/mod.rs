@@ -6,6 +6,7 @@ mod creates;
 mod effects;
 mod explain;
 mod fill;
+mod fleet;
 mod inspect;
 mod janitor;
 mod keep;
@@ -35,6 +36,7 @@ use http::request::Parts;
 use http::{HeaderValue, Request, Response};
 
 use self::fill::Landed;
+use self::fleet::Fleet;
 use self::lookup::Found;
 use self::read::Read;
 use self::respond::{Answer, Selection};
@@ -53,7 +55,7 @@ use crate::invalidation::TagTable;
 use crate::model::body::{Body, Gatherer};
 use crate::model::outcome::{Cause, Outcome, Reason};
 use crate::model::problem::Problem;
-use crate::model::record::Record;
+use crate::model::record::{Position, Record};
 use crate::model::time::Moment;
 use crate::policy::conditional::restore_etags;
 use crate::redis_tier::Redis;
@@ -87,6 +89,7 @@ pub struct Proxy {
     locks: Locks,
     lock_nodes: Option<LockNodes>,
     suggestions: Suggestions,
+    fleet: Option<Fleet>,
     upstream: Upstream,
     max_body: usize,
 }
@@ -141,14 +144,31 @@ impl Proxy {
             locks: Locks::default(),
             lock_nodes: lock_nodes.transpose()?,
             suggestions: Suggestions::new(&config.cache),
+            fleet: redis.as_ref().zip(config.redis.as_ref()).map(|(redis, settings)| Fleet::new(redis, settings)),
             upstream: Upstream::new(&config.upstream)?,
             max_body: config.cache.max_body,
         })
     }
 
-    /// A hit is answered right here, with no task and no await.
     fn read(&'static self, route: &Arc<Route>, head: Parts, body: Bytes, peer: &Peer) -> Reply<Answer> {
         let now = Moment::now();
+        match &self.fleet {
+            Some(fleet) if !fleet.log.is_current(now) => {
+                later(self.read_once_synced(fleet, (route.clone(), head, body), peer.clone(), now))
+            }
+            _ => self.read_synced(route, head, body, peer, now),
+        }
+    }
+
+    /// A hit is answered right here, with no task and no await.
+    fn read_synced(
+        &'static self,
+        route: &Arc<Route>,
+        head: Parts,
+        body: Bytes,
+        peer: &Peer,
+        now: Moment,
+    ) -> Reply<Answer> {
         let key = route.keying.key(&head, &body);
         let begin = |head, body| Read::new(self, route.clone(), head, body, peer, key, now);
         match self.look_up(&key, &head.headers, now) {
@@ -187,16 +207,20 @@ impl Proxy {
     async fn publish(&self, record: Record) {
         if !record.tags.is_empty() || !record.created.is_empty() {
             self.apply(&record);
+            // It comes back through the log and is applied once more, which gives it its place among the fleet's.
+            if let Some(fleet) = &self.fleet {
+                fleet.log.publish(record).await;
+            }
         }
     }
 
-    fn apply(&self, record: &Record) {
+    fn apply(&self, record: &Record) -> Position {
         // The gate first: a read that finds the null gone must not find the id absent.
         if !record.created.is_empty() {
             let _steady = self.swapping.read();
             self.routes.load().teach_gates(&record.created);
         }
-        self.tags.append(record, Moment::now());
+        self.tags.append(record, Moment::now())
     }
 
     pub fn gates(&self) -> Vec<Arc<Gate>> {

@@ -84,6 +84,11 @@ impl Read {
         self.key.narrow(&entry.selector, &self.head.headers) == entry.key
     }
 
+    /// Whether the entry is for this caller's credentials alone.
+    pub fn is_personal(&self, entry: &Entry) -> bool {
+        self.key.caller.has_credentials && entry.selector.by_credential
+    }
+
     /// The request as the client sent it.
     pub fn original(&self) -> Request<Body> {
         outgoing(self.head.clone(), self.body.clone().into(), self.client.as_ref())

@@ -9,6 +9,7 @@ use http::request::Parts;
 use super::Proxy;
 use super::admit::url_hash;
 use super::fill::{Fill, Landed};
+use super::fleet::Consulted;
 use super::lookup::Found;
 use super::read::Read;
 use super::routes::{Kind, Route};
@@ -87,7 +88,12 @@ impl Read {
         if let Role::Lead(permit) = proxy.flights.join(due.key, proxy.tags.position(), |_| false) {
             match self.look_again() {
                 Found::Fresh(entry) | Found::Stale(entry) if Arc::ptr_eq(&entry, &due) => {
-                    Fill::refresh(self.clone(), entry, permit, slot).run().await;
+                    match self.consult(due.key, Some(&due), None).await {
+                        Consulted::Entry(entry, _) => permit.land(Landed::Entry(entry)),
+                        Consulted::Fetch(lease) => {
+                            Fill { lease, ..Fill::refresh(self.clone(), entry, permit, slot) }.run().await;
+                        }
+                    }
                 }
                 _ => permit.land(Landed::Again),
             }

@@ -28,7 +28,7 @@ impl Fill {
         let is_finite = head.headers.contains_key(header::CONTENT_LENGTH);
         if !is_finite {
             // It may never end, so nobody else waits for it.
-            self.permit = None;
+            (self.permit, self.lease) = (None, None);
         }
         let (sender, pieces) = unbounded_channel();
         let row = Row::unread(&self.read.route.rules, head.status);

@@ -1,9 +1,13 @@
 //! All Redis code and Lua. Redis is never trusted to answer: each call has a deadline, and each connection a breaker.
 
 mod client;
+pub mod entries;
 mod limits;
 mod link;
 pub mod locks;
+pub mod log;
+pub mod shelf;
 mod topology;
+mod wire;
 
 pub use client::{Error, Redis, Script};

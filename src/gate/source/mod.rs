@@ -25,15 +25,18 @@ use crate::config::{self, GateSource};
 use crate::model::body::Body;
 use crate::model::json::JsonRule;
 use crate::model::time::Moment;
+use crate::redis_tier::Error;
+use crate::redis_tier::shelf::Shelf;
 use crate::upstream::{Retry, Upstream};
 
-const MAX_TIME: Duration = Duration::from_secs(30 * 60);
+pub const MAX_TIME: Duration = Duration::from_secs(30 * 60);
 
 pub async fn load(
     source: &GateSource,
     settings: &config::Gate,
     error_when: Option<&JsonRule>,
     upstream: &config::Upstream,
+    redis: Option<&Shelf>,
     expected: usize,
 ) -> Result<Harvest, String> {
     let mut reader = Reader::new(settings, error_when);
@@ -42,6 +45,10 @@ pub async fn load(
         GateSource::File(path) => {
             return blocking(move || read_file(&path, reader).map_err(|cause| format!("{}: {cause}", path.display())))
                 .await;
+        }
+        GateSource::Set(set) => {
+            let redis = redis.ok_or("there is no [redis] table")?;
+            return read_set(redis, &set, reader.harvest).await.map_err(|cause| format!("redis:{set}: {cause}"));
         }
         GateSource::Url { origin, target } if origin != upstream.url => {
             let mut server = upstream.clone();
@@ -76,6 +83,23 @@ fn read_file(path: &Path, mut reader: Reader) -> Result<Harvest, String> {
     }
     reader.harvest.written = before.1.map(|modified| Moment::now() - modified.elapsed().unwrap_or_default());
     Ok(reader.harvest)
+}
+
+/// A scan finds every member that is there from its start to its end.
+async fn read_set(redis: &Shelf, set: &str, mut harvest: Harvest) -> Result<Harvest, String> {
+    let mut cursor = 0;
+    loop {
+        let (next, members) = redis.scan(set, cursor).await.map_err(|error| match error {
+            Error::Refused(error) => error.to_string(),
+            Error::Unreachable | Error::Unanswered => "Redis is out of reach".to_owned(),
+        })?;
+        harvest =
+            blocking(move || members.iter().try_for_each(|id| harvest.add(id).map(drop)).map(|()| harvest)).await?;
+        cursor = next;
+        if cursor == 0 {
+            return Ok(harvest);
+        }
+    }
 }
 
 async fn read_pages(
