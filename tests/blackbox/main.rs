@@ -8,6 +8,7 @@ mod dashboard;
 mod differential;
 mod drain;
 mod explain;
+mod fleet;
 mod forwarding;
 mod gate;
 pub mod harness;
