@@ -17,7 +17,7 @@ use http::{HeaderMap, Response};
 use parking_lot::RwLock;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore, watch};
 
-use self::id::Id;
+use self::id::{Id, Shape};
 use self::known::{Known, Room};
 use self::reply::Replies;
 pub use self::sharing::{Heard, Sharing};
@@ -132,6 +132,17 @@ impl Gate {
             doubted: trust.is_doubted() || self.is_cut_off(),
             ids: trust.size(),
             failed_loads: trust.failures(),
+        }
+    }
+
+    /// Whether a value that a create answers with could be its id. Among numbers, `ok` and `new` could not.
+    pub fn is_plausible(&self, id: &str) -> bool {
+        let (id, known) = (self.read(id), &self.state.read().known);
+        match (id.fits, id.shape) {
+            (Some(true), _) => true,
+            (Some(false), Shape::Text) => false,
+            (_, shape) if known.is_loaded() => known.covers(shape),
+            (_, shape) => shape != Shape::Text,
         }
     }
 

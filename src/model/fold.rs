@@ -29,6 +29,11 @@ pub fn fold_path(target: &str) -> Vec<String> {
     segments
 }
 
+/// Folds each segment as it was sent, for an upstream to which `%2F` and `;` are part of an id.
+pub fn fold_segments(path: &str) -> Vec<String> {
+    path.split('/').filter(|segment| !segment.is_empty()).map(fold).collect()
+}
+
 fn decoded(text: &str) -> Cow<'_, str> {
     let mut text = Cow::Borrowed(text);
     for _ in 0..MAX_DECODINGS {

@@ -3,7 +3,7 @@
 use std::fmt;
 use std::str::FromStr;
 
-use super::fold::fold;
+use super::fold::{fold, fold_path, fold_segments};
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Segment {
@@ -86,6 +86,11 @@ impl Pattern {
             }
         });
         named.collect()
+    }
+
+    /// The folded parameters of a path, in both ways that an upstream may split it.
+    pub fn capture_folded(&self, path: &str) -> Parameters {
+        [self.capture(&fold_path(path)), self.capture(&fold_segments(path))].concat()
     }
 }
 

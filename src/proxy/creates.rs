@@ -6,7 +6,7 @@ use http::HeaderMap;
 use serde_json::Value;
 
 use super::routes::Route;
-use crate::gate::{Gate, Verdict};
+use crate::gate::Gate;
 use crate::model::fold::{fold, fold_path};
 use crate::model::json::{Document, scalar_text};
 use crate::model::pattern::{Pattern, Segment};
@@ -75,12 +75,15 @@ impl Gated {
 }
 
 /// The ids in a create's response: `id`, `data.id` or `data`, for one row or a list of them.
-pub fn ids_in(response: &Document, gates: &[Gated]) -> Vec<String> {
+pub fn ids_in(response: &Document, gates: &[Gated], collection: &str) -> Vec<String> {
     let rows = |value| Value::as_array(value).map_or(std::slice::from_ref(value), Vec::as_slice);
     let (root, data) = (rows(response.root()), rows(&response.root()["data"]));
-    let names: Vec<&str> = gates.iter().filter_map(Gated::id_name).chain(["id"]).collect();
+    let gates = gates.iter().filter(|gated| gated.is_collection(collection));
+    let names: Vec<&str> = gates.filter_map(Gated::id_name).chain(["id"]).collect();
     let members = root.iter().chain(data).flat_map(|row| names.iter().map(move |name| &row[name]));
-    let mut ids: Vec<String> = members.chain(data).filter(|id| !id.is_boolean()).filter_map(scalar_text).collect();
+    // `"data": 1` is more often the number of rows that were inserted.
+    let bare = data.iter().filter(|id| !matches!(id.as_u64(), Some(0 | 1)));
+    let mut ids: Vec<String> = members.chain(bare).filter(|id| !id.is_boolean()).filter_map(scalar_text).collect();
     ids.retain(|id| !id.is_empty());
     ids.sort_unstable();
     ids.dedup();
@@ -103,15 +106,19 @@ impl<'a> Rows<'a> {
 
     /// A row exists at `target`. If it `is_new`, the nulls there end even without a gate.
     pub fn add_path(&mut self, target: &str, is_new: bool) {
+        self.add_to_gates(target, is_new);
+        if is_new {
+            self.found.tags.push(Place::of(&fold_path(target)).nulls());
+        }
+    }
+
+    pub fn add_to_gates(&mut self, target: &str, is_new: bool) {
         for gated in self.gates {
             let Some(ids) = gated.ids_at(target, self.headers) else { continue };
             self.grown.extend(is_new.then_some(gated));
             for id in ids {
                 self.learn(gated, id);
             }
-        }
-        if is_new {
-            self.found.tags.push(Place::of(&fold_path(target)).nulls());
         }
     }
 
@@ -124,8 +131,7 @@ impl<'a> Rows<'a> {
                     Some(_) => vec![id.clone()],
                     None => gated.ids_at(&row, self.headers).unwrap_or_default(),
                 };
-                // `"data": "ok"` is no id where all ids are numbers.
-                for id in spelled.into_iter().filter(|id| gated.gate.verdict(id) != Verdict::OtherShape) {
+                for id in spelled {
                     self.learn(gated, id);
                     self.found.tags.push(Place::of(&fold_path(if gated.id_is_in_path { &row } else { path })).nulls());
                 }
@@ -141,7 +147,8 @@ impl<'a> Rows<'a> {
     /// Adds the rows to a record, and doubt for each gate that has grown by an id that nobody saw.
     pub fn finish(mut self, record: &mut Record) {
         for gated in self.grown {
-            if !self.found.created.iter().any(|row| row.gate == gated.name()) {
+            let mut rows = self.found.created.iter().filter(|row| row.gate == gated.name());
+            if !rows.any(|row| row.id.as_ref().is_none_or(|id| gated.gate.is_plausible(id))) {
                 self.found.created.push(Created { gate: gated.name().to_owned(), id: None });
             }
         }

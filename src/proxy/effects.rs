@@ -100,7 +100,7 @@ impl Write {
 
     pub fn findings(&self, response: Option<&Document>) -> Findings {
         let rule = self.rule.as_deref();
-        let parameters = rule.map(|rule| rule.path.capture(&self.folded)).unwrap_or_default();
+        let parameters = rule.map(|rule| rule.path.capture_folded(self.uri.path())).unwrap_or_default();
         let scope = Scope::new(&parameters, self.uri.query(), &self.headers);
         let scope = Scope { request: self.request.as_ref(), response, ..scope };
         let expand = |template: &Template| template.expand(&scope).ok().filter(|values| !values.is_empty());
@@ -109,7 +109,7 @@ impl Write {
             rejected: rejects.zip(response).is_some_and(|(rule, body)| rule.matches(body)),
             invalidates: rule.iter().flat_map(|rule| &rule.invalidates).map(expand).collect(),
             creates: rule.and_then(|rule| expand(rule.creates.as_ref()?)),
-            ids: response.map(|body| creates::ids_in(body, self.routes.gated())).unwrap_or_default(),
+            ids: response.map(|body| creates::ids_in(body, self.routes.gated(), self.uri.path())).unwrap_or_default(),
         }
     }
 
@@ -157,8 +157,8 @@ impl Write {
         for location in &locations {
             rows.add_path(location, created);
         }
-        if self.method == Method::PUT || (created && self.method == Method::PATCH) {
-            rows.add_path(target, false);
+        if self.method == Method::PUT || created {
+            rows.add_to_gates(target, created);
         }
         match (self.rule.as_ref().and_then(|rule| rule.creates.as_ref()), findings.creates) {
             (Some(_), Some(paths)) => paths.iter().for_each(|path| rows.add_path(path, true)),
