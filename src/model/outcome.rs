@@ -72,7 +72,7 @@ pub enum Reason {
     Invalidated,
     /// The request was a HEAD, a conditional or a range, so the answer lacks the whole body.
     Partial,
-    /// The request has a body, an upgrade or a precondition that only the upstream can judge.
+    /// The answer depends on what no key holds: a body, an upgrade, a precondition or the peer's address.
     Request,
     Disabled,
 }

@@ -24,6 +24,7 @@ use crate::model::time::Moment;
 use crate::policy::storing::{Terms, is_null, may_share_error};
 use crate::routing::tags;
 use crate::store::compression::is_compressible;
+use crate::store::hints::Hint;
 use crate::upstream::CloseDelimited;
 
 /// What a route's rules and tags make of a body.
@@ -31,7 +32,7 @@ struct Reading {
     is_json: bool,
     error: bool,
     null: bool,
-    tags: Result<Vec<String>, PastLimits>,
+    tags: Result<Vec<String>, Reason>,
 }
 
 impl Fill {
@@ -94,7 +95,12 @@ impl Fill {
     ) -> Result<(Selector, Box<[Tag]>, Life), Reason> {
         let read = &self.read;
         let selector = read.route.keying.selector(&head.headers, terms.by_credential).ok_or(Reason::VaryStar)?;
-        let mut names = reading.tags.map_err(|PastLimits| Reason::TooManyTags)?;
+        // The upstream saw the address that seawall added, which no key holds.
+        let by_address = selector.vary().iter().chain(&read.route.rules.vary).any(|name| name == "x-forwarded-for");
+        if by_address && !read.head.headers.contains_key("x-forwarded-for") {
+            return Err(Reason::Request);
+        }
+        let mut names = reading.tags?;
         names.extend(tags::named_by(&head.headers));
         let mut tags: Vec<Tag> = path_tags(read.location(), null).chain(tags::within_limits(&names)?).collect();
         tags.push(read.route.keying.tag());
@@ -136,7 +142,11 @@ impl Fill {
             route.advice.not_stored(&self.read, Reason::TooLarge);
             return Err(Reason::TooLarge);
         }
-        proxy.hints.clear(self.read.hint_key());
+        match route.rules.ttl {
+            Some(_) => proxy.hints.clear(self.read.hint_key()),
+            // Once the entry is gone, nothing else would show that this key is no long poll.
+            None => proxy.hints.set(self.read.hint_key(), Hint::Storable, Moment::now()),
+        }
         match entry.life.is_reusable() {
             true => route.advice.stored(&self.read, self.previous.is_none()),
             false => route.advice.not_stored(&self.read, Reason::NoCache),
@@ -173,15 +183,16 @@ impl Read {
         Reading { is_json: body.is_some(), error, null, tags: self.route_tags(tagging, body) }
     }
 
-    fn route_tags(&self, tagging: &[Arc<Route>], response: Option<&Document>) -> Result<Vec<String>, PastLimits> {
+    fn route_tags(&self, tagging: &[Arc<Route>], response: Option<&Document>) -> Result<Vec<String>, Reason> {
         let mut names = Vec::new();
         for route in tagging {
-            let parameters = route.rules.path.capture(&self.location().folded);
-            let request =
-                route.rules.tags.iter().any(Template::reads_request).then(|| Document::parse(&self.body)).flatten();
+            let parameters = route.rules.path.capture_folded(self.head.uri.path());
+            let needs_request = !self.body.is_empty() && route.rules.tags.iter().any(Template::reads_request);
+            let request = needs_request.then(|| Document::parse(&self.body).ok_or(Reason::Unreadable)).transpose()?;
             let scope = Scope::new(&parameters, self.head.uri.query(), &self.head.headers);
             for template in &route.rules.tags {
-                names.extend(template.expand(&Scope { request: request.as_ref(), response, ..scope })?);
+                let values = template.expand(&Scope { request: request.as_ref(), response, ..scope });
+                names.extend(values.map_err(|PastLimits| Reason::TooManyTags)?);
             }
         }
         Ok(names)
@@ -206,6 +217,8 @@ fn prepare_for_reuse(headers: &mut HeaderMap, compressible: bool) {
     }
     if compressible && !members(headers, header::VARY).any(|name| name.eq_ignore_ascii_case(b"accept-encoding")) {
         let names: Vec<&[u8]> = members(headers, header::VARY).chain([&b"Accept-Encoding"[..]]).collect();
-        headers.extend(HeaderValue::from_bytes(&names.join(&b", "[..])).map(|names| (header::VARY, names)));
+        if let Ok(names) = HeaderValue::from_bytes(&names.join(&b", "[..])) {
+            headers.insert(header::VARY, names);
+        }
     }
 }

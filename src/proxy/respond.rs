@@ -128,9 +128,9 @@ impl<'a> Selection<'a> {
         headers.append(header::AGE, written(|out| out.put_slice(itoa::Buffer::new().format(age).as_bytes())));
         if let Some(coding) = coding {
             headers.insert(header::CONTENT_ENCODING, HeaderValue::from_static(coding.name()));
-            headers.extend(
-                headers.get(header::ETAG).and_then(|tag| coded_etag(tag, coding)).map(|tag| (header::ETAG, tag)),
-            );
+            if let Some(tag) = headers.get(header::ETAG).and_then(|tag| coded_etag(tag, coding)) {
+                headers.insert(header::ETAG, tag);
+            }
         }
         let length = body.len();
         let content_range = |span: &str| written(|out| out.put_slice(format!("bytes {span}/{length}").as_bytes()));

@@ -58,7 +58,7 @@ pub type Fields<'a> = SmallVec<[Field<'a>; 8]>;
 impl Keying {
     pub fn new(route: &config::Route, cache: &config::Cache) -> Keying {
         let rules = config::Route { gate: None, limit: None, fallback: None, ..route.clone() };
-        Keying {
+        let mut keying = Keying {
             settings: Key::of(format!("{rules:?} {:?} {:?}", cache.session_cookies, cache.version)).short(),
             breadth: match route {
                 config::Route { shared: true, .. } => Breadth::Negotiating,
@@ -67,10 +67,13 @@ impl Keying {
             },
             strips_credentials: route.shared && !route.forward_credentials,
             vary: route.vary.clone(),
-            ignore_headers: route.ignore_headers.clone(),
+            ignore_headers: Vec::new(),
             ignore_query: route.ignore_query.clone(),
             session_cookies: cache.session_cookies.clone(),
-        }
+        };
+        // What a fill goes without is in no key anyway, and must still mark its caller as logged in.
+        keying.ignore_headers = route.ignore_headers.iter().filter(|name| !keying.strips(name)).cloned().collect();
+        keying
     }
 
     /// `/SHOPS/7` falls to a wider route, yet takes the tags of `/shops/{id}`. So those count among its settings too.
