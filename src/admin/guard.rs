@@ -61,3 +61,29 @@ fn is_local(request: &HeaderMap) -> bool {
     (host.eq_ignore_ascii_case("localhost") || host.parse().is_ok_and(|ip: IpAddr| ip.is_loopback()))
         && request.get_all(header::ORIGIN).iter().all(|origin| *origin == format!("http://{authority}"))
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::headers;
+
+    fn refusal(admin: &str, request: &[(&str, &str)]) -> Option<u16> {
+        let config = config::parse(&format!("[upstream]\nurl = 'http://app'\n[admin]\n{admin}")).unwrap();
+        let guard = Guard::new(&config.admin.unwrap());
+        guard.admit(&headers(request)).err().map(|response| response.status().as_u16())
+    }
+
+    #[test]
+    fn beyond_loopback_only_a_token_admits() {
+        let (local, bearer) = (("host", "localhost:9901"), ("authorization", "Bearer a-long-enough-secret"));
+        for address in ["0.0.0.0", "[::]", "192.0.2.1", "[::ffff:192.0.2.1]"] {
+            let open = format!("listen = '{address}:9901'");
+            assert_eq!(refusal(&open, &[local, bearer]), Some(403), "{address}");
+            let guarded = format!("{open}\ntoken = 'a-long-enough-secret'");
+            assert_eq!([refusal(&guarded, &[local]), refusal(&guarded, &[bearer])], [Some(401), None], "{address}");
+        }
+        for address in ["127.0.0.1", "[::1]", "[::ffff:127.0.0.1]"] {
+            assert_eq!(refusal(&format!("listen = '{address}:9901'"), &[local]), None, "{address}");
+        }
+    }
+}

@@ -2,8 +2,10 @@
 
 mod breaker;
 mod commands;
+mod compression;
 mod conditionals;
 mod config;
+mod creates;
 mod dashboard;
 mod differential;
 mod drain;
@@ -24,7 +26,9 @@ mod overload;
 mod privacy;
 mod protocols;
 mod purge;
+mod ranges;
 mod rate_limits;
+mod reads_with_body;
 mod redis_client;
 mod reload;
 mod shadow;
@@ -32,6 +36,7 @@ mod single_flight;
 mod stale;
 mod startup;
 mod streams;
+mod variants;
 mod warm;
 mod write_rules;
 mod writes;

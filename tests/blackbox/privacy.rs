@@ -275,3 +275,15 @@ async fn drop_set_cookie_stores_the_answer_and_leaves_the_cookie_to_its_fetcher(
     let cookies: Vec<_> = responses.iter().map(|response| response.header("set-cookie")).collect();
     assert_eq!((cookies, upstream.count()), (vec![Some("sid=1"), None, None, None], 1));
 }
+
+#[tokio::test]
+async fn ignoring_a_credential_on_a_shared_route_does_not_log_its_caller_out() {
+    let upstream = Upstream::answering(|call| match call.header("cookie") {
+        Some(_) => Reply::ok("welcome"),
+        None => Reply::status(401).header("set-cookie", "sid=stranger"),
+    })
+    .await;
+    let seawall = Seawall::start(&upstream, &format!("{CATCH_ALL}shared = true\nignore_headers = ['cookie']")).await;
+    let response = seawall.get("/a").header("cookie", "sid=ann").await;
+    assert_eq!((response.status, response.header("set-cookie")), (200, None));
+}

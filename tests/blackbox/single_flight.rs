@@ -164,3 +164,18 @@ async fn an_event_stream_is_never_stored_or_waited_on() {
     assert!(!seawall.get("/events").await.is_hit());
     assert_eq!(upstream.count(), 3);
 }
+
+#[tokio::test]
+async fn a_key_is_remembered_as_cacheable_after_its_entry_is_gone() {
+    let upstream = Upstream::answering(|_| Reply::ok(vec![b'x'; 100_000]).max_age(300)).await;
+    let seawall = Seawall::start(&upstream, "cache = { memory = '4MiB', max_body = '256KiB' }").await;
+    let targets: Vec<String> = (0..100).map(|n| format!("/{n}")).collect();
+    for target in &targets {
+        seawall.get(target).await;
+    }
+    // Most have been evicted. For an unknown key, a HEAD would be forwarded as it came and shared with nobody.
+    for target in &targets {
+        seawall.request("HEAD", target).await;
+    }
+    assert!(upstream.count() > targets.len() && upstream.calls().iter().all(|call| call.method == "GET"));
+}

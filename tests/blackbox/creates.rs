@@ -1,0 +1,129 @@
+//! A new row enters the gate before its client hears of it.
+
+use crate::harness::*;
+
+/// With no checks, an id that the gate lacks is refused at once.
+const GATED: &str = "
+[[route]]
+path = '/shops/{id}'
+ttl = '5m'
+shared = true
+[route.gate]
+source = '/ids'
+verify = '0/s'
+false_positive_rate = 1e-9
+";
+
+/// The source lists shops 1 to 3 whatever is created, once `loads` is open. It is shut after the first load.
+async fn start(config: &str) -> (Upstream, Seawall, Barrier) {
+    let loads = Barrier::new();
+    loads.open();
+    let list = loads.holding(|_| Reply::ok("1\n2\n3\n"));
+    let upstream =
+        Upstream::answering(move |call| if call.target == "/ids" { list(call) } else { obliging(call) }).await;
+    let seawall = Seawall::start(&upstream, &format!("{GATED}{config}")).await;
+    loads.shut();
+    (upstream, seawall, loads)
+}
+
+fn post(seawall: &Seawall, target: &str, status: &str, reply: &str) -> Request {
+    seawall.request("POST", target).header("reply-status", status).header("reply-body", reply)
+}
+
+/// 200 from the upstream; from the gate 404, or 503 while it is in doubt.
+async fn shop(seawall: &Seawall, id: u64) -> u16 {
+    seawall.get(&format!("/shops/{id}")).await.status
+}
+
+#[tokio::test]
+async fn each_means_of_naming_the_row_teaches_the_gate() {
+    let rule = "[[write]]\npath = '/signup'\ncreates = '/shops/{response:$.shop.id}'";
+    let (_upstream, seawall, _loads) = start(rule).await;
+    let located = |status, at| post(&seawall, "/shops", status, "").header("reply-with", format!("location: {at}"));
+    for (id, create) in [
+        (10, located("201", "/shops/10")),
+        (11, located("201", "http://api.test/shops/011/")),
+        (12, located("303", "/shops/12")),
+        (13, post(&seawall, "/shops", "201", r#"{"id":13}"#)),
+        (14, post(&seawall, "/shops/", "200", r#"{"data":{"id":"14"}}"#)),
+        (15, post(&seawall, "/SHOPS.json", "200", r#"{"code":200,"data":15}"#)),
+        (17, post(&seawall, "/shops", "201", r#"[{"id":16},{"id":17}]"#)),
+        (u64::MAX, post(&seawall, "/shops", "201", r#"{"id":18446744073709551615}"#)),
+        (18, seawall.request("PUT", "/shops/18")),
+        (19, post(&seawall, "/shops/19", "201", "")),
+        (20, post(&seawall, "/signup", "200", r#"{"shop":{"id":20}}"#)),
+        (21, seawall.admin("POST", "/created").json(r#"{"paths":["/shops/21"]}"#)),
+    ] {
+        assert_eq!(shop(&seawall, id).await, 404, "{id}");
+        create.await;
+        assert_eq!([shop(&seawall, id).await, shop(&seawall, 999).await], [200, 404], "{id}");
+    }
+}
+
+#[tokio::test]
+async fn a_refused_create_teaches_nothing_and_raises_no_doubt() {
+    let (_upstream, seawall, _loads) = start("[[write]]\npath = '/shops'\nrejected_when = '@.code == 400'").await;
+    post(&seawall, "/shops", "422", r#"{"id":10}"#).await;
+    post(&seawall, "/shops", "200", r#"{"code":400,"id":10}"#).await;
+    post(&seawall, "/shops/1/reviews", "201", r#"{"id":10}"#).await;
+    post(&seawall, "/shops/search", "200", "[]").await;
+    assert_eq!(shop(&seawall, 10).await, 404);
+}
+
+#[tokio::test]
+async fn a_load_that_began_before_a_create_does_not_lose_it() {
+    let (upstream, seawall, loads) = start("reload = '1s'").await;
+    eventually("a reload", async || upstream.count_of("/ids") >= 2).await;
+    post(&seawall, "/shops", "201", r#"{"id":10}"#).await;
+    assert_eq!(shop(&seawall, 10).await, 200);
+    let begun = upstream.count_of("/ids");
+    loads.open();
+    eventually("the load after it", async || upstream.count_of("/ids") > begun).await;
+    assert_eq!([seawall.get("/shops/10?uncached").await.status, shop(&seawall, 999).await], [200, 404]);
+}
+
+#[tokio::test]
+async fn a_create_whose_id_is_unseen_raises_doubt() {
+    let owners = "[[route]]\npath = '/owners/{owner}'\nshared = true\ngate = { pattern = '[0-9]+' }";
+    let mut trusted = Vec::new();
+    for (config, target, status, reply) in [
+        ("", "/shops", "201", ""),
+        ("", "/shops", "500", ""),
+        ("", "/shops", "hang-up", ""),
+        ("", "/shops", "200", r#"{"data":"ok"}"#),
+        ("pattern = '[0-9]+'", "/shops", "200", r#"{"data":"ok"}"#),
+        ("", "/shops", "200", r#"{"data":1}"#),
+        (owners, "/shops", "201", r#"{"number":10,"owner":5}"#),
+        ("", "/shops/bulk", "201", ""),
+        ("[[write]]\npath = '/signup'\ncreates = '/shops/{response:$.id}'", "/signup", "200", "{}"),
+    ] {
+        let (_upstream, seawall, _loads) = start(config).await;
+        post(&seawall, target, status, reply).await;
+        if shop(&seawall, 10).await != 503 {
+            trusted.push((config, target, status, reply));
+        }
+    }
+    assert_eq!(trusted, []);
+}
+
+#[tokio::test]
+async fn a_location_that_names_no_row_leaves_doubt_until_the_next_load() {
+    let (_upstream, seawall, loads) = start("").await;
+    post(&seawall, "/shops", "303", "").header("reply-with", "location: /shops/new").await;
+    let unsure = seawall.get("/shops/10").await;
+    assert_eq!((unsure.status, unsure.header("retry-after").is_some()), (503, true));
+    assert_eq!(shop(&seawall, 1).await, 200);
+    loads.open();
+    repeat_until(seawall.get("/shops/10"), |response| response.status == 404).await;
+}
+
+#[tokio::test]
+async fn an_announced_row_ends_its_null_and_its_lists() {
+    let (_upstream, seawall, _loads) = start(CATCH_ALL).await;
+    let announce = |body| seawall.admin("POST", "/created").json(body);
+    for faulty in [r#"{"paths":[]}"#, r#"{"paths":["/shops/10","shops/11"]}"#, r#"{"ids":[10]}"#] {
+        assert_eq!([announce(faulty).await.status, shop(&seawall, 10).await], [400, 404], "{faulty}");
+    }
+    let ended = ["/users/absent", "/users/absent/orders", "/users"];
+    seawall.assert_ends(announce(r#"{"paths":["/users/absent"]}"#), &ended, &["/users/7", "/shops/1"]).await;
+}
