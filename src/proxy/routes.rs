@@ -15,7 +15,7 @@ use crate::gate::{Doubt, Gate};
 use crate::metrics::tally::Tally;
 use crate::model::body::Body;
 use crate::model::fields::{members, split_pair};
-use crate::model::fold::fold_path;
+use crate::model::fold::{fold_path, fold_segments};
 use crate::model::record::Created;
 use crate::policy::breaker::Breaker;
 use crate::routing::key::Keying;
@@ -177,7 +177,9 @@ impl Routes {
 
     fn write_rule(&self, path: &str, method: &Method) -> Option<&Arc<config::Write>> {
         let applies = |rule: &Arc<config::Write>| lists(rule, method) || (rule.methods.is_empty() && !is_safe(method));
-        self.folded_writes.find(fold_path(path).iter().map(String::as_str), &applies)
+        let find = |path: Vec<String>| self.folded_writes.find(path.iter().map(String::as_str), &applies);
+        let as_sent = path.contains('%').then(|| find(fold_segments(path))).flatten();
+        as_sent.into_iter().chain(find(fold_path(path))).max_by_key(|rule| rule.path.exactness())
     }
 
     pub fn gated(&self) -> &[Gated] {

@@ -193,3 +193,13 @@ async fn a_get_that_a_rule_lists_is_never_cached_coalesced_or_retried() {
     assert_eq!(seawall.get("/logout").header("reply-status", "hang-up").await.status, 502);
     assert_eq!(upstream.count_of("/logout"), 5);
 }
+
+#[tokio::test]
+async fn an_id_may_hold_an_encoded_slash() {
+    let rules = "[[write]]\npath = '/shop'\ndefaults = false\ninvalidates = ['shop:{request:$.id}']\n\
+                 [[write]]\npath = '/rename/{id}'\ndefaults = false\ninvalidates = ['shop:{id}']";
+    let (_upstream, seawall) = start_with(&format!("{ROUTES}{rules}")).await;
+    for write in [seawall.request("PUT", "/shop").json(r#"{"id":"a/b"}"#), seawall.request("POST", "/rename/a%2Fb")] {
+        seawall.assert_ends(write, &["/shops/a%2Fb"], &["/shops/c%2Fb"]).await;
+    }
+}
