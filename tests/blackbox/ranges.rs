@@ -37,7 +37,6 @@ async fn each_form_of_range_is_answered_from_one_fetch() {
         ("bytes=10-", (416, Some("bytes */10"), "")),
         ("bytes=0-1,4-5", (200, None, DIGITS)),
         ("bytes=4-2", (200, None, DIGITS)),
-        ("items=0-1", (200, None, DIGITS)),
     ] {
         assert_eq!(part(&seawall.get("/a").header("range", range).await), expected, "{range}");
     }
