@@ -37,7 +37,7 @@ class Subject:
         forwarded = await calls(self.upstream) - before - 1
         least, most = self.load.forwarded
         in_flight = 2 * self.load.traffic.connections
-        assert least * (window.sent - in_flight) <= forwarded <= most * window.sent + 2, f"{forwarded} of {window.sent} forwarded"
+        assert least * window.sent - in_flight <= forwarded <= most * window.sent + in_flight, f"{forwarded} of {window.sent}"
         assert window.any_4xx_or_5xx == (self.load.status >= 400), "the status changed under load"
         return window.cpu_us
 

@@ -53,6 +53,7 @@ def connected(count: int) -> Load:
 
 PLAIN = Load(gets("/item", KEYS))
 LARGE = Load(gets("/large", LARGE_KEYS))
+CONDITIONAL = with_headers("/item", KEYS, {"If-None-Match": ETAG})
 
 
 @dataclass(frozen=True)
@@ -69,8 +70,9 @@ KINDS = {
     "browser_ttl_route": Hit(Load(with_headers("/bare", KEYS, BROWSER), TTL)),
     "browser_token": Hit(Load(with_headers("/bare", KEYS, BROWSER | TOKEN), TTL)),
     "browser_token_100k": Hit(Load(with_headers("/large", LARGE_KEYS, BROWSER | TOKEN), TTL), base=LARGE),
-    "vary": Hit(Load(with_headers("/vary", KEYS, *LANGUAGES)), PEERS),
-    "not_modified": Hit(Load(with_headers("/item", KEYS, {"If-None-Match": ETAG}), status=304, warm_with=PLAIN.traffic), PEERS),
+    # HAProxy stores neither a 404 nor what varies by language, and wrk waits for a body after its 304's Content-Length.
+    "vary": Hit(Load(with_headers("/vary", KEYS, *LANGUAGES)), ["nginx", "varnish"]),
+    "not_modified": Hit(Load(CONDITIONAL, status=304, warm_with=PLAIN.traffic), ["nginx", "varnish"]),
     "null": Hit(Load(gets("/null", KEYS), ROOMY, 404, "seawall; hit.*detail=null"), ["nginx", "varnish"]),
     "new_connection": Hit(Load(with_headers("/item", KEYS, {"Connection": "close"}), warm_with=PLAIN.traffic), PEERS, limit=None),
     "two_workers": Hit(replace(PLAIN, workers=2)),

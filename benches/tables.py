@@ -8,6 +8,7 @@ import asyncio
 import os
 import re
 import resource
+import signal
 import sys
 import time
 import traceback
@@ -104,4 +105,5 @@ async def main() -> int:
 
 
 if __name__ == "__main__":
+    signal.signal(signal.SIGTERM, lambda *_: signal.raise_signal(signal.SIGINT))  # so that the servers are stopped
     sys.exit(asyncio.run(main()))

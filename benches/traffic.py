@@ -67,8 +67,13 @@ async def wrk(server: Server, traffic: Traffic, in_order: bool, plan: str) -> tu
     assert process.stdout
     result = asyncio.ensure_future(process.stdout.readuntil(b"result "))
     try:
-        while not (await asyncio.wait([result], timeout=1))[0]:
-            assert server.process.poll() is None, "the server has gone"
+        used = server.cpu_seconds()
+        while not (await asyncio.wait([result], timeout=5))[0]:
+            before, used = used, server.cpu_seconds()
+            assert used - before > 0.02, "the traffic has stalled"
+    except BaseException:
+        result.cancel()
+        raise
     finally:
         # wrk's main thread sleeps for the whole duration unless it is interrupted.
         await asyncio.sleep(0.02)
