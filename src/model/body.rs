@@ -1,9 +1,10 @@
 //! The one body type, for requests and responses alike.
 
 use std::pin::Pin;
+use std::sync::atomic::{AtomicUsize, Ordering};
 use std::task::{Context, Poll};
 
-use bytes::{Bytes, BytesMut};
+use bytes::Bytes;
 use http_body::{Body as _, Frame, SizeHint};
 use http_body_util::BodyExt as _;
 
@@ -66,7 +67,7 @@ impl http_body::Body for Body {
 
 /// Reads a body into memory without losing the means to send it on whole.
 pub struct Gatherer {
-    read: BytesMut,
+    read: Held,
     trailers: Option<Frame<Bytes>>,
     rest: Option<Body>,
 }
@@ -81,10 +82,10 @@ pub enum Gathered {
 
 impl Gatherer {
     pub fn new(body: Body) -> Gatherer {
-        Gatherer { read: BytesMut::new(), trailers: None, rest: Some(body) }
+        Gatherer { read: Held::default(), trailers: None, rest: Some(body) }
     }
 
-    /// Reads to the end, or until more than `limit` bytes are known to come. Cancelling it loses nothing.
+    /// Reads to the end, or until the body is known to pass `limit` or the budget of all bodies. Cancelling it loses nothing.
     pub async fn gather(&mut self, limit: usize) -> Result<Gathered, BodyError> {
         loop {
             if let Some(end) = self.step(limit).await? {
@@ -96,7 +97,7 @@ impl Gatherer {
     /// Reads one more frame; `None` while there is more to read.
     pub async fn step(&mut self, limit: usize) -> Result<Option<Gathered>, BodyError> {
         let announced = self.rest.as_ref().map_or(0, |rest| rest.size_hint().lower());
-        if announced.saturating_add(self.read.len() as u64) > limit as u64 {
+        if announced.saturating_add(self.bytes().len() as u64) > limit as u64 || self.read.is_past_budget(limit) {
             return Ok(Some(Gathered::TooLarge));
         }
         let Some(rest) = &mut self.rest else {
@@ -107,7 +108,7 @@ impl Gatherer {
                 if rest.is_end_stream() {
                     self.rest = None;
                 }
-                self.read.extend_from_slice(&data);
+                self.read.push(&data, announced as usize);
             }
             Some(Err(trailers)) => (self.trailers, self.rest) = (Some(trailers), None),
             None => self.rest = None,
@@ -116,15 +117,57 @@ impl Gatherer {
     }
 
     pub fn bytes(&self) -> &[u8] {
-        &self.read
+        self.read.as_ref()
     }
 
     /// The body as it came, less the first `sent` bytes.
     pub fn into_body(self, sent: usize) -> Body {
-        let first = self.read.freeze().slice(sent..);
+        let first = Bytes::from_owner(self.read).slice(sent..);
         match (self.trailers, self.rest) {
             (None, None) => Body::Whole(first),
             (trailers, rest) => Body::stream(Resumed { first, trailers, rest: rest.unwrap_or_default() }),
+        }
+    }
+}
+
+/// Bytes in memory. Those past `SMALL` count towards one budget for the process, until they are dropped.
+#[derive(Default)]
+struct Held(Vec<u8>);
+
+const SMALL: usize = 64 << 10;
+const LEAST_BUDGET: usize = 128 << 20;
+static HELD: AtomicUsize = AtomicUsize::new(0);
+
+impl Held {
+    /// `announced` counts `data` too. It is trusted with a small allocation only.
+    fn push(&mut self, data: &[u8], announced: usize) {
+        let before = self.counted();
+        self.0.reserve(announced.min(2 * SMALL));
+        self.0.extend_from_slice(data);
+        if self.counted() > before {
+            HELD.fetch_add(self.counted() - before, Ordering::Relaxed);
+        }
+    }
+
+    fn counted(&self) -> usize {
+        self.0.len().saturating_sub(SMALL)
+    }
+
+    fn is_past_budget(&self, limit: usize) -> bool {
+        self.counted() > 0 && HELD.load(Ordering::Relaxed) > LEAST_BUDGET.max(limit.saturating_mul(4))
+    }
+}
+
+impl AsRef<[u8]> for Held {
+    fn as_ref(&self) -> &[u8] {
+        &self.0
+    }
+}
+
+impl Drop for Held {
+    fn drop(&mut self) {
+        if self.counted() > 0 {
+            HELD.fetch_sub(self.counted(), Ordering::Relaxed);
         }
     }
 }
@@ -155,5 +198,29 @@ impl http_body::Body for Resumed {
             Some(rest) if self.trailers.is_none() => SizeHint::with_exact(rest + self.first.len() as u64),
             _ => SizeHint::new(),
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[tokio::test]
+    async fn bodies_share_one_budget_and_lose_nothing_past_it() {
+        const SIZE: usize = 20 << 20;
+        let source = Bytes::from(vec![7; SIZE]);
+        let gather = async || {
+            let mut gatherer = Gatherer::new(source.clone().into());
+            (gatherer.gather(SIZE).await.unwrap(), gatherer.into_body(0))
+        };
+        let mut held = Vec::new();
+        for _ in 0..LEAST_BUDGET / SIZE {
+            held.push(gather().await);
+        }
+        assert!(held.iter().all(|(end, _)| *end == Gathered::Complete));
+        let (end, body) = gather().await;
+        assert_eq!((end, body.size_hint().exact()), (Gathered::TooLarge, Some(SIZE as u64)));
+        drop((held, body));
+        assert_eq!(gather().await.0, Gathered::Complete);
     }
 }
