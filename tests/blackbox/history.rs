@@ -11,7 +11,7 @@ use serde_json::json;
 use crate::harness::history::{History, Read};
 use crate::harness::*;
 
-const CONFIG: &str = r#"
+pub const CONFIG: &str = r#"
 workers = 2
 cache = { memory = "1MiB", tracked_tags = 64 }
 route = [
@@ -32,7 +32,7 @@ const HOT_ROWS: u64 = 12;
 const CONTENDED_ROWS: u64 = 3;
 
 /// Reads its rows at once and may answer much later. A write commits at some moment before its answer.
-async fn database(seed: u64) -> Upstream {
+pub async fn database(seed: u64) -> Upstream {
     let state = Arc::new(Mutex::new((HashMap::<u64, u64>::new(), Rng::with_seed(seed))));
     Upstream::start(move |call| {
         let state = state.clone();

@@ -1,0 +1,66 @@
+//! The gates of a fleet share one load, and hear of each other's new rows.
+
+use serde_json::json;
+
+use crate::fleet::instances;
+use crate::harness::*;
+
+fn route(source: &str) -> String {
+    format!(
+        "[[route]]\npath = '/shops/{{id}}'\nttl = '5m'\nshared = true\n\
+         gate = {{ {source}, verify = '0/s', false_positive_rate = 1e-9 }}"
+    )
+}
+
+/// It lists the shops up to 100,000, which takes a filter of several pieces, and would serve any.
+async fn shops() -> Upstream {
+    Upstream::answering(|call| match (&*call.method, call.path()) {
+        ("POST", _) => Reply::status(201).header("location", "/shops/200000"),
+        (_, "/ids") => Reply::ok((1..=100_000).map(|id| format!("{id}\n")).collect::<String>()),
+        _ => Reply::ok("{}"),
+    })
+    .await
+}
+
+async fn statuses<const N: usize>(seawall: &Seawall, ids: [u64; N]) -> Vec<u16> {
+    let reads = ids.map(async |id| seawall.get(&format!("/shops/{id}")).await.status);
+    futures_util::future::join_all(reads).await
+}
+
+#[tokio::test]
+async fn one_instance_loads_and_every_gate_learns_of_a_create() {
+    let (redis, upstream) = (Redis::start(Deployment::Cluster).await, shops().await);
+    let config = redis.config("") + &route("source = '/ids'");
+    let [a, b] = instances(&upstream, &config).await;
+    assert_eq!(statuses(&b, [1, 200_000]).await, [200, 404]);
+    a.request("POST", "/shops").await;
+    a.admin("POST", "/created").json(json!({"paths": ["/shops/200001"]})).await;
+    let [newcomer] = instances(&upstream, &config).await;
+    for seawall in [&b, &newcomer] {
+        assert_eq!(statuses(seawall, [100_000, 200_000, 200_001, 200_002]).await, [200, 200, 200, 404]);
+    }
+    assert_eq!(upstream.count_of("/ids"), 1);
+
+    // The shared filter is older than what the log now holds, so ids created since could be missing.
+    for server in &redis.servers {
+        server.try_call::<()>("XTRIM test:log:{log} MAXLEN 0").await.ok();
+    }
+    let [_late] = instances(&upstream, &config).await;
+    assert_eq!(upstream.count_of("/ids"), 2);
+}
+
+#[tokio::test]
+async fn a_set_is_a_source_and_without_redis_the_gate_says_503() {
+    let (redis, upstream) = (Redis::start(Deployment::Single).await, shops().await);
+    let ids: Vec<u32> = (1..=5000).collect();
+    redis.servers[0].query::<()>(redis::cmd("SADD").arg("shop-ids").arg(ids)).await.unwrap();
+    let [seawall] = instances(&upstream, &(redis.config("timeout = '2s'") + &route("source = 'redis:shop-ids'"))).await;
+    assert_eq!(statuses(&seawall, [1, 2500, 5000, 5001]).await, [200, 200, 200, 404]);
+    redis.servers[0].call::<()>("SADD shop-ids 5001").await;
+    redis.servers[0].pause();
+    outlive(20).await;
+    assert_eq!(statuses(&seawall, [2, 5001]).await, [200, 503]);
+    redis.servers[0].resume();
+    repeat_until(seawall.get("/shops/5001"), |response| response.status != 503).await;
+    assert_eq!(statuses(&seawall, [5001, 5002]).await, [200, 404]);
+}

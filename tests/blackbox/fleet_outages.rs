@@ -1,0 +1,182 @@
+//! Redis is slow, dead, full, restored or replaced, and reads are still answered, and right.
+
+use std::time::{Duration, Instant};
+
+use rustix::process::Signal;
+
+use crate::fleet::{ROUTES, instances, values_in};
+use crate::harness::*;
+
+const QUICK: &str = "timeout = '500ms'";
+const LOST: &str = "Redis is out of reach";
+const BACK: &str = "Redis is in reach again";
+
+async fn pair(deployment: Deployment, more: &str) -> (Redis, Upstream, [Seawall; 2]) {
+    let (redis, upstream) = (Redis::start(deployment).await, Upstream::answering(obliging).await);
+    let fleet = instances(&upstream, &(redis.config(more) + ROUTES)).await;
+    (redis, upstream, fleet)
+}
+
+async fn until_shared(from: &Seawall, to: &Seawall) {
+    eventually("an entry from Redis", async || {
+        let target = format!("/rows/new/{}", fastrand::u64(..));
+        from.get(&target).await;
+        to.get(&target).await.detail() == Some("redis")
+    })
+    .await;
+}
+
+#[tokio::test]
+async fn a_silent_redis_slows_only_the_first_requests_and_gets_the_outbox_when_it_wakes() {
+    let (redis, _upstream, [a, b]) = pair(Deployment::Single, QUICK).await;
+    b.prime(&["/rows/1"]).await;
+    redis.servers[0].pause();
+    a.assert_ends(a.request("PUT", "/rows/2"), &["/rows/2"], &["/rows/3"]).await;
+    a.request("PUT", "/rows/1").await;
+    let began = Instant::now();
+    for id in 10..50 {
+        assert!(a.get(&format!("/rows/{id}")).await.was_stored());
+    }
+    assert!(began.elapsed() < Duration::from_millis(40 * 500 / 2), "each of them waited for Redis");
+    redis.servers[0].resume();
+    until_shared(&a, &b).await;
+    assert_eq!(b.get("/rows/1").await.text(), "v2");
+}
+
+#[tokio::test]
+async fn it_starts_without_redis_and_joins_when_it_can() {
+    for silent in [true, false] {
+        let (mut redis, upstream) = (Redis::start(Deployment::Single).await, Upstream::answering(obliging).await);
+        if silent {
+            redis.servers[0].pause()
+        } else {
+            redis.servers[0].kill()
+        }
+        let [a, b] = instances(&upstream, &(redis.config(QUICK) + ROUTES)).await;
+        a.assert_ends(a.request("PUT", "/rows/1"), &["/rows/1"], &["/rows/2"]).await;
+        if silent {
+            redis.servers[0].resume()
+        } else {
+            redis.servers[0].restart().await
+        }
+        until_shared(&a, &b).await;
+        b.assert_ends(a.request("PUT", "/rows/1"), &["/rows/1"], &[]).await;
+    }
+}
+
+#[tokio::test]
+async fn an_outage_caps_lifetimes_and_its_end_restores_them() {
+    let (redis, upstream, [a, _]) = pair(Deployment::Single, "timeout = '500ms', outage_ttl = '200ms'").await;
+    a.prime(&["/rows/1", "/rows/2"]).await;
+    redis.servers[0].pause();
+    outlive(250).await;
+    assert_eq!(a.get("/rows/1").await.text(), "v2");
+    redis.servers[0].resume();
+    a.wait_for_log(BACK).await;
+    assert_eq!((a.get("/rows/2").await.text(), upstream.count_of("/rows/2")), ("v1", 1));
+}
+
+#[tokio::test]
+async fn a_demoted_primary_fails_no_write_and_serves_no_old_entry() {
+    let (redis, _upstream, [a, b]) = pair(Deployment::Single, "outage_ttl = '200ms'").await;
+    let primary = RedisServer::start("").await;
+    primary.pause();
+    a.prime(&["/rows/1"]).await;
+    values_in(&redis, 1).await;
+    b.prime(&["/rows/1"]).await;
+    redis.servers[0].call::<()>(&format!("REPLICAOF 127.0.0.1 {}", primary.port)).await;
+    assert_eq!(a.request("PUT", "/rows/1").await.status, 200);
+    assert_eq!(a.get("/rows/1").await.text(), "v2");
+    outlive(250).await;
+    assert_eq!(b.get("/rows/1").await.text(), "v3");
+    redis.servers[0].call::<()>("REPLICAOF NO ONE").await;
+    until_shared(&a, &b).await;
+}
+
+#[tokio::test]
+async fn a_full_redis_still_carries_invalidations() {
+    let (redis, _upstream, [a, b]) = pair(Deployment::Single, "").await;
+    redis.servers[0].call::<()>("CONFIG SET maxmemory 1").await;
+    b.assert_ends(a.request("PUT", "/rows/1"), &["/rows/1"], &["/rows/2"]).await;
+    b.wait_for_log("its memory is full").await;
+    assert!(!b.log().contains(LOST));
+}
+
+#[tokio::test]
+async fn a_trimmed_log_or_an_old_snapshot_ends_in_a_refetch() {
+    for restores in [false, true] {
+        let (mut redis, _upstream, [a, b]) = pair(Deployment::Single, "").await;
+        b.prime(&["/rows/1"]).await;
+        values_in(&redis, 1).await;
+        redis.servers[0].call::<()>("SAVE").await;
+        b.signal(Signal::STOP);
+        a.request("PUT", "/rows/1").await;
+        drop(a);
+        match restores {
+            true => redis.servers[0].restart().await,
+            false => redis.servers[0].call("XTRIM test:log:{log} MAXLEN 0").await,
+        }
+        b.signal(Signal::CONT);
+        b.get("/rows/2").await;
+        b.wait_for_log("everything will be fetched again").await;
+        assert_eq!(b.get("/rows/1").await.text(), "v2");
+    }
+}
+
+#[tokio::test]
+async fn a_write_that_a_deposed_master_acknowledged_is_published_again() {
+    let (redis, upstream) = (Redis::start(Deployment::Sentinel).await, Upstream::answering(obliging).await);
+    // Nothing tells the writer of the failover but the Sentinel that it asks, which is stopped.
+    let behind = redis.config("").replacen(&redis.sentinels[0].url(), &redis.sentinels[2].url(), 1);
+    let writer = Seawall::start(&upstream, &(behind + ROUTES)).await;
+    let reader = Seawall::start(&upstream, &(redis.config("") + ROUTES)).await;
+    until_shared(&writer, &reader).await;
+    redis.sentinels[2].pause();
+    redis.fail_over().await;
+    reader.wait_for_log("failed over").await;
+    reader.prime(&["/rows/1"]).await;
+    writer.request("PUT", "/rows/1").await;
+    redis.sentinels[2].resume();
+    repeat_until(reader.get("/rows/1"), |response| response.text() == "v2").await;
+}
+
+#[tokio::test]
+async fn the_documented_acl_is_enough_and_a_wrong_password_is_named() {
+    let manual = include_str!("../../docs/fleet.md");
+    let rules = manual.lines().find_map(|line| line.strip_prefix("ACL SETUSER ")).unwrap();
+    let (mut redis, upstream) = (Redis::start(Deployment::Single).await, Upstream::answering(obliging).await);
+    redis.servers[0].call::<()>(&format!("ACL SETUSER {rules}")).await;
+    redis.servers[0].call::<()>("CONFIG SET requirepass other").await;
+    for (login, complaint) in [("seawall:mistaken@", "password or the user name is wrong"), ("", "wants a password")] {
+        redis.servers[0].login = login.into();
+        let [seawall] = instances(&upstream, &(redis.config("") + ROUTES)).await;
+        seawall.wait_for_log(complaint).await;
+        assert!(seawall.get("/rows/1").await.was_stored() && !seawall.log().contains("mistaken"));
+    }
+    redis.servers[0].login = "seawall:PASSWORD@".into();
+    let [a, b] = instances(&upstream, &(redis.config("namespace = 'shop-api'") + ROUTES)).await;
+    until_shared(&a, &b).await;
+    b.assert_ends(a.request("PUT", "/rows/1"), &["/rows/1"], &[]).await;
+    redis.servers[0].login = ":other@".into();
+    assert!(!redis.servers[0].says("ACL LOG", "\"command\"").await);
+}
+
+#[tokio::test]
+async fn tls_needs_a_certificate_that_is_trusted() {
+    let [own, other] = [(); 2].map(|()| rcgen::generate_simple_self_signed(["127.0.0.1".into()]).unwrap());
+    let files = tempfile::tempdir().unwrap();
+    let saved = |name, text: String| {
+        std::fs::write(files.path().join(name), text).unwrap();
+        files.path().join(name).display().to_string()
+    };
+    let (certificate, key) = (saved("own.pem", own.cert.pem()), saved("key.pem", own.signing_key.serialize_pem()));
+    let settings = format!("tls-port SPARE_PORT\ntls-auth-clients no\ntls-cert-file {certificate}\ntls-key-file {key}");
+    let (server, upstream) = (RedisServer::start(&settings).await, Upstream::answering(obliging).await);
+    let (_, port): (String, u16) = server.call("CONFIG GET tls-port").await;
+    let config = |ca| format!("redis = {{ url = 'rediss://127.0.0.1:{port}', namespace = 'a', ca = '{ca}' }}{ROUTES}");
+    let [a, b] = instances(&upstream, &config(certificate)).await;
+    until_shared(&a, &b).await;
+    let [wary] = instances(&upstream, &config(saved("other.pem", other.cert.pem()))).await;
+    wary.wait_for_log("certificate").await;
+    wary.wait_for_log(LOST).await;
+}
