@@ -17,16 +17,20 @@ use crate::Result;
 /// Few enough to fit, with both ends of every connection in this process, in a limit of 256 open files.
 pub const CLIENTS: usize = 40;
 
-/// One request, and the status that is right for it.
+/// One request, and the statuses that are right for it.
 pub struct Ask {
     method: Method,
     target: String,
-    status: u16,
+    statuses: Vec<u16>,
 }
 
 impl Ask {
     pub fn get(target: String, status: u16) -> Ask {
-        Ask { method: Method::GET, target, status }
+        Ask { method: Method::GET, target, statuses: vec![status] }
+    }
+
+    pub fn post(target: String, statuses: &[u16]) -> Ask {
+        Ask { method: Method::POST, target, statuses: statuses.into() }
     }
 }
 
@@ -48,14 +52,14 @@ pub async fn send(
         let mut latencies = Vec::new();
         while next.get() < count && start.elapsed() < limit {
             let number = next.replace(next.get() + 1);
-            let Ask { method, target, status } = ask(number);
+            let Ask { method, target, statuses } = ask(number);
             let request = Request::builder().method(method).uri(&target).header(header::HOST, "shop.test");
             tokio::time::sleep_until(start + gap * number as u32).await;
             sender.ready().await?;
             let sent = Instant::now();
             let response = sender.send_request(request.body(String::new())?).await?;
-            if response.status() != status {
-                return Err(format!("{target} got {}, not {status}", response.status()).into());
+            if !statuses.contains(&response.status().as_u16()) {
+                return Err(format!("{target} got {}, not one of {statuses:?}", response.status()).into());
             }
             response.collect().await?;
             latencies.push(sent.elapsed());

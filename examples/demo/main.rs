@@ -4,6 +4,7 @@
 
 mod load;
 mod report;
+mod sale;
 mod shop;
 mod storms;
 
@@ -44,6 +45,7 @@ async fn main() -> Result<()> {
         }
     }
     report::print(rows);
+    sale::run(&shop).await?;
 
     if std::io::stdout().is_terminal() { stay_up(&shop).await } else { Ok(()) }
 }

@@ -24,13 +24,25 @@ pub struct Shop {
     pub address: SocketAddr,
     connections: Semaphore,
     queries: Mutex<Vec<Instant>>,
+    stock: Mutex<Stock>,
+}
+
+#[derive(Default)]
+struct Stock {
+    left: u32,
+    sold: u32,
 }
 
 impl Shop {
     pub async fn start() -> std::io::Result<Arc<Shop>> {
         let listener = TcpListener::bind("127.0.0.1:0").await?;
         let connections = Semaphore::new(CONNECTIONS);
-        let shop = Arc::new(Shop { address: listener.local_addr()?, connections, queries: Mutex::default() });
+        let shop = Arc::new(Shop {
+            address: listener.local_addr()?,
+            connections,
+            queries: Mutex::default(),
+            stock: Mutex::default(),
+        });
         tokio::spawn(shop.clone().accept(listener));
         Ok(shop)
     }
@@ -38,6 +50,14 @@ impl Shop {
     /// When each query arrived, since this was last called.
     pub fn take_queries(&self) -> Vec<Instant> {
         std::mem::take(&mut self.queries.lock())
+    }
+
+    pub fn restock(&self, items: u32) {
+        *self.stock.lock() = Stock { left: items, sold: 0 };
+    }
+
+    pub fn sold(&self) -> u32 {
+        self.stock.lock().sold
     }
 
     async fn accept(self: Arc<Shop>, listener: TcpListener) {
@@ -59,13 +79,22 @@ impl Shop {
                 let row = self.query(ROW_QUERY, json!({ "table": table, "id": id })).await;
                 id.parse().is_ok_and(|id| (1..=ROWS).contains(&id)).then_some(row)
             }
+            (&Method::POST, ["products", _, "orders"]) => return Ok(self.order().await),
             _ => None,
         };
         let status = if found.is_some() { StatusCode::OK } else { StatusCode::NOT_FOUND };
-        let mut response = Response::new(format!("{}\n", found.unwrap_or(json!({ "detail": "not found" }))));
-        *response.status_mut() = status;
-        response.headers_mut().insert(header::CONTENT_TYPE, header::HeaderValue::from_static("application/json"));
-        Ok(response)
+        Ok(respond(status, found.unwrap_or(json!({ "detail": "not found" }))))
+    }
+
+    /// Reads, then writes, with no transaction around the two.
+    async fn order(&self) -> Response<String> {
+        let Some(left) = self.stock.lock().left.checked_sub(1) else {
+            return respond(StatusCode::CONFLICT, json!({ "detail": "sold out" }));
+        };
+        let order = self.query(ROW_QUERY, json!({ "left": left })).await;
+        let mut stock = self.stock.lock();
+        *stock = Stock { left, sold: stock.sold + 1 };
+        respond(StatusCode::CREATED, order)
     }
 
     async fn query(&self, takes: Duration, result: Value) -> Value {
@@ -74,4 +103,11 @@ impl Shop {
         tokio::time::sleep(takes).await;
         result
     }
+}
+
+fn respond(status: StatusCode, body: Value) -> Response<String> {
+    let mut response = Response::new(format!("{body}\n"));
+    *response.status_mut() = status;
+    response.headers_mut().insert(header::CONTENT_TYPE, header::HeaderValue::from_static("application/json"));
+    response
 }
