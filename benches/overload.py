@@ -40,33 +40,33 @@ async def three(upstream: Upstream, rules: str, lock_nodes: int = 0) -> AsyncIte
         yield [(await stack.enter_async_context(seawall(upstream.port, config))).port for _ in range(3)], nodes
 
 
-async def useful_rate(config: str | None, rate: int) -> tuple[float, int]:
-    """Answers a second that came within the clients' 3 s, and the upstream's most requests at once."""
+async def useful_rate(config: str | None) -> tuple[float, int]:
+    """Answers a second that came within the clients' 4 s, and the upstream's most requests at once."""
 
     async def fragile(_: Request) -> bytes:
-        await asyncio.sleep(min(4.0, 0.5 * max(1.0, upstream.busy / 50) ** 2))
+        await asyncio.sleep(min(5.0, max(1.0, upstream.busy / 50) ** 2))
         return answer({})
 
     answered: list[float] = []
 
     async def ask(number: int) -> None:
         with contextlib.suppress(TimeoutError):
-            if (await asyncio.wait_for(fetch(port, f"/items/{number}"), 3)).status == 200:
+            if (await asyncio.wait_for(fetch(port, f"/items/{number}"), 4)).status == 200:
                 answered.append(time.monotonic())
 
     async with Upstream(fragile) as upstream, contextlib.AsyncExitStack() as stack:
         port = (await stack.enter_async_context(seawall(upstream.port, config))).port if config else upstream.port
-        first_answer = time.monotonic() + 0.5
-        await paced(rate, 15, ask)
-    return sum(at < first_answer + 15 for at in answered) / 15, upstream.peak_busy
+        first_answer = time.monotonic() + 1
+        await paced(500, 20, ask)
+    return sum(at < first_answer + 20 for at in answered) / 20, upstream.peak_busy
 
 
 async def cold_start() -> Outcome:
-    """1,000 new keys a second, at an upstream that serves 50 at a time in 500 ms, and slows by the square beyond."""
-    capped, peak = await useful_rate(f'max_fills = 50\n{CACHED}[[route]]\npath = "/other"\n', 1000)
-    direct, direct_peak = await useful_rate(None, 1000)
-    figures = f"{capped:.0f}/s of a possible 100/s, {peak} at once; without seawall {direct:.0f}/s, {direct_peak} at once"
-    return capped >= 90 and peak <= 50, figures
+    """500 new keys a second, at an upstream that serves 50 at a time in a second, and slows by the square beyond."""
+    capped, peak = await useful_rate(f'max_fills = 50\n{CACHED}[[route]]\npath = "/other"\n')
+    direct, direct_peak = await useful_rate(None)
+    figures = f"{capped:.1f}/s of a possible 50/s, {peak} at once; without seawall {direct:.1f}/s, {direct_peak} at once"
+    return capped >= 45 and peak <= 50, figures
 
 
 async def outage() -> Outcome:

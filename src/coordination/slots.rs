@@ -209,12 +209,14 @@ impl State {
 
 impl Queue {
     /// First come, first served, until waiters give up. The oldest would then leave before their answers came, and the
-    /// upstream would work for nobody, so the turn goes to the first who has half of that patience left.
+    /// upstream would work for nobody, so the turn goes to the first who has half of that patience left, or the last.
     fn next(&self, now: Instant) -> Option<Place> {
         let quit = self.quit.filter(|(when, _)| now - *when < QUIT_MEMORY);
-        let cutoff = quit.and_then(|(_, patience)| now.checked_sub(patience / 2));
-        let hopeful = cutoff.and_then(|cutoff| self.waiters.range((cutoff, 0)..).next());
-        hopeful.or(self.waiters.first_key_value()).map(|(place, _)| *place)
+        let next = match quit.and_then(|(_, patience)| now.checked_sub(patience / 2)) {
+            Some(cutoff) => self.waiters.range((cutoff, 0)..).next().or(self.waiters.last_key_value()),
+            None => self.waiters.first_key_value(),
+        };
+        next.map(|(place, _)| *place)
     }
 }
 
@@ -300,7 +302,14 @@ mod tests {
         let young = queued(slots, &route.clients);
         drop((quitter, held));
         assert!((&mut old).now_or_never().is_none());
-        assert!(young.await.is_some());
+        let held = young.await.unwrap();
+
+        let (hasty, late) = (queued(slots, &route.clients), queued(slots, &route.clients));
+        drop(hasty);
+        tokio::time::advance(Duration::from_millis(10)).await;
+        drop(held);
+        assert!((&mut old).now_or_never().is_none());
+        assert!(late.await.is_some());
         assert!(old.await.is_some());
     }
 

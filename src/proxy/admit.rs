@@ -127,9 +127,8 @@ impl Fill {
     }
 
     pub fn turn_away(mut self, refusal: Refusal) -> Fetched {
-        // A limit is the caller's own, so one of the waiters takes its place.
-        let is_for_all = matches!(refusal, Refusal::Busy | Refusal::Failing);
-        self.land(if is_for_all { Landed::Shed(refusal) } else { Landed::Again });
+        // The others depend on the caller's key, URL and stale copy, so each waiter is judged for itself.
+        self.land(if refusal == Refusal::Busy { Landed::Shed } else { Landed::Again });
         Fetched::Refused(refusal)
     }
 }

@@ -66,8 +66,8 @@ pub enum Landed {
     Trouble(Option<Arc<Entry>>),
     /// With the credentials that the request carried.
     Failed(Failure, Option<Key>),
-    /// The request was not sent, to spare the upstream.
-    Shed(Refusal),
+    /// The request was not sent, since no slot came free.
+    Shed,
     /// Nothing was fetched, since the store had changed.
     Again,
 }

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use http::{Method, Response, StatusCode, header};
 
-use super::admit::Presence;
+use super::admit::{Presence, Refusal};
 use super::detached;
 use super::fill::{Fetched, Fill, Landed};
 use super::keep::path_tags;
@@ -128,7 +128,7 @@ impl Read {
             (Some(Landed::Failed(failure, credentials)), None) if *credentials == self.key.credentials => {
                 Waited::Answered(Answer::new(failure.problem().response(), collapsed(None)))
             }
-            (Some(Landed::Shed(refusal)), _) => Waited::Answered(self.degrade(*refusal, miss)),
+            (Some(Landed::Shed), _) => Waited::Answered(self.degrade(Refusal::Busy, miss)),
             (Some(Landed::Again), _) => Waited::Again(None),
             _ => Waited::Released,
         }

@@ -236,3 +236,27 @@ async fn a_lease_is_renewed_until_its_holder_is_paused_and_then_the_token_tells(
     held.open();
     assert_eq!(slow.response().await.status, 409);
 }
+
+#[tokio::test]
+async fn the_next_holder_reads_nothing_old_through_any_instance() {
+    let (redis, value) = (Redis::start(Deployment::Single).await, Arc::new(Mutex::new(0)));
+    let (reader, stored) = (Arc::new(std::sync::OnceLock::<Request>::new()), value.clone());
+    let read = reader.clone();
+    // The app itself reads through the cache, adds one, and writes that.
+    let upstream = Upstream::start(move |call| {
+        let (read, stored) = (read.get().cloned(), stored.clone());
+        async move {
+            if call.method == "POST" {
+                let seen: u32 = read.unwrap().await.text().parse().unwrap();
+                *stored.lock() = seen + 1;
+            }
+            Reply::status(if call.method == "POST" { 201 } else { 200 }).body(stored.lock().to_string()).max_age(60)
+        }
+    })
+    .await;
+    let config = redis.config("") + "write = [{ path = '/count', lock = 'count', lock_wait = '30s', settle = '0s' }]";
+    let fleet = join_all([0; 3].map(|_| Seawall::start(&upstream, &config))).await;
+    reader.set(fleet[0].get("/count")).unwrap();
+    successes(&fleet, (0..30).map(|_| "/count".into())).await;
+    assert_eq!(*value.lock(), 30);
+}
