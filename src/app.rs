@@ -89,6 +89,11 @@ impl App {
         tracing::info!("sending clients elsewhere");
     }
 
+    /// Logs what shadow mode has found.
+    pub fn report(&self) {
+        self.proxy.report_shadow();
+    }
+
     /// Fails `/readyz`, and finishes what is in flight.
     pub async fn drain(self) {
         self.readiness.draining.store(true, Ordering::Relaxed);

@@ -3,6 +3,7 @@
 //! The content is polled, so it does not matter how it got there: in place, by a rename or by a swapped symlink.
 
 use std::path::{Path, PathBuf};
+use std::sync::atomic::Ordering;
 use std::time::Duration;
 
 use tokio::signal::unix::Signal;
@@ -10,6 +11,7 @@ use tokio::time::{Instant, timeout};
 
 use crate::app::App;
 use crate::config::{self, Config, Overrides};
+use crate::metrics::HAS_RELOAD_FAILED;
 
 const POLL: Duration = Duration::from_millis(250);
 /// A file must stay the same for this long, since its writer may be halfway.
@@ -54,7 +56,9 @@ impl Source {
             }
             if asked || due.is_some_and(|due| due <= Instant::now()) {
                 due = None;
-                if let Err(cause) = self.apply(app, &file, &seen) {
+                let result = self.apply(app, &file, &seen);
+                HAS_RELOAD_FAILED.store(result.is_err(), Ordering::Relaxed);
+                if let Err(cause) = result {
                     tracing::error!("not reloaded, and the old settings stay: {cause}");
                 }
             }

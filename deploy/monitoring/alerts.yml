@@ -70,6 +70,22 @@ groups:
           summary: "The gate of {{ $labels.route }} on {{ $labels.instance }} has no filter that it trusts"
           description: The log says what is wrong with its source.
 
+      - alert: SeawallRedisOutOfReach
+        expr: seawall_redis_up == 0 or min_over_time(seawall_redis_unsent_records[1m]) > 100
+        for: 2m
+        labels: { severity: warning }
+        annotations:
+          summary: "{{ $labels.instance }} cannot use Redis"
+          description: Reads are still answered, for outage_ttl at most. Other instances do not hear of its writes.
+
+      - alert: SeawallReloadFailed
+        expr: seawall_reload_failed == 1
+        for: 5m
+        labels: { severity: warning }
+        annotations:
+          summary: "{{ $labels.instance }} refused its new file, and runs on the old settings"
+          description: The log says why. A restart may fail, or bring the new settings.
+
       - alert: SeawallShadowDiffersForAnotherCaller
         expr: |
           sum by (job, route) (increase(seawall_shadow_differed_total{caller="other"}[30m]))

@@ -18,6 +18,7 @@ pub fn scrape(proxy: &Proxy) -> String {
     if let Some(bytes) = resident_bytes() {
         scrape.add(&RESIDENT, &[], bytes);
     }
+    scrape.add(&RELOAD_FAILED, &[], u8::from(HAS_RELOAD_FAILED.load(Relaxed)));
     scrape.add(&LOG_LOST, &[], LOG_LINES_LOST.load(Relaxed));
     scrape.add(&BUILD, &[env!("CARGO_PKG_VERSION")], 1);
     scrape.finish()
@@ -53,6 +54,10 @@ fn add_state(scrape: &mut Scrape, stats: &Stats) {
     }
     for (state, count) in [("held", locks.held), ("waiting", locks.waiting)] {
         scrape.add(&LOCKS, &[state], count);
+    }
+    if let Some(redis) = &stats.redis {
+        scrape.add(&REDIS_UP, &[], u8::from(redis.up));
+        scrape.add(&REDIS_OUTBOX, &[], redis.unsent);
     }
     for (route, state) in &stats.states {
         scrape.add(&BREAKER_OPEN, &[route], u8::from(state.breaker_open));

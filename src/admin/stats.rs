@@ -1,9 +1,11 @@
 //! `GET /stats`: the dashboard's data. Counts run from the start of the process.
 
 use std::collections::BTreeMap;
+use std::sync::atomic::Ordering;
 
 use serde::Serialize;
 
+use crate::metrics::HAS_RELOAD_FAILED;
 use crate::metrics::tally::{Counts, Tally, hit_ratio};
 use crate::model::outcome::{Class, Reason};
 use crate::model::time::Moment;
@@ -15,6 +17,7 @@ type Named = BTreeMap<&'static str, u64>;
 pub struct Overview {
     version: &'static str,
     uptime_seconds: f64,
+    reload_failed: bool,
     totals: Traffic,
     routes: Vec<Route>,
     suggestions: Vec<Suggestion>,
@@ -76,6 +79,7 @@ pub fn overview(proxy: &Proxy) -> Overview {
     Overview {
         version: env!("CARGO_PKG_VERSION"),
         uptime_seconds: Moment::now().since(Moment(0)).as_secs_f64(),
+        reload_failed: HAS_RELOAD_FAILED.load(Ordering::Relaxed),
         totals: Traffic::of(&totals),
         routes,
         suggestions: proxy.suggestions(),

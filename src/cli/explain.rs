@@ -5,7 +5,7 @@ use http::Method;
 use serde_json::Value;
 
 use super::arguments::AdminTarget;
-use super::{Exit, client};
+use super::{Exit, client, print};
 use crate::model::body::Body;
 
 const EXAMPLES: &str = "\
@@ -38,15 +38,15 @@ pub async fn run(arguments: ExplainArguments) -> Result<(), Exit> {
         .finish();
     let found = client::call(&arguments.admin, Method::GET, &format!("/explain?{query}"), Body::empty()).await?;
     if arguments.json {
-        println!("{found:#}");
-        return Ok(());
+        return print(format!("{found:#}\n"));
     }
+    let mut table = String::new();
     for (label, lines) in rows(&found) {
         for (index, line) in lines.iter().enumerate() {
-            println!("{:<12}{}", if index == 0 { label } else { "" }, line.replace(char::is_control, " "));
+            table += &format!("{:<12}{}\n", if index == 0 { label } else { "" }, line.replace(char::is_control, " "));
         }
     }
-    Ok(())
+    print(table)
 }
 
 fn rows(found: &Value) -> [(&'static str, Vec<String>); 9] {

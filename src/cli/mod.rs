@@ -115,10 +115,13 @@ async fn serve(arguments: &Arguments) -> Result<(), Exit> {
     let mut interrupt = signal(SignalKind::interrupt()).map_err(Exit::failure)?;
     let app = App::start(config).map_err(Exit::failure)?;
     tokio::select! {
-        _ = async { tokio::join!(source.follow(&app, hangup), app.leave_when_asked()) } => {}
-        _ = terminate.recv() => tracing::info!("draining"),
-        _ = interrupt.recv() => return Ok(()),
+           _ = async { tokio::join!(source.follow(&app, hangup), app.leave_when_asked()) } => {}
+           _ = terminate.recv() => tracing::info!("draining"),
+           _ = interrupt.recv() => {
+    app.report();
+    return Ok(());
     }
+       }
     tokio::select! {
         () = app.drain() => {}
         _ = interrupt.recv() => {}

@@ -3,12 +3,13 @@
 pub mod tally;
 
 use std::fmt::{Display, Write as _};
-use std::sync::atomic::AtomicU64;
+use std::sync::atomic::{AtomicBool, AtomicU64};
 
 use self::tally::{BOUNDS_MICROS, Histogram};
 
 /// Lines that were dropped because standard error did not take them in time.
 pub static LOG_LINES_LOST: AtomicU64 = AtomicU64::new(0);
+pub static HAS_RELOAD_FAILED: AtomicBool = AtomicBool::new(false);
 
 pub struct Metric {
     pub name: &'static str,
@@ -49,9 +50,12 @@ metrics! {
     FILLS: gauge "fills" [state] "Fetches for the cache: in_flight, refreshing or queued.";
     FILLS_LIMIT: gauge "fills_limit" [] "The setting upstream.max_fills.";
     LOCKS: gauge "locks" [state] "Write locks that are held, and writes that are waiting.";
+    REDIS_UP: gauge "redis_up" [] "1 while Redis is in reach and its log has been caught up with.";
+    REDIS_OUTBOX: gauge "redis_unsent_records" [] "Invalidations that have yet to reach Redis.";
     SHADOW_REQUESTS: counter "shadow_requests_total" [route, outcome] "Shadowed reads, by what they would have been.";
     SHADOW_COMPARED: counter "shadow_compared_total" [route, caller] "Copies that were compared with the real answer.";
     SHADOW_DIFFERED: counter "shadow_differed_total" [route, caller] "Copies that differed from the real answer.";
+    RELOAD_FAILED: gauge "reload_failed" [] "1 while the last attempt to reload the file has failed.";
     LOG_LOST: counter "log_lines_lost_total" [] "Log lines dropped because standard error was not read in time.";
     BUILD: gauge "build_info" [version] "Always 1.";
 }

@@ -10,6 +10,7 @@ use super::lookup::Found;
 use super::read::{drop_connection_options, hint_key};
 use super::routes::{Kind, Route};
 use crate::gate::Verdict;
+use crate::invalidation::Validity;
 use crate::model::body::Body;
 use crate::model::entry::Entry;
 use crate::model::fields::split_pair;
@@ -106,7 +107,9 @@ impl Proxy {
         let lookup = self.store.peek(key.base, |selector| key.narrow(selector, &request.headers));
         let held = lookup.entry.clone();
         let found = self.decide(lookup, now);
-        let has_expired = held.as_ref().is_some_and(|entry| now >= entry.life.serve_until);
+        // A valid entry that is not served has expired, if only by `outage_ttl`.
+        let has_expired =
+            held.as_ref().is_some_and(|it| now >= it.life.serve_until || self.validity(it) == Validity::Valid);
         let state = match found {
             Found::Fresh(_) => "fresh",
             Found::Stale(_) => "stale",
@@ -127,7 +130,9 @@ impl Proxy {
             Found::Miss(_) if route.rules.ttl.is_none() => {
                 ("miss", "Nothing is cached under this key. With no ttl, the upstream must state a lifetime.")
             }
-            Found::Miss(_) => ("miss", "Nothing is cached under this key yet."),
+            Found::Miss(_) => {
+                ("miss", "Nothing is cached under this key. Requests share an entry only if all its parts match.")
+            }
         };
         let (parts, not_in_key) = key_parts(route, request, held.as_deref());
         let no_ttl = (state != "fresh" && held.is_none() && route.rules.ttl.is_none()).then_some(Reason::NoLifetime);

@@ -15,6 +15,7 @@ use super::fill::{Fetched, Fill};
 use super::lookup::Found;
 use super::read::Read;
 use super::respond::Answer;
+use crate::invalidation::Validity;
 use crate::metrics::tally::{Tally, hit_ratio};
 use crate::model::body::Body;
 use crate::model::coding::{decode, is_encoded};
@@ -102,10 +103,11 @@ impl Read {
         if is_large { Reason::TooLarge } else { Reason::Slow }
     }
 
-    /// An error says nothing about the copy, which would rightly have stood in for it.
+    /// An error says nothing about the copy, and nor does an answer that a write has overtaken.
     async fn compare(&self, copy: Arc<Entry>, real: &Parts, body: Bytes) {
         let is_error = real.status.is_server_error() || is_trouble(real.status);
-        let Some(fetched_by) = copy.content.header(&FETCHED_BY).filter(|_| !is_error) else { return };
+        let is_fair = !is_error && self.proxy.validity(&copy) == Validity::Valid;
+        let Some(fetched_by) = copy.content.header(&FETCHED_BY).filter(|_| is_fair) else { return };
         let is_another = fetched_by != self.caller().as_bytes();
         let location = real.headers.get(header::LOCATION).map(HeaderValue::as_bytes);
         let is_same = copy.status == real.status

@@ -13,6 +13,7 @@ use crate::{gate, store};
 #[derive(Serialize)]
 pub struct Stats {
     pub memory: store::Usage,
+    pub redis: Option<RedisState>,
     pub hot_keys: Vec<HotKey>,
     pub fills: slots::Usage,
     pub locks: locks::Usage,
@@ -23,6 +24,12 @@ pub struct Stats {
     /// Routes that differ only in their methods share a label, and so a state.
     #[serde(skip)]
     pub states: BTreeMap<&'static str, RouteState>,
+}
+
+#[derive(Serialize)]
+pub struct RedisState {
+    pub up: bool,
+    pub unsent: usize,
 }
 
 #[derive(Default, Serialize)]
@@ -45,6 +52,10 @@ impl Proxy {
         }
         Stats {
             memory: self.store.usage(),
+            redis: self
+                .fleet
+                .as_ref()
+                .map(|fleet| RedisState { up: !fleet.log.is_cut_off(), unsent: fleet.log.unsent() }),
             hot_keys: self.hot_keys.hottest(Moment::now()),
             fills: self.slots.usage(),
             locks: self.locks.usage(),

@@ -3,7 +3,7 @@
 use futures_util::future::join_all;
 use regex::Regex;
 
-use crate::harness::{Barrier, CATCH_ALL, Launch, Reply, Seawall, Upstream, eventually, obliging};
+use crate::harness::{Barrier, CATCH_ALL, Launch, RedisServer, Reply, Seawall, Upstream, eventually, obliging};
 
 const SHOPS: &str = "[[route]]\npath = '/shops/{id}'\nttl = '5m'\nshared = true\n";
 
@@ -102,6 +102,35 @@ async fn workers_lose_no_count_and_paths_make_no_series() {
     assert_eq!(metric(&seawall, "requests_total", &[r#"outcome="hit""#]).await, 1440.0);
     assert_eq!(metric(&seawall, "request_duration_seconds_bucket", &[r#"le="+Inf""#]).await, 1600.0);
     assert!(!seawall.admin("GET", "/metrics").await.text().contains("unique"));
+}
+
+#[tokio::test]
+async fn redis_shows_in_hits_and_in_an_outage() {
+    let (upstream, mut server) = (Upstream::answering(obliging).await, RedisServer::start("").await);
+    let config = format!("redis = {{ url = '{}', namespace = 'a' }}\n{SHOPS}", server.url());
+    let (first, second) = (Seawall::start(&upstream, &config).await, Seawall::start(&upstream, &config).await);
+    eventually("a hit from Redis", async || {
+        let target = format!("/shops/{}", upstream.count());
+        first.get(&target).await;
+        second.get(&target).await.detail() == Some("redis")
+    })
+    .await;
+    assert_eq!(metric(&second, "requests_total", &[r#"outcome="redis""#]).await, 1.0);
+    assert_eq!(metric(&first, "redis_up", &[]).await, 1.0);
+
+    server.kill();
+    first.request("PUT", "/shops/1").await;
+    assert_eq!(first.admin("GET", "/stats").await.json()["redis"], serde_json::json!({"up": false, "unsent": 1}));
+    assert_eq!((metric(&first, "redis_up", &[]).await, metric(&first, "redis_unsent_records", &[]).await), (0.0, 1.0));
+}
+
+#[tokio::test]
+async fn a_refused_file_shows_until_a_good_one_comes() {
+    let seawall = Launch::flags("http://127.0.0.1:1").file("a.toml", SHOPS).args(&["--config", "a.toml"]).start().await;
+    for (text, failed) in [("nonsense", 1.0), (CATCH_ALL, 0.0)] {
+        std::fs::write(seawall.directory.path().join("a.toml"), text).unwrap();
+        eventually("the gauge", async || metric(&seawall, "reload_failed", &[]).await == failed).await;
+    }
 }
 
 #[tokio::test]

@@ -5,7 +5,9 @@ use std::sync::atomic::{AtomicU32, Ordering};
 use futures_util::future::join_all;
 use serde_json::{Value, json};
 
-use crate::harness::{Barrier, Call, Launch, Reply, Seawall, Upstream, begin_all, gzip, obliging, responses, run};
+use crate::harness::{
+    Barrier, Call, Launch, RedisServer, Reply, Seawall, Upstream, begin_all, eventually, gzip, obliging, responses, run,
+};
 use crate::metrics::metric;
 
 const SHOPS: &str = "[[route]]\npath = '/shops/{id}'\nttl = '5m'\nshared = true\n";
@@ -147,6 +149,40 @@ async fn switching_it_off_serves_no_copy_and_keeps_the_counts() {
         assert_eq!(metric(&seawall, "requests_total", &[]).await, 3.0);
         seawall.wait_for_log(r#""outcome":"miss""#).await;
     }
+}
+
+#[tokio::test]
+async fn no_copy_reaches_redis() {
+    let (upstream, server) = (Upstream::answering(obliging).await, RedisServer::start("").await);
+    let routes = format!("{SHOPS}shadow = true\n[[route]]\npath = '/real'\nttl = '5m'");
+    let config = format!("redis = {{ url = '{}', namespace = 'a' }}\n{routes}", server.url());
+    let seawall = Seawall::start(&upstream, &config).await;
+    let keys = async || server.call::<usize>("DBSIZE").await;
+    let before = keys().await;
+    for id in (0..50).chain(0..50) {
+        seawall.get(&format!("/shops/{id}")).header("cookie", "sid=a").await;
+    }
+    seawall.get("/real").await;
+    eventually("the real entry in Redis", async || keys().await > before).await;
+    assert!(keys().await < before + 10);
+    assert_eq!(report(&seawall, "/shops/{id}").await["shadow"]["hit_ratio"], 0.5);
+}
+
+#[tokio::test]
+async fn an_answer_that_a_write_overtook_is_not_compared() {
+    let held = Barrier::new();
+    let barrier = held.clone();
+    let upstream =
+        Upstream::answering(move |call| if call.nth == 2 { obliging(call).after(&barrier) } else { obliging(call) })
+            .await;
+    let seawall = shadowing(&upstream, SHOPS).await;
+    seawall.get("/shops/1").await;
+    let overtaken = seawall.get("/shops/1").header("cookie", "sid=b").begin().await;
+    upstream.wait_for_calls(2).await;
+    seawall.request("PUT", "/shops/1").await;
+    held.open();
+    assert_eq!(overtaken.response().await.text(), "v2");
+    assert_eq!(report(&seawall, "/shops/{id}").await["shadow"]["compared"], 0);
 }
 
 #[tokio::test]

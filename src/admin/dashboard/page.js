@@ -113,7 +113,7 @@ function showRoutes(before, now) {
   show("routes", table(headings, rows, "No route matches."), more);
 }
 
-function showHealth({ redis, fills, locks, open_breakers, routes }) {
+function showHealth({ redis, fills, locks, open_breakers, routes, reload_failed }) {
   const gateBadge = ({ loaded, doubted, failed_loads, ids }) => {
     if (!loaded) return badge("warn", "not loaded");
     if (doubted) return badge("bad", "in doubt");
@@ -122,6 +122,8 @@ function showHealth({ redis, fills, locks, open_breakers, routes }) {
   const gates = routes.filter((route) => route.gate).slice(0, MAX_ROWS);
   show("health", table([], [
     ["Redis", redis ? badge(redis.up ? "good" : "bad", redis.up ? "connected" : "out of reach") : badge("quiet", "off")],
+    ...(redis?.unsent ? [["Invalidations not yet in Redis", badge("warn", count(redis.unsent))]] : []),
+    ...(reload_failed ? [["The file", badge("bad", "not reloaded: see the log")]] : []),
     ...gates.map(({ route, gate }) => [["Gate of ", code(route)], gateBadge(gate)]),
     ["Breakers", open_breakers.length ? badge("bad", `${open_breakers.length} open`) : badge("good", "closed")],
     ["Fills in flight", `${fills.in_flight} of ${fills.max}`],
