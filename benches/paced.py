@@ -12,7 +12,7 @@ import re
 import select
 import socket
 import time
-from collections import Counter
+from collections import Counter, deque
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
 
@@ -48,7 +48,8 @@ def keep_pace(port: int, traffic: Traffic, rate: float, seconds: float, spin: bo
     requests = drawn(traffic, max(1, round(rate * seconds)))
     with contextlib.ExitStack() as stack:
         poller = stack.enter_context(select.epoll())
-        idle = [stack.enter_context(socket.create_connection(("127.0.0.1", port))).fileno() for _ in range(traffic.connections)]
+        sockets = [stack.enter_context(socket.create_connection(("127.0.0.1", port))) for _ in range(traffic.connections)]
+        idle = deque(map(socket.socket.fileno, sockets))
         for fd in idle:
             poller.register(fd, select.EPOLLIN)
         due, missing = dict.fromkeys(idle, 0.0), dict.fromkeys(idle, 0)
@@ -61,7 +62,7 @@ def keep_pace(port: int, traffic: Traffic, rate: float, seconds: float, spin: bo
             assert now < began + seconds + PATIENCE, f"only {len(latencies)} of {count} were answered"
             can_send = idle and sent < count
             if can_send and now >= next_due:
-                fd = idle.pop()
+                fd = idle.popleft()
                 due[fd] = next_due
                 os.write(fd, requests[sent])
                 sent += 1

@@ -19,7 +19,7 @@ import hits
 import latency
 import memory
 import operations
-import peers
+import scripts
 import soak
 import streams
 import writes
@@ -28,8 +28,8 @@ from report import Options, Row, Table
 from servers import PEERS
 
 TABLES = {
-    "speed": peers.SPEED,
-    "storms": peers.STORMS,
+    "speed": scripts.SPEED,
+    "storms": scripts.STORMS,
     "hits": hits.HITS,
     "scaling": hits.SCALING,
     "fills": fills.TABLE,
@@ -39,6 +39,7 @@ TABLES = {
     "memory": memory.TABLE,
     "zipf": zipf.TABLE,
     "writes": writes.TABLE,
+    "overload": scripts.OVERLOAD,
     "soak": soak.TABLE,
 }
 
@@ -62,6 +63,8 @@ async def run(table: Table, case: str, options: Options) -> bool:
             table.print_row(case, row)
             met &= row.met is not False
     except (AssertionError, RuntimeError, OSError, EOFError):
+        if (task := asyncio.current_task()) and task.cancelling():
+            raise
         traceback.print_exc(limit=-2)
         table.print_row(case, Row(["failed to run"], met=False))
         return False

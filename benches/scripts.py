@@ -1,8 +1,9 @@
-"""speed.py and storms.py as tables."""
+"""The scripts that also run alone, as tables."""
 
 import math
 from functools import partial
 
+import overload
 import speed
 import storms
 from report import Options, Row, Rows, Table
@@ -13,6 +14,14 @@ STORM_TARGETS = {
     "fleet_stampede": "1 call, under 600 ms",
     "penetration": "at most 150",
     "avalanche": "a peak of at most 60",
+}
+OVERLOAD_TARGETS = {
+    "cold_start": "at least 45/s, at most 50 at once",
+    "outage": "none fails, calls under 5% of misses, normal in 5 s",
+    "sale_unlocked": "oversells",
+    "sale_locked": "100 sold",
+    "sale_losing_a_node": "100 sold",
+    "fleet_limit": "90/s to 110/s",
 }
 
 
@@ -32,9 +41,15 @@ async def storm(name: str, options: Options) -> Rows:
     yield Row([ours, *theirs], STORM_TARGETS.get(name, "0"), met)
 
 
+async def scenario(name: str, _: Options) -> Rows:
+    met, figures = await overload.SCENARIOS[name]()
+    yield Row([figures], OVERLOAD_TARGETS.get(name, ""), met)
+
+
 SPEED = Table(
     "Speed, in µs of CPU a request",
     ["seawall", *PEERS, "Lead over the best"],
     {name: partial(workload, load) for name, load in speed.WORKLOADS.items()},
 )
 STORMS = Table("Storms", ["seawall", *PEERS], {name: partial(storm, name) for name in storms.STORMS})
+OVERLOAD = Table("Overload, outages and locks", ["seawall"], {name: partial(scenario, name) for name in overload.SCENARIOS})
