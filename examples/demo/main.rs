@@ -35,6 +35,12 @@ async fn main() -> Result<()> {
     );
     println!("In each run, {} clients send up to {REQUESTS_A_SECOND} requests a second for {RUN:?}.", load::CLIENTS);
 
+    // Requests are counted for the whole process, so this instance's dashboard charts every run.
+    let routes: String = STORMS.iter().filter_map(|storm| storm.configurations.last()).map(|(_, it)| *it).collect();
+    let (lasting, address) = start_seawall(&shop, &format!("admin.listen = '127.0.0.1:0'\n{routes}")).await?;
+    let admin = lasting.admin_address.as_ref().ok_or("seawall has no admin listener")?;
+    println!("Watch it on the dashboard: http://{admin}/");
+
     let mut rows = Vec::new();
     for storm in &STORMS {
         println!("\n{}: {}", storm.name, storm.story);
@@ -47,7 +53,7 @@ async fn main() -> Result<()> {
     report::print(rows);
     sale::run(&shop).await?;
 
-    if std::io::stdout().is_terminal() { stay_up(&shop).await } else { Ok(()) }
+    if std::io::stdout().is_terminal() { stay_up(address, admin).await } else { Ok(()) }
 }
 
 async fn measure(storm: &Storm, shop: &Shop, through: &'static str, address: SocketAddr) -> Result<Row> {
@@ -71,9 +77,7 @@ async fn start_seawall(shop: &Shop, routes: &str) -> Result<(App, SocketAddr)> {
     Ok((app, address))
 }
 
-async fn stay_up(shop: &Shop) -> Result<()> {
-    let routes = STORMS.iter().filter_map(|storm| storm.configurations.last()).map(|(_, routes)| *routes);
-    let (_app, address) = start_seawall(shop, &routes.collect::<String>()).await?;
+async fn stay_up(address: SocketAddr, admin: &Address) -> Result<()> {
     println!(
         "
 seawall is still running. Try these, and watch Cache-Status:
@@ -83,7 +87,7 @@ seawall is still running. Try these, and watch Cache-Status:
   curl -i http://{address}/shops/99999       # twice: a 404 is cached too
   curl -s -o /dev/null -w '%header{{proxy-status}}\\n' 'http://{address}/shops/[20001-20040]'   # a flood: the gate answers
 
-Ctrl-C stops it."
+Its dashboard is at http://{admin}/ until Ctrl-C stops it."
     );
     std::future::pending().await
 }
