@@ -64,11 +64,11 @@ function showTiles(before, now) {
   const tile = (name, value, more) => element("div", "card", note(name), element("strong", "", value), note(more));
   show(
     "tiles",
-    tile("Requests a second", rate("requests"), `${count(now.totals.requests)} since the start`),
-    tile("Upstream calls a second", rate("upstream_calls"), `${count(now.totals.saved)} saved since the start`),
+    tile("Requests a second", rate("requests"), `${count(now.totals.requests)} so far`),
+    tile("Upstream calls a second", rate("upstream_calls"), `${count(now.totals.saved)} saved so far`),
     now.totals.hit_ratio === null && now.totals.shadow
-      ? tile("Predicted hit ratio", percent(predicted), `${percent(now.totals.shadow.hit_ratio)} since the start`)
-      : tile("Hit ratio", percent(real), `${percent(now.totals.hit_ratio)} since the start`),
+      ? tile("Predicted hit ratio", percent(predicted), `${percent(now.totals.shadow.hit_ratio)} so far`)
+      : tile("Hit ratio", percent(real), `${percent(now.totals.hit_ratio)} so far`),
     tile("Mean upstream time", millis(gain((it) => it.upstream_seconds) / calls),
       `${percent(gain((it) => it.upstream_errors) / calls)} of calls fail`),
     tile("Cache memory", bytes(now.memory.bytes), `of ${bytes(now.memory.limit)}, ${count(now.memory.entries)} entries`),
