@@ -18,7 +18,7 @@ x-seawall: &seawall
   cap_drop: [ALL]
   security_opt: ["no-new-privileges:true"]
   mem_limit: 256m
-  stop_grace_period: 50s
+  stop_grace_period: 2m
 
 services:
   seawall-1:

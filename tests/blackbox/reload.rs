@@ -118,6 +118,8 @@ async fn a_bad_file_leaves_the_old_settings_and_says_why() {
         ("[[route]]\npath = '/sho", "seawall.toml:2"),
         ("workers = 7\ncache.memory = '1MiB'", "workers, cache.memory needs a restart"),
         ("upstream.timeout = '1s'", "upstream.timeout needs a restart"),
+        ("upstream.max_fills = 1", "upstream.max_fills needs a restart"),
+        ("redis = { url = 'redis://:hunter2@127.0.0.1:1', namespace = 'a' }", "[redis] needs a restart"),
         ("admin.token = 'hunter2'", "admin.token needs a restart"),
     ] {
         let line = offer(&seawall, text, REFUSED).await;
@@ -125,7 +127,10 @@ async fn a_bad_file_leaves_the_old_settings_and_says_why() {
         assert!(seawall.get("/shops/1").await.is_hit());
     }
     assert!(logged(&seawall, REFUSED, || fs::remove_file(file(&seawall)).unwrap()).await.contains("cannot be read"));
+    let says = |value| move |metrics: &Response| metrics.text().contains(&format!("\nseawall_reload_failed {value}\n"));
+    assert!(says(1)(&seawall.admin("GET", "/metrics").await));
     reload(&seawall, &format!("upstream.timeout = '1m'\n{SHOPS}")).await;
+    repeat_until(seawall.admin("GET", "/metrics"), says(0)).await;
     assert!(seawall.get("/shops/1").await.is_hit());
 }
 
@@ -236,6 +241,22 @@ async fn limits_keep_their_count_and_warm_entries_follow_the_file() {
     assert_eq!(upstream.count_of("/shops/1"), 1);
     reload(&seawall, &limited("9/h")).await;
     assert!(seawall.get("/items/1").await.is_hit() && seawall.get("/items/2").await.was_stored());
+}
+
+#[tokio::test]
+async fn shadow_mode_and_the_access_log_are_switched_while_running() {
+    let upstream = Upstream::answering(|call| obliging(call).max_age(300)).await;
+    let seawall = start(&upstream, SHOPS).await;
+    let targets = ["/shops/1", "/no-route"];
+    seawall.prime(&targets).await;
+    reload(&seawall, &format!("shadow = true\naccess_log = true\n{SHOPS}")).await;
+    for _ in 0..2 {
+        assert!(seawall.hits_among(&targets).await.is_empty());
+    }
+    seawall.wait_for_log("/no-route").await;
+    reload(&seawall, SHOPS).await;
+    assert!(seawall.hits_among(&targets).await.is_empty(), "a shadow copy was served");
+    assert_eq!(seawall.hits_among(&targets).await, targets);
 }
 
 #[tokio::test]
