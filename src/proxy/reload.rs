@@ -70,7 +70,7 @@ pub struct Reloaded {
 }
 
 impl Proxy {
-    pub fn reload(&self, config: &Config) -> Reloaded {
+    pub fn reload(&'static self, config: &Config) -> Reloaded {
         let swapping = self.swapping.write();
         let old = self.routes.load_full();
         let new = Arc::new(Routes::new(config, &Previous::of(&old)));
@@ -83,6 +83,9 @@ impl Proxy {
         let tags: Vec<Tag> = before.filter(|tag| !after.contains(tag)).collect();
         if !tags.is_empty() {
             self.tags.append(&Record { tags, ..Record::default() }, Moment::now());
+            // Other instances may still run those settings, so they get a record that names no entry. It moves the
+            // fleet's log past this point, or whatever came from Redis later would count as older.
+            tokio::spawn(self.publish(Record { tags: vec![Tag::named("")], ..Record::default() }));
         }
 
         new.configured.iter().for_each(|route| self.slots.enrol(&route.lanes));

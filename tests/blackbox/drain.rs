@@ -2,14 +2,11 @@
 
 use std::cell::Cell;
 
-use rustix::process::{Pid, Signal, kill_process};
+use rustix::process::Signal;
 use tokio::net::TcpStream;
 
+use crate::fleet::instances;
 use crate::harness::*;
-
-pub fn signal(seawall: &Seawall, signal: Signal) {
-    kill_process(Pid::from_raw(seawall.pid() as i32).unwrap(), signal).unwrap();
-}
 
 async fn until_unready(seawall: &Seawall) {
     repeat_until(seawall.admin("GET", "/readyz"), |response| response.status == 503).await;
@@ -27,7 +24,7 @@ async fn sigterm_fails_readiness_and_finishes_what_is_in_flight() {
     let _idle = seawall.connect().await;
     let slow = begin_all([seawall.get("/a"), seawall.request("PUT", "/b")]).await;
     upstream.wait_for_calls(2).await;
-    signal(&seawall, Signal::TERM);
+    seawall.signal(Signal::TERM);
     until_unready(&seawall).await;
     until_refusing(&seawall).await;
     assert_eq!(seawall.admin("GET", "/healthz").await.status, 200);
@@ -39,20 +36,26 @@ async fn sigterm_fails_readiness_and_finishes_what_is_in_flight() {
 }
 
 #[tokio::test]
-async fn a_write_whose_client_has_gone_is_waited_for() {
+async fn a_write_whose_client_has_gone_still_reaches_the_fleet() {
     let held = Barrier::new();
-    let upstream = Upstream::answering(held.holding(obliging)).await;
-    let mut seawall = Seawall::start(&upstream, CATCH_ALL).await;
-    let client = seawall.request("PUT", "/a").begin().await;
+    let writes = held.holding(obliging);
+    let upstream =
+        Upstream::answering(move |call| if call.method == "GET" { obliging(call) } else { writes(call) }).await;
+    let redis = Redis::start(Deployment::Single).await;
+    let [mut leaving, staying] = instances(&upstream, &format!("{}{CATCH_ALL}", redis.config(""))).await;
+    let client = leaving.request("PUT", "/a").begin().await;
     upstream.wait_for_calls(1).await;
     drop(client);
-    signal(&seawall, Signal::TERM);
-    until_refusing(&seawall).await;
+    leaving.signal(Signal::TERM);
+    until_refusing(&leaving).await;
     for _ in 0..200 {
-        assert_eq!(seawall.admin("GET", "/healthz").await.status, 200);
+        assert_eq!(leaving.admin("GET", "/healthz").await.status, 200);
     }
-    held.open();
-    assert_eq!(seawall.exit_code().await, Some(0));
+    let commit = async {
+        held.open();
+        leaving.exit_code().await
+    };
+    assert_eq!(staying.assert_ends(commit, &["/a"], &["/b"]).await, Some(0));
 }
 
 #[tokio::test]
@@ -69,7 +72,7 @@ async fn the_drain_command_sends_clients_away_and_keeps_serving() {
     assert_eq!(run(&["health", "--admin", &admin]).await.0, 1);
     assert_eq!(kept.send(seawall.get("/a")).await.header("connection"), Some("close"));
     assert_eq!(seawall.get("/a").await.status, 200);
-    signal(&seawall, Signal::TERM);
+    seawall.signal(Signal::TERM);
     assert_eq!(seawall.exit_code().await, Some(0));
 }
 
@@ -104,7 +107,7 @@ async fn a_rolling_restart_under_load_fails_no_request() {
     let roll = async {
         for turn in 0..2 {
             more_traffic().await;
-            signal(&instances[turn], Signal::TERM);
+            instances[turn].signal(Signal::TERM);
             until_unready(&instances[turn]).await;
             // A balancer takes a while to notice.
             more_traffic().await;

@@ -7,7 +7,6 @@ use std::path::PathBuf;
 
 use rustix::process::Signal;
 
-use crate::drain::signal;
 use crate::harness::*;
 
 const RELOADED: &str = r#""message":"reloaded""#;
@@ -36,7 +35,7 @@ async fn logged(seawall: &Seawall, outcome: &str, action: impl FnOnce()) -> Stri
 
 async fn offer(seawall: &Seawall, text: &str, outcome: &str) -> String {
     fs::write(file(seawall), text).unwrap();
-    logged(seawall, outcome, || signal(seawall, Signal::HUP)).await
+    logged(seawall, outcome, || seawall.signal(Signal::HUP)).await
 }
 
 async fn reload(seawall: &Seawall, text: &str) {
@@ -118,6 +117,7 @@ async fn a_bad_file_leaves_the_old_settings_and_says_why() {
         ("[[route]]\npath = '/sho", "seawall.toml:2"),
         ("workers = 7\ncache.memory = '1MiB'", "workers, cache.memory needs a restart"),
         ("upstream.timeout = '1s'", "upstream.timeout needs a restart"),
+        ("admin.token = 'hunter2", "seawall.toml:1"),
         ("upstream.max_fills = 1", "upstream.max_fills needs a restart"),
         ("redis = { url = 'redis://:hunter2@127.0.0.1:1', namespace = 'a' }", "[redis] needs a restart"),
         ("admin.token = 'hunter2'", "admin.token needs a restart"),
@@ -147,7 +147,7 @@ async fn flags_still_override_the_file() {
 async fn sighup_without_a_file_is_survived() {
     let upstream = Upstream::answering(obliging).await;
     let seawall = Seawall::with_flags(&upstream, &[]).await;
-    logged(&seawall, "no file to reload", || signal(&seawall, Signal::HUP)).await;
+    logged(&seawall, "no file to reload", || seawall.signal(Signal::HUP)).await;
     assert_eq!(seawall.get("/a").await.status, 200);
 }
 
@@ -257,6 +257,47 @@ async fn shadow_mode_and_the_access_log_are_switched_while_running() {
     reload(&seawall, SHOPS).await;
     assert!(seawall.hits_among(&targets).await.is_empty(), "a shadow copy was served");
     assert_eq!(seawall.hits_among(&targets).await, targets);
+}
+
+#[tokio::test]
+async fn a_fleet_reloads_one_by_one_and_goes_on_sharing() {
+    let (upstream, redis) = (Upstream::answering(obliging).await, Redis::start(Deployment::Single).await);
+    let with = |ttl| format!("{}{}", redis.config(""), SHOPS.replace("5m", ttl));
+    let (first, second) = (start(&upstream, &with("5m")).await, start(&upstream, &with("5m")).await);
+    second.assert_ends(reload(&first, &with("6m")), &[], &["/shops/1"]).await;
+    reload(&first, &with("5m")).await;
+    let mut ids = 2..;
+    eventually("an entry that both use", async || {
+        let target = format!("/shops/{}", ids.next().unwrap());
+        second.get(&target).await.was_stored() && first.get(&target).await.detail() == Some("redis")
+    })
+    .await;
+}
+
+#[tokio::test]
+async fn a_gate_that_is_added_in_a_fleet_invents_no_404() {
+    let upstream = Upstream::answering(|call| match (call.path(), call.nth) {
+        ("/ids", 2..) => Reply::ok("1\n2\n3\n"),
+        _ => with_ids(call),
+    })
+    .await;
+    let mut redis = Redis::start(Deployment::Single).await;
+    let plain = format!("{}{SHOPS}", redis.config(""));
+    let gated = format!("{plain}{GATE}");
+    let (first, second, third) =
+        tokio::join!(start(&upstream, &gated), start(&upstream, &plain), start(&upstream, &plain));
+    first.request("POST", "/shops").header("reply-body", r#"{"id": 3}"#).await;
+    second.prime(&["/shops/1"]).await;
+    reload(&second, &gated).await;
+    until_gating(&second).await;
+    assert_eq!(second.get("/shops/3").await.status, 200, "the filter in Redis is older than this row");
+
+    // Without Redis, it cannot hear of the others' creates.
+    redis.servers[0].kill();
+    third.request("PUT", "/other").await;
+    reload(&third, &gated).await;
+    until_gating(&third).await;
+    assert_eq!(third.get("/shops/4").await.status, 503);
 }
 
 #[tokio::test]
