@@ -59,6 +59,8 @@ impl Source {
                 let result = self.apply(app, &file, &seen);
                 HAS_RELOAD_FAILED.store(result.is_err(), Ordering::Relaxed);
                 if let Err(cause) = result {
+                    // What follows the first line quotes the file, which may hold a password.
+                    let cause = cause.lines().next().unwrap_or_default();
                     tracing::error!("not reloaded, and the old settings stay: {cause}");
                 }
             }
