@@ -64,6 +64,10 @@ impl FromStr for JsonPath {
     type Err = String;
 
     fn from_str(source: &str) -> Result<JsonPath, String> {
+        // The library panics on an escape that the text's end cuts short.
+        if source.rfind('\\') > source.rfind(']') {
+            return Err(format!("`{source}` ends inside a quoted name; close it, as in `$['a b']`"));
+        }
         match source.parse() {
             Ok(query) => Ok(JsonPath { source: source.to_owned(), query }),
             Err(error) => Err(format!("`{source}` is not a JSONPath ({error}); write one like `$.data[*].id`")),
@@ -130,6 +134,13 @@ mod tests {
         let path: JsonPath = "$.ids".parse().unwrap();
         let body = document(r#"{"ids":[18446744073709551615,-9007199254740993,7.0,"a",null]}"#);
         assert_eq!(path.texts(&body), ["18446744073709551615", "-9007199254740993", "7", "a"]);
+    }
+
+    #[test]
+    fn a_path_that_ends_in_an_escape_is_refused() {
+        let whole = r#"$["\uD83D\uDE00\\"]"#;
+        assert!(whole.parse::<JsonPath>().is_ok());
+        assert!((2..whole.len()).all(|end| whole[..end].parse::<JsonPath>().is_err()));
     }
 
     #[test]

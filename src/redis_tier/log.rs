@@ -55,7 +55,7 @@ impl Line {
         out.0
     }
 
-    fn decode(bytes: &[u8]) -> Option<Line> {
+    pub fn decode(bytes: &[u8]) -> Option<Line> {
         let mut from = Reader(bytes);
         from.byte().filter(|version| *version == VERSION)?;
         let ([soft, lost_ids], settle, tags): (_, _, Vec<Tag>) = (from.flags()?, from.duration()?, from.tags()?);

@@ -176,7 +176,7 @@ fn checksum(bytes: &[u8]) -> [u8; 4] {
     sum.sum().to_le_bytes()
 }
 
-#[cfg(test)]
+#[cfg(any(test, fuzzing))]
 impl Parcel {
     /// As it would come back from Redis after `age`.
     pub fn aged(self, age: Duration) -> Stored {

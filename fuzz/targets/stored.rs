@@ -1,0 +1,19 @@
+//! What Redis may hold: entries, signposts and lines of the log, behind a checksum that is right.
+#![no_main]
+
+use std::time::Duration;
+
+use seawall::model::digest::Key;
+use seawall::model::record::Position;
+use seawall::redis_tier::entries;
+use seawall::redis_tier::log::Line;
+use seawall::redis_tier::shelf::Parcel;
+
+libfuzzer_sys::fuzz_target!(|input: &[u8]| {
+    Line::decode(input);
+    entries::selector(input);
+    let stored = Parcel::new(Duration::from_secs(9), |out, _| out.0.extend(input)).aged(Duration::from_secs(1));
+    if let Some(entry) = entries::unpack(&stored, Key::default(), |_| Some(Position(0))) {
+        assert!(entry.content.body().len() + entry.content.headers().count() < input.len());
+    }
+});
