@@ -6,6 +6,7 @@ use tokio::task::AbortHandle;
 
 use crate::model::digest::Key;
 use crate::model::time::Moment;
+use crate::redis_tier::log::Cursor;
 use crate::redis_tier::shelf::{Claim, Parcel, Shelf, Stored};
 
 /// A holder that dies delays the others by this long at most.
@@ -24,6 +25,8 @@ pub struct Contest<'a> {
     pub follows_signposts: bool,
     /// Another instance has held the lease.
     pub has_waited: bool,
+    /// Where the log stands. A lease that says so can be taken over once a write has outdated its fetch.
+    pub began: Option<Cursor>,
     until: Moment,
 }
 
@@ -41,26 +44,36 @@ pub struct Lease {
     shelf: Shelf,
     pub key: Key,
     /// `None` once it has ended.
-    token: Option<u64>,
+    token: Option<String>,
     renewal: AbortHandle,
 }
 
 impl Contest<'_> {
     pub fn new(shelf: &Shelf, key: Key, until: Moment) -> Contest<'_> {
-        Contest { shelf, key, seen: Vec::new(), follows_signposts: false, has_waited: false, until }
+        Contest { shelf, key, seen: Vec::new(), follows_signposts: false, has_waited: false, began: None, until }
     }
 
-    pub async fn next(&mut self) -> Turn {
-        let (token, began) = (fastrand::u64(..), Moment::now());
+    /// Under constant writes, taking over would mean a fetch for every write. So only a lease that was won at the
+    /// first try can be taken over.
+    pub async fn next(&mut self, is_outdated: impl Fn(Cursor) -> bool) -> Turn {
+        let (id, began, mut deposed) = (fastrand::u64(..), Moment::now(), String::new());
         loop {
-            match self.shelf.claim(self.key, &self.seen, self.follows_signposts, token, LIFE).await {
+            let token = match self.began.filter(|_| deposed.is_empty() && !self.has_waited) {
+                Some(Cursor { epoch, sequence }) => format!("{id}:{epoch}:{sequence}"),
+                None => id.to_string(),
+            };
+            match self.shelf.claim(self.key, &self.seen, self.follows_signposts, (&token, &deposed), LIFE).await {
                 Ok(Claim::Value(stored)) => {
                     self.seen = stored.id().to_vec();
                     return Turn::Value(stored);
                 }
                 Ok(Claim::Signpost(directions)) => return Turn::Signpost(directions),
                 Ok(Claim::Won) => return Turn::Lead(Lease::new(self.shelf.clone(), self.key, token)),
-                Ok(Claim::Held) if Moment::now() < self.until => self.has_waited = true,
+                Ok(Claim::Held(holder)) if deposed.is_empty() && cursor_in(&holder).is_some_and(&is_outdated) => {
+                    deposed = holder;
+                    continue;
+                }
+                Ok(Claim::Held(_)) if Moment::now() < self.until => self.has_waited = true,
                 _ => return Turn::Alone,
             }
             // So waiting adds a fraction of what the fetch takes.
@@ -71,13 +84,18 @@ impl Contest<'_> {
     }
 }
 
+fn cursor_in(token: &str) -> Option<Cursor> {
+    let mut numbers = token.split(':').skip(1).map(|number| number.parse().ok());
+    Some(Cursor { epoch: numbers.next()??, sequence: numbers.next()?? })
+}
+
 impl Lease {
-    fn new(shelf: Shelf, key: Key, token: u64) -> Lease {
-        let renewer = shelf.clone();
+    fn new(shelf: Shelf, key: Key, token: String) -> Lease {
+        let (renewer, held) = (shelf.clone(), token.clone());
         let renewal = tokio::spawn(async move {
             loop {
                 tokio::time::sleep(LIFE / 3).await;
-                if let Ok(false) = renewer.renew(key, token, LIFE).await {
+                if let Ok(false) = renewer.renew(key, &held, LIFE).await {
                     break;
                 }
             }
@@ -87,13 +105,13 @@ impl Lease {
 
     /// False if the value was not stored.
     pub async fn fulfil(mut self, parcel: &Parcel) -> bool {
-        self.shelf.put(self.key, self.token.take(), parcel).await
+        self.shelf.put(self.key, self.token.take().as_deref(), parcel).await
     }
 
     /// The value went under another key, to which a signpost now leads.
     pub async fn release(mut self) {
         if let Some(token) = self.token.take() {
-            self.shelf.release(self.key, token, Duration::ZERO).await;
+            self.shelf.release(self.key, &token, Duration::ZERO).await;
         }
     }
 }
@@ -101,9 +119,9 @@ impl Lease {
 impl Drop for Lease {
     fn drop(&mut self) {
         self.renewal.abort();
-        if let (Some(token), Ok(runtime)) = (self.token, tokio::runtime::Handle::try_current()) {
+        if let (Some(token), Ok(runtime)) = (self.token.take(), tokio::runtime::Handle::try_current()) {
             let (shelf, key) = (self.shelf.clone(), self.key);
-            runtime.spawn(async move { shelf.release(key, token, OPEN_FOR).await });
+            runtime.spawn(async move { shelf.release(key, &token, OPEN_FOR).await });
         }
     }
 }

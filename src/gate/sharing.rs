@@ -55,7 +55,7 @@ impl Gate {
         let heard_since = if self.born > heard.told_from { self.born.max(heard.since) } else { heard.since };
         let mut contest = Contest::new(&sharing.shelf, key, Moment::now() + source::MAX_TIME);
         loop {
-            let label = match contest.next().await {
+            let label = match contest.next(|_| false).await {
                 Turn::Value(stored) => Label::read(&stored),
                 Turn::Lead(lease) => return Shared::Turn(Some(lease)),
                 Turn::Signpost(_) | Turn::Alone => return Shared::Turn(None),

@@ -76,7 +76,8 @@ impl Proxy {
     pub async fn follow_fleet(&self) {
         let Some(fleet) = &self.fleet else { return };
         let doubt = |why| self.gates().iter().for_each(|gate| gate.doubt(why));
-        fleet.log.follow(|record| self.apply(record), doubt).await;
+        // A look at nothing opens the connection that the first miss will need.
+        tokio::join!(fleet.log.follow(|record| self.apply(record), doubt), fleet.sharing.shelf.get(Key::default()));
     }
 
     /// Resolves once every write that the fleet has answered is known here, or Redis is out of reach.
@@ -171,8 +172,10 @@ impl Read {
         };
         let mut contest = Contest::new(shelf, key, until.unwrap_or(Moment::now() + LONGEST_WAIT));
         contest.follows_signposts = key == self.key.base && due.is_none();
+        contest.began = fleet.log.cursor_at(began);
+        let is_outdated = |cursor| fleet.log.position_of(cursor).is_some_and(|position| self.is_outdated(position));
         for _ in 0..MAX_TURNS {
-            let turn = contest.next().await;
+            let turn = contest.next(is_outdated).await;
             // A fetch from a position that is out of date would be of no use to the others.
             fleet.log.catch_up(if contest.has_waited || due.is_some() { Moment::now() } else { self.arrived }).await;
             let selector = match turn {

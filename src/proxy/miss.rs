@@ -141,7 +141,7 @@ impl Read {
     }
 
     /// Whether a write to this path has come since a flight began.
-    fn is_outdated(&self, began: Position) -> bool {
+    pub fn is_outdated(&self, began: Position) -> bool {
         let tags = || path_tags(self.location(), false).collect::<Vec<_>>();
         began < self.position && self.proxy.tags.check(&tags(), &Stamp::new(began)) != Validity::Valid
     }

@@ -38,7 +38,8 @@ pub enum Claim {
     /// The key has variants, and this is how they are told apart.
     Signpost(Vec<u8>),
     Won,
-    Held,
+    /// With the holder's token.
+    Held(String),
     /// The last holder had nothing to share, so nobody waits for anybody.
     Open,
 }
@@ -93,24 +94,25 @@ impl Shelf {
         Shelf { redis: redis.clone(), bulk: redis.bulk(), backlog: Arc::new(Semaphore::new(BACKLOG)) }
     }
 
-    /// Passes over the value whose id is `seen`, and over a signpost unless it `follows` them.
+    /// Passes over the value whose id is `seen`, and over a signpost unless it `follows` them. It takes the lease for
+    /// the first of the `tokens` if it is free, or held by the second.
     pub async fn claim(
         &self,
         key: Key,
         seen: &[u8],
         follows: bool,
-        token: u64,
+        tokens: (&str, &str),
         life: Duration,
     ) -> Result<Claim, Error> {
         let [value, lease, signpost] = ["value", "lease", "vary"].map(|kind| self.redis.key(kind, key));
-        let (asked, arguments) = (Moment::now(), (seen, follows, token, millis(life)));
+        let (asked, arguments) = (Moment::now(), (seen, follows, tokens, millis(life)));
         let (kind, bytes, left): (String, _, _) =
             self.bulk.run(&CLAIM, &[&value, &lease, &signpost], arguments).await?;
         Ok(match &*kind {
             "value" => Claim::Value(Stored::new(bytes, asked, left)),
             "signpost" => Claim::Signpost(bytes),
             "won" => Claim::Won,
-            "held" => Claim::Held,
+            "held" => Claim::Held(String::from_utf8_lossy(&bytes).into_owned()),
             _ => Claim::Open,
         })
     }
@@ -123,7 +125,7 @@ impl Shelf {
     }
 
     /// False if the lease has been lost.
-    pub async fn renew(&self, key: Key, token: u64, life: Duration) -> Result<bool, Error> {
+    pub async fn renew(&self, key: Key, token: &str, life: Duration) -> Result<bool, Error> {
         self.redis.run(&RENEW, &[&self.redis.key("lease", key)], (token, millis(life))).await
     }
 
@@ -134,12 +136,12 @@ impl Shelf {
     }
 
     /// Stores a value and ends the lease of `token`, unless another holds it. False if nothing was stored.
-    pub async fn put(&self, key: Key, token: Option<u64>, parcel: &Parcel) -> bool {
+    pub async fn put(&self, key: Key, token: Option<&str>, parcel: &Parcel) -> bool {
         self.finish(key, token, &parcel.bytes, parcel.life, Duration::ZERO).await
     }
 
     /// Ends a lease with no value. The key is then open for as long as is given.
-    pub async fn release(&self, key: Key, token: u64, open_for: Duration) {
+    pub async fn release(&self, key: Key, token: &str, open_for: Duration) {
         self.finish(key, Some(token), &[], Duration::ZERO, open_for).await;
     }
 
@@ -158,9 +160,9 @@ impl Shelf {
         self.bulk.query(set, redis::cmd("SSCAN").arg(set).arg(cursor).arg("COUNT").arg(2000)).await
     }
 
-    async fn finish(&self, key: Key, token: Option<u64>, bytes: &[u8], life: Duration, open_for: Duration) -> bool {
+    async fn finish(&self, key: Key, token: Option<&str>, bytes: &[u8], life: Duration, open_for: Duration) -> bool {
         let [value, lease] = ["value", "lease"].map(|kind| self.redis.key(kind, key));
-        let token = token.map(|token| token.to_string()).unwrap_or_default();
+        let token = token.unwrap_or_default();
         let arguments = (token, bytes, millis(life), open_for.as_millis() as u64);
         self.bulk.run(&FINISH, &[&value, &lease], arguments).await.unwrap_or(false)
     }

@@ -18,7 +18,8 @@ use crate::config::{self, RedisUrl};
 /// How often the servers are asked while calls fail.
 const RETRY: Duration = Duration::from_millis(250);
 /// How often they are asked while all is well. Sentinels announce a change, and Cluster nodes redirect.
-const RECHECK: Duration = Duration::from_secs(5);
+const RECHECK_SENTINEL: Duration = Duration::from_secs(5);
+const RECHECK_CLUSTER: Duration = Duration::from_secs(60);
 
 /// Ranges of slots by their last slot, in order.
 type Holders = Vec<(u16, Arc<Node>)>;
@@ -129,7 +130,7 @@ impl Topology {
             let (host, port) = named.ok_or_else(|| format!("it knows no master named {master:?}"))?;
             self.hold_all(self.node(&host, port)?);
             tokio::select! {
-                _ = tokio::time::timeout(RECHECK, news.notified()) => {}
+                _ = tokio::time::timeout(RECHECK_SENTINEL, news.notified()) => {}
                 () = self.doubted.notified() => return Ok(()),
             }
         }
@@ -147,7 +148,7 @@ impl Topology {
             let found = result.is_ok();
             self.report(result, asked, turn + 1 >= seeds.len(), &mut warned).await;
             if found {
-                _ = tokio::time::timeout(RECHECK, self.doubted.notified()).await;
+                _ = tokio::time::timeout(RECHECK_CLUSTER, self.doubted.notified()).await;
             }
         }
     }

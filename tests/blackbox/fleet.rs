@@ -114,10 +114,12 @@ async fn a_fill_that_raced_a_write_elsewhere_is_not_served(redis: &Redis) {
     let early = a.get("/rows/1").begin().await;
     upstream.wait_for_calls(1).await;
     b.request("PUT", "/rows/1").await;
-    let late = b.get("/rows/1").begin().await;
-    claims(redis, 1).await;
+    let began = Instant::now();
+    assert_eq!(b.get("/rows/1").await.text(), "v2");
+    assert!(began.elapsed() < Duration::from_secs(8), "it waited for a fetch that the write had outdated");
+    values_in(redis, 1).await;
     held.open();
-    assert_eq!((early.response().await.text(), late.response().await.text()), ("v1", "v2"));
+    assert_eq!(early.response().await.text(), "v1");
     assert_eq!(a.get("/rows/1").await.text(), "v2");
 }
 

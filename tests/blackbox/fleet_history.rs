@@ -190,13 +190,13 @@ async fn run_seed(seed: u64) {
             }
         }
         outlive(400).await;
+        eventually("hits, without which this proves nothing", async || run.history.share("hit") > 0.25).await;
         run.is_over.set(true);
     };
     tokio::join!(clients, trouble);
 
     let (old, hits) = (run.history.old_reads(), run.history.share("hit"));
     assert!(old.is_empty(), "seed {seed}: {} old reads, such as {:?}; outages {:?}", old.len(), old[0], run.outages);
-    assert!(hits > 0.1, "seed {seed}: a cache that seldom hits proves nothing, and this one hit {hits:.2}");
     println!("seed {seed} passed: {hits:.2} hits, {:.2} from Redis", run.history.share("redis"));
 }
 
