@@ -67,7 +67,10 @@ async def trips() -> None:
                 targets = [f"/{window}/{key}" for key in range(20)]
                 for target in targets:
                     await fetch(near.port, target)
-                replies = [await fetch(reader.port, target) for target in targets]
+                replies = []
+                for target in targets:
+                    await asyncio.sleep(2 * DELAY)
+                    replies.append(await fetch(reader.port, target))
             assert all("detail=redis" in reply.header("cache-status") for reply in replies)
             taken = statistics.median(reply.seconds for reply in replies) / DELAY
             print(f"a hit from Redis, on an instance {state}: {taken:.2f} round trips")

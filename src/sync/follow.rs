@@ -3,6 +3,8 @@
 use std::sync::atomic::Ordering;
 use std::time::Duration;
 
+use futures_util::FutureExt as _;
+
 use super::{Appended, Log};
 use crate::gate::{Doubt, Heard};
 use crate::model::record::{Position, Record};
@@ -83,6 +85,8 @@ impl<A: Fn(&Record) -> Position, D: Fn(Doubt)> Follower<'_, A, D> {
     async fn poll(&mut self, sent: Moment) -> Result<bool, Error> {
         let log = self.log;
         log.polled_at.store(sent.0, Ordering::Relaxed);
+        // This poll serves all who have asked so far.
+        log.wanted.notified().now_or_never();
         let (lines, ticket) = log.outbox.lock().batch(sent);
         let (seen, before) = (log.positions.lock().seen(), *log.appended.borrow());
         let page = log.redis.exchange(seen, log.window, &lines).await?;
