@@ -80,6 +80,8 @@ impl Gate {
         let harvest = source::load(source, &self.settings, self.error_when.as_ref(), upstream, shelf, expected).await?;
         let (gate, for_all) = (self.clone(), lease.is_some());
         let (load, bytes) = source::blocking(move || gate.build(harvest, began, for_all)).await?;
+        // A load frees several times what the filter holds.
+        _ = tokio::task::spawn_blocking(|| mimalloc::collect(true)).await;
         if let Some(((shelf, lease), bytes)) = shelf.zip(lease).zip(bytes) {
             self.share(shelf, lease, load, bytes).await;
         }

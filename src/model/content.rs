@@ -24,11 +24,12 @@ static COMMON: [HeaderName; 34] = names! {
 /// In place of an index: the name follows, with its length.
 const SPELLED_OUT: u8 = u8::MAX;
 
+const LENGTH: usize = size_of::<u32>();
+
 #[derive(Clone, Debug)]
 pub struct Content {
-    /// For each header its name, the length of its value and the value; then the body.
+    /// Where the body starts; for each header its name, the length of its value and the value; then the body.
     packed: Arc<[u8]>,
-    body_start: usize,
 }
 
 enum Name<'a> {
@@ -39,6 +40,7 @@ enum Name<'a> {
 impl Content {
     pub fn new(headers: &HeaderMap, body: &[u8]) -> Content {
         let mut packed = Vec::with_capacity(64 * headers.len() + body.len());
+        packed.put_u32_le(0);
         let put = |packed: &mut Vec<u8>, text: &[u8]| {
             packed.put_u32_le(text.len() as u32);
             packed.put_slice(text);
@@ -53,9 +55,10 @@ impl Content {
             }
             put(&mut packed, value.as_bytes());
         }
-        let body_start = packed.len();
+        let body_start = packed.len() as u32;
+        packed[..LENGTH].copy_from_slice(&body_start.to_le_bytes());
         packed.put_slice(body);
-        Content { packed: packed.into(), body_start }
+        Content { packed: packed.into() }
     }
 
     pub fn headers(&self) -> impl Iterator<Item = (HeaderName, HeaderValue)> {
@@ -80,7 +83,7 @@ impl Content {
 
     pub fn body(&self) -> Bytes {
         let mut body = self.share();
-        body.advance(self.body_start);
+        body.advance(self.body_start());
         body
     }
 
@@ -93,11 +96,16 @@ impl Content {
         Bytes::from_owner(self.packed.clone())
     }
 
+    fn body_start(&self) -> usize {
+        (&self.packed[..]).get_u32_le() as usize
+    }
+
     fn fields(&self) -> impl Iterator<Item = (Name<'_>, Range<usize>)> {
-        let mut rest = &self.packed[..self.body_start];
+        let end = self.body_start();
+        let mut rest = &self.packed[LENGTH..end];
         let take = move |rest: &mut &[u8]| {
             let length = rest.try_get_u32_le().ok()? as usize;
-            let start = self.body_start - rest.len();
+            let start = end - rest.len();
             *rest = rest.get(length..)?;
             Some(start..start + length)
         };

@@ -43,15 +43,19 @@ impl Entry {
 /// What tells the answers for one base key apart. Only a response can say.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Selector {
-    /// The request headers that `Vary` names and the base key lacks, sorted.
-    pub vary: Option<Arc<[HeaderName]>>,
+    /// The request headers that `Vary` names and the base key lacks, sorted. One word, as most entries have none.
+    vary: Option<Arc<Vec<HeaderName>>>,
     /// Each caller's credentials have an answer of their own.
     pub by_credential: bool,
 }
 
 impl Selector {
+    pub fn new(vary: Vec<HeaderName>, by_credential: bool) -> Selector {
+        Selector { vary: (!vary.is_empty()).then(|| Arc::new(vary)), by_credential }
+    }
+
     pub fn vary(&self) -> &[HeaderName] {
-        self.vary.as_deref().unwrap_or_default()
+        self.vary.as_ref().map_or(&[], |names| names)
     }
 
     pub fn weight(&self) -> usize {
@@ -106,25 +110,21 @@ impl Life {
 
 /// The log position up to which no hard record names the entry. It starts where the entry's fetch began.
 #[derive(Debug)]
-pub struct Stamp {
-    position: AtomicU64,
-    softened: AtomicBool,
-}
+pub struct Stamp(AtomicU64);
 
 impl Stamp {
     pub fn new(position: Position) -> Stamp {
-        Stamp { position: AtomicU64::new(position.0), softened: AtomicBool::new(false) }
+        Stamp(AtomicU64::new(position.0 << 1))
     }
 
     /// The position, and whether a soft record up to it names the entry.
     pub fn read(&self) -> (Position, bool) {
-        (Position(self.position.load(Ordering::Acquire)), self.softened.load(Ordering::Relaxed))
+        let both = self.0.load(Ordering::Acquire);
+        (Position(both >> 1), both & 1 == 1)
     }
 
+    /// Whoever has judged the entry up to a later position has seen every soft record that an earlier judge saw.
     pub fn advance(&self, position: Position, softened: bool) {
-        if softened {
-            self.softened.store(true, Ordering::Relaxed);
-        }
-        self.position.fetch_max(position.0, Ordering::Release);
+        self.0.fetch_max(position.0 << 1 | u64::from(softened), Ordering::Release);
     }
 }

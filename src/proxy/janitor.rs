@@ -23,5 +23,7 @@ impl Proxy {
 
     fn sweep(&self, now: Moment) {
         self.store.sweep(now, |entry| entry.life.keep_until <= now || self.validity(entry) == Validity::Invalid);
+        // By itself the allocator returns freed memory only while the process is busy.
+        mimalloc::collect(true);
     }
 }

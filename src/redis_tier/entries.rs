@@ -1,6 +1,5 @@
 //! The stored form of an entry. It holds nothing of the request but digests.
 
-use std::sync::Arc;
 use std::time::Duration;
 
 use http::{HeaderMap, HeaderName, HeaderValue, StatusCode};
@@ -81,8 +80,7 @@ pub fn directions(selector: &Selector) -> Vec<u8> {
 pub fn selector(directions: &[u8]) -> Option<Selector> {
     let mut from = Reader(directions);
     let [by_credential] = from.flags()?;
-    let vary: Arc<[HeaderName]> = from.list(|from| HeaderName::from_bytes(from.bytes()?).ok())?;
-    Some(Selector { vary: (!vary.is_empty()).then_some(vary), by_credential })
+    Some(Selector::new(from.list(|from| HeaderName::from_bytes(from.bytes()?).ok())?, by_credential))
 }
 
 #[cfg(test)]
@@ -101,7 +99,7 @@ mod tests {
         let (now, fields) = (Moment::now(), headers(&[("etag", "\"1\""), ("link", "a"), ("link", "b")]));
         let sent = Entry {
             key: Key::of("a"),
-            selector: Selector { vary: Some([http::header::ACCEPT].into()), by_credential: true },
+            selector: Selector::new(vec![http::header::ACCEPT], true),
             status: StatusCode::GONE,
             content: Content::new(&fields, b"{}"),
             life: Life { fresh_until: now + SECOND * 100, serve_until: Moment::NEVER, ..Life::spent(now) },

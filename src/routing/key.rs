@@ -210,7 +210,7 @@ impl Keying {
         }
         vary.sort_unstable_by(|a, b| a.as_str().cmp(b.as_str()));
         vary.dedup();
-        Some(Selector { vary: (!vary.is_empty()).then(|| vary.into()), by_credential })
+        Some(Selector::new(vary, by_credential))
     }
 }
 
@@ -218,7 +218,7 @@ impl RequestKey {
     /// The key of this request's variant. Where nothing tells it apart, that is the base key.
     pub fn narrow(&self, selector: &Selector, request: &HeaderMap) -> Key {
         let credentials = self.credentials.filter(|_| selector.by_credential);
-        if credentials.is_none() && selector.vary.is_none() {
+        if credentials.is_none() && selector.vary().is_empty() {
             return self.base;
         }
         let mut digest = Digest::default();
@@ -331,7 +331,7 @@ mod tests {
             let keying = keying(if ttl { "ttl = '1m'" } else { "" });
             let private = |fields: &[(&str, String)]| {
                 let fields: Vec<_> = fields.iter().map(|(name, value)| (*name, value.as_str())).collect();
-                key(&keying, "/a", &fields).narrow(&Selector { vary: None, by_credential: true }, &headers(&fields))
+                key(&keying, "/a", &fields).narrow(&Selector::new(Vec::new(), true), &headers(&fields))
             };
             let same_key = private(&a) == private(&b);
             for fields in [&mut a, &mut b] {
