@@ -2,14 +2,19 @@
 
 use std::sync::atomic::Ordering::Relaxed;
 
+use futures_util::stream;
+use http_body::Frame;
+use http_body_util::StreamBody;
+
 use crate::metrics::tally::{CALLERS, CODES, Counts, Tally};
 use crate::metrics::*;
+use crate::model::body::Body;
 use crate::model::outcome::{Class, Reason};
 use crate::proxy::{Proxy, Stats};
 
 pub const MEDIA_TYPE: &str = "text/plain; version=0.0.4; charset=utf-8";
 
-pub fn scrape(proxy: &Proxy) -> String {
+pub fn scrape(proxy: &Proxy) -> Body {
     let mut scrape = Scrape::default();
     for tally in Tally::used() {
         add_counts(&mut scrape, tally.route, &tally.sum());
@@ -21,7 +26,7 @@ pub fn scrape(proxy: &Proxy) -> String {
     scrape.add(&RELOAD_FAILED, &[], u8::from(HAS_RELOAD_FAILED.load(Relaxed)));
     scrape.add(&LOG_LOST, &[], LOG_LINES_LOST.load(Relaxed));
     scrape.add(&BUILD, &[env!("CARGO_PKG_VERSION")], 1);
-    scrape.finish()
+    Body::stream(StreamBody::new(stream::iter(scrape.pieces().map(|piece| Ok(Frame::data(piece.into()))))))
 }
 
 /// A series appears with its first count, which keeps a scrape of many routes small.

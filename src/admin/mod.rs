@@ -101,11 +101,11 @@ impl Admin {
 }
 
 fn json(value: &impl serde::Serialize) -> Response<Body> {
-    typed("application/json", serde_json::to_string(value).unwrap_or_default())
+    typed("application/json", serde_json::to_string(value).unwrap_or_default().into())
 }
 
-fn typed(media_type: &'static str, text: String) -> Response<Body> {
-    let mut response = Response::new(Body::from(text));
+fn typed(media_type: &'static str, body: Body) -> Response<Body> {
+    let mut response = Response::new(body);
     response.headers_mut().insert(header::CONTENT_TYPE, HeaderValue::from_static(media_type));
     response.headers_mut().insert(header::X_CONTENT_TYPE_OPTIONS, HeaderValue::from_static("nosniff"));
     response.headers_mut().insert(header::CACHE_CONTROL, HeaderValue::from_static("no-store"));

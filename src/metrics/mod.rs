@@ -60,14 +60,17 @@ metrics! {
     BUILD: gauge "build_info" [version] "Always 1.";
 }
 
+/// A scrape of many routes is megabytes long, and one text that grew to that size would take several times the memory.
+const PIECE: usize = 16 << 10;
+
 /// One scrape. Samples may be added in any order, and come out grouped by metric.
-pub struct Scrape(Vec<String>);
+pub struct Scrape(Vec<Vec<String>>);
 
 impl Default for Scrape {
     fn default() -> Scrape {
         let heading =
             |Metric { name, kind, help, .. }: &Metric| format!("# HELP {name} {help}\n# TYPE {name} {kind}\n");
-        Scrape(ALL.iter().map(heading).collect())
+        Scrape(ALL.iter().map(|metric| vec![heading(metric)]).collect())
     }
 }
 
@@ -89,17 +92,21 @@ impl Scrape {
     }
 
     fn line(&mut self, metric: &Metric, suffix: &str, labels: &[&str], value: impl Display) {
-        let Some((_, out)) = ALL.iter().zip(&mut self.0).find(|(known, _)| known.name == metric.name) else { return };
+        let Some(index) = ALL.iter().position(|known| known.name == metric.name) else { return };
+        let pieces = &mut self.0[index];
+        let mut out =
+            pieces.pop_if(|last| last.len() < PIECE / 16 * 15).unwrap_or_else(|| String::with_capacity(PIECE));
         out.extend([metric.name, suffix]);
         for (index, (name, value)) in metric.labels.iter().chain(&["le"]).zip(labels).enumerate() {
             let value = value.replace('\\', r"\\").replace('"', "\\\"").replace('\n', r"\n");
             out.extend([if index == 0 { "{" } else { "," }, name, "=\"", &value, "\""]);
         }
         _ = writeln!(out, "{} {value}", if labels.is_empty() { "" } else { "}" });
+        pieces.push(out);
     }
 
-    pub fn finish(self) -> String {
-        self.0.concat()
+    pub fn pieces(self) -> impl Iterator<Item = String> {
+        self.0.into_iter().flatten()
     }
 }
 
@@ -111,7 +118,24 @@ mod tests {
     fn a_label_stays_text() {
         let mut scrape = Scrape::default();
         scrape.add(&SAVED, &["/a\"} 1\n\\"], 7);
-        assert!(scrape.finish().contains("\nseawall_upstream_calls_saved_total{route=\"/a\\\"} 1\\n\\\\\"} 7\n"));
+        assert!(
+            scrape
+                .pieces()
+                .collect::<String>()
+                .contains("\nseawall_upstream_calls_saved_total{route=\"/a\\\"} 1\\n\\\\\"} 7\n")
+        );
+    }
+
+    #[test]
+    fn a_long_scrape_stays_grouped_and_in_order() {
+        let mut scrape = Scrape::default();
+        for number in 0..2000 {
+            scrape.add(&GATE_IDS, &["/"], number);
+            scrape.add(&SAVED, &["/"], number);
+        }
+        let text: String = scrape.pieces().collect();
+        let values = text.lines().filter_map(|line| line.split_once("} ")?.1.parse::<u32>().ok());
+        assert!(values.eq((0..2000).chain(0..2000)));
     }
 
     #[test]

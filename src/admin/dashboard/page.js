@@ -70,7 +70,7 @@ function showTiles(before, now) {
       ? tile("Predicted hit ratio", percent(predicted), `${percent(now.totals.shadow.hit_ratio)} so far`)
       : tile("Hit ratio", percent(real), `${percent(now.totals.hit_ratio)} so far`),
     tile("Mean upstream time", millis(gain((it) => it.upstream_seconds) / calls),
-      `${percent(gain((it) => it.upstream_errors) / calls)} of calls fail`),
+      calls ? `${percent(gain((it) => it.upstream_errors) / calls)} of calls fail` : "no recent calls"),
     tile("Cache memory", bytes(now.memory.bytes), `of ${bytes(now.memory.limit)}, ${count(now.memory.entries)} entries`),
   );
 }
