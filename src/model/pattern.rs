@@ -88,9 +88,20 @@ impl Pattern {
         named.collect()
     }
 
-    /// The folded parameters of a path, in both ways that an upstream may split it.
+    /// The folded parameters of a path, in each way that an upstream may split it to match.
     pub fn capture_folded(&self, path: &str) -> Parameters {
-        [self.capture(&fold_path(path)), self.capture(&fold_segments(path))].concat()
+        let splits = [fold_path(path), fold_segments(path)];
+        splits.iter().filter(|split| self.matches_folded(split)).flat_map(|split| self.capture(split)).collect()
+    }
+
+    fn matches_folded(&self, path: &[String]) -> bool {
+        let agrees = |(index, segment): (usize, &Segment)| match segment {
+            Segment::Literal(text) => path.get(index) == Some(&fold(text)),
+            Segment::Parameter(_) => index < path.len(),
+            Segment::Rest(_) => true,
+        };
+        let is_open = matches!(self.segments.last(), Some(Segment::Rest(_)));
+        (is_open || path.len() == self.segments.len()) && self.segments.iter().enumerate().all(agrees)
     }
 }
 

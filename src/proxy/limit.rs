@@ -11,7 +11,6 @@ use super::inspect::inspect;
 use super::refresh::Warming;
 use crate::config::Limit;
 use crate::model::digest::Digest;
-use crate::model::fold::fold_path;
 use crate::model::json::Document;
 use crate::model::pattern::Pattern;
 use crate::model::template::{PastLimits, Scope};
@@ -68,7 +67,7 @@ impl Rule<'_> {
     fn values(&self, head: &Parts, request: Option<&Document>) -> Result<Vec<String>, PastLimits> {
         let mut values = Vec::new();
         if let Some(key) = &self.limit.key {
-            let parameters = self.path.capture(&fold_path(head.uri.path()));
+            let parameters = self.path.capture_folded(head.uri.path());
             let scope = Scope { request, ..Scope::new(&parameters, head.uri.query(), &head.headers) };
             values = key.expand_for_hashing(&scope, MAX_BUCKETS_A_REQUEST)?;
         }

@@ -12,7 +12,7 @@ use crate::coordination::fleet_locks::{FleetLock, Unreachable};
 use crate::coordination::locks::Claim;
 use crate::model::body::Body;
 use crate::model::digest::Key;
-use crate::model::fold::{fold, fold_path};
+use crate::model::fold::fold;
 use crate::model::json::Document;
 use crate::model::problem::Problem;
 use crate::model::template::{PastLimits, Scope};
@@ -99,7 +99,7 @@ fn unavailable(detail: &str) -> Problem {
 
 /// Folded, hashed and sorted.
 fn names(rule: &config::Write, head: &Parts, request: Option<&Document>) -> Result<Vec<Key>, Problem> {
-    let parameters = rule.path.capture(&fold_path(head.uri.path()));
+    let parameters = rule.path.capture_folded(head.uri.path());
     let scope = Scope { request, ..Scope::new(&parameters, head.uri.query(), &head.headers) };
     let mut names = Vec::new();
     for template in &rule.lock {

@@ -169,17 +169,18 @@ impl Routes {
     /// The route whose limit a read counts against. Another spelling of the path is no way round it.
     pub fn limiting_route(&self, request: &Parts) -> Option<&Arc<Route>> {
         let (method, path) = (&request.method, request.uri.path());
-        let folded = fold_path(path);
-        let is_spared = |route: &Route| route.rules.path.is_catch_all() && is_probe(&folded.join("/"));
-        let respelled = self.folded_route(&folded, method).filter(|route| !is_spared(route));
-        respelled.into_iter().chain(self.read_route(path, method)).find(|route| route.rules.limit.is_some())
+        let respelled = splits(path).filter_map(|folded| {
+            let is_spared = |route: &Route| route.rules.path.is_catch_all() && is_probe(&folded.join("/"));
+            self.folded_route(&folded, method).filter(|route| !is_spared(route))
+        });
+        let routes = self.read_route(path, method).into_iter().chain(respelled);
+        routes.filter(|route| route.rules.limit.is_some()).max_by_key(|route| route.rules.path.exactness())
     }
 
     fn write_rule(&self, path: &str, method: &Method) -> Option<&Arc<config::Write>> {
         let applies = |rule: &Arc<config::Write>| lists(rule, method) || (rule.methods.is_empty() && !is_safe(method));
         let find = |path: Vec<String>| self.folded_writes.find(path.iter().map(String::as_str), &applies);
-        let as_sent = path.contains('%').then(|| find(fold_segments(path))).flatten();
-        as_sent.into_iter().chain(find(fold_path(path))).max_by_key(|rule| rule.path.exactness())
+        splits(path).filter_map(find).max_by_key(|rule| rule.path.exactness())
     }
 
     pub fn gated(&self) -> &[Gated] {
@@ -196,6 +197,11 @@ impl Routes {
             }
         }
     }
+}
+
+/// The folded segments of a path. To some upstreams `%2F` is part of an id, and to others a slash.
+fn splits(path: &str) -> impl Iterator<Item = Vec<String>> {
+    path.contains('%').then(|| fold_segments(path)).into_iter().chain([fold_path(path)])
 }
 
 /// HEAD follows GET.

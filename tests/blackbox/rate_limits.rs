@@ -42,6 +42,13 @@ async fn no_spelling_or_header_leads_round_it() {
 }
 
 #[tokio::test]
+async fn an_id_with_a_slash_has_a_bucket_of_its_own() {
+    let (_upstream, seawall) = limited("rate = '1/h', key = '{id}'").await;
+    let targets = ["/a/x%2F1", "/a/x%2F2", "/a/x", "/a/x%2f1", "/A/x%2F2"];
+    assert_eq!(statuses(targets.map(|target| seawall.get(target))).await, [200, 200, 200, 429, 429]);
+}
+
+#[tokio::test]
 async fn each_value_of_the_key_has_a_bucket() {
     let (_upstream, seawall) = limited("rate = '1/h', key = '{header:x-caller}'").await;
     let long = "k".repeat(3000);
