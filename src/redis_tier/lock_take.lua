@@ -7,6 +7,9 @@ local time = redis.call('TIME')
 local micros = time[1] * 1000000 + time[2]
 local now = math.floor(micros / 1000)
 
+-- Every lock expires, so a key that does not is junk, and would block its writes for ever.
+if redis.call('PTTL', key) == -1 then redis.call('DEL', key) end
+
 local fields, lock, is_first = redis.call('HGETALL', key), {}, true
 for i = 1, #fields, 2 do
   local name, value = fields[i], fields[i + 1]

@@ -260,3 +260,30 @@ async fn the_next_holder_reads_nothing_old_through_any_instance() {
     successes(&fleet, (0..30).map(|_| "/count".into())).await;
     assert_eq!(*value.lock(), 30);
 }
+
+#[tokio::test]
+async fn an_id_with_a_slash_names_one_lock_from_the_path_and_from_the_body() {
+    let held = Barrier::new();
+    let upstream = Upstream::answering(held.holding(|_| Reply::ok(""))).await;
+    let rules = "write = [
+        { path = '/items/{id}/buy', lock = 'item:{id}', lock_wait = '0s' },
+        { path = '/cart', lock = 'item:{request:$.ids[*]}' },
+    ]";
+    let seawall = Seawall::start(&upstream, rules).await;
+    let _holder = seawall.request("POST", "/cart").json(r#"{"ids": ["a/b", "c;d", "e"]}"#).begin().await;
+    upstream.wait_for_calls(1).await;
+    for id in ["a%2Fb", "A%2fB", "c%3Bd", "e;v=2"] {
+        assert_eq!(seawall.request("POST", &format!("/items/{id}/buy")).await.status, 503, "{id}");
+    }
+    let _other = seawall.request("POST", "/items/e%2Ff/buy").begin().await;
+    upstream.wait_for_calls(2).await;
+}
+
+#[tokio::test]
+async fn junk_in_the_place_of_a_lock_blocks_nothing() {
+    let (redis, upstream) = (Redis::start(Deployment::Single).await, Upstream::answering(|_| Reply::ok("")).await);
+    let seawall = Seawall::start(&upstream, &(redis.config("") + ORDERS)).await;
+    seawall.request("POST", "/orders/1").await;
+    redis.servers[0].call::<()>(&format!("SET {} junk", redis.keys("*:lock:*").await[0])).await;
+    assert_eq!(seawall.request("POST", "/orders/1").await.status, 200);
+}
