@@ -64,7 +64,10 @@ impl Admin {
             (&Method::GET, "/readyz") => self.ready(),
             (&Method::GET, "/metrics") => self.aside(|proxy| typed(metrics::MEDIA_TYPE, metrics::scrape(proxy))).await,
             (&Method::GET, "/stats") => self.aside(|proxy| json(&stats::overview(proxy))).await,
-            (&Method::GET, "/explain") => explain::explain(self.proxy, &self.listen, head.uri.query().unwrap_or("")),
+            (&Method::GET, "/explain") => {
+                self.proxy.catch_up().await;
+                explain::explain(self.proxy, &self.listen, head.uri.query().unwrap_or(""))
+            }
             (&Method::GET, "/") => Ok(dashboard::page()),
             (&Method::POST, "/purge") => purge::purge(self.proxy, body).await,
             (&Method::POST, "/created") => purge::created(self.proxy, body).await,

@@ -24,6 +24,9 @@ impl Proxy {
         peer: Peer,
         reason: Reason,
     ) -> Answer {
+        if route.gate.is_some() {
+            self.catch_up().await;
+        }
         let suspect = match if route.rules.shadow { Ok(None) } else { route.screen(&head) } {
             Ok(suspect) => suspect.map(|suspect| (suspect, head.headers.clone())),
             Err(refusal) => return Answer::own(*refusal),

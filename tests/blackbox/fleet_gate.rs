@@ -64,3 +64,15 @@ async fn a_set_is_a_source_and_without_redis_the_gate_says_503() {
     repeat_until(seawall.get("/shops/5001"), |response| response.status != 503).await;
     assert_eq!(statuses(&seawall, [5001, 5002]).await, [200, 404]);
 }
+
+#[tokio::test]
+async fn a_read_that_passes_the_cache_and_explain_know_of_a_create_elsewhere() {
+    let (redis, upstream) = (Redis::start(Deployment::Single).await, shops().await);
+    let [a, b] = instances(&upstream, &(redis.config("") + &route("source = '/ids'"))).await;
+    a.request("POST", "/shops").await;
+    assert_eq!(b.get("/shops/200000").header("if-match", "*").await.status, 200);
+    a.admin("POST", "/created").json(json!({"paths": ["/shops/200001"]})).await;
+    let gate = async |id| b.admin("GET", &format!("/explain?url=/shops/{id}")).await.json()["gate"]["verdict"].clone();
+    assert_eq!(gate(200_001).await, gate(1).await);
+    assert_ne!(gate(200_002).await, gate(1).await);
+}
