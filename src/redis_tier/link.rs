@@ -212,6 +212,10 @@ fn describe(error: &RedisError) -> String {
             "authentication failed: the password or the user name is wrong".to_owned()
         }
         _ if error.code() == Some("OOM") => "its memory is full; set maxmemory-policy to volatile-lru".to_owned(),
-        _ => text,
+        _ if text.contains("can't run this command") => {
+            "its user lacks a command that seawall needs, such as INFO; docs/fleet.md has the ACL".to_owned()
+        }
+        // Redis repeats the arguments of a command that it does not know, and those of a login hold the password.
+        _ => text.split(", with args").next().unwrap_or_default().to_owned(),
     }
 }

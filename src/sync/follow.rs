@@ -18,6 +18,8 @@ const WATCHFUL: Duration = Duration::from_secs(1);
 const RETRY: Duration = Duration::from_millis(50);
 /// A new epoch knows of no windows yet, so the largest of the last one holds for this long.
 const WINDOW_MEMORY: Duration = Duration::from_secs(10);
+/// How many times the usual wait a starting instance spends on the log. What it skips, it cannot start warm from.
+const STARTING_PATIENCE: u32 = 8;
 
 struct Follower<'a, A, D> {
     log: &'a Log,
@@ -53,6 +55,10 @@ impl Log {
         }
     }
 
+    fn is_starting(&self) -> bool {
+        self.synced_at.load(Ordering::Relaxed) == Moment::LONG_AGO.0
+    }
+
     fn cut(&self) {
         self.heard.send_replace(None);
         if !self.cut_off.swap(true, Ordering::Release) {
@@ -65,13 +71,14 @@ impl Log {
 
 impl<A: Fn(&Record) -> Position, D: Fn(Doubt)> Follower<'_, A, D> {
     async fn read_to_end(&mut self) -> Result<(), Error> {
-        let (log, began) = (self.log, Moment::now());
+        let log = self.log;
+        let deadline = Moment::now() + log.timeout * if log.is_starting() { STARTING_PATIENCE } else { 1 };
         loop {
             let sent = Moment::now();
-            let is_synced = self.poll(sent).await?;
+            let is_synced = self.poll(sent, deadline).await?;
             if is_synced {
                 self.synced(sent);
-            } else if Moment::now().since(began) > log.timeout {
+            } else if sent > deadline {
                 log.cut();
             }
             log.appended.send_modify(|_| {});
@@ -82,7 +89,7 @@ impl<A: Fn(&Record) -> Position, D: Fn(Doubt)> Follower<'_, A, D> {
     }
 
     /// True if it reached the log's end, with nothing owed.
-    async fn poll(&mut self, sent: Moment) -> Result<bool, Error> {
+    async fn poll(&mut self, sent: Moment, deadline: Moment) -> Result<bool, Error> {
         let log = self.log;
         log.polled_at.store(sent.0, Ordering::Relaxed);
         // This poll serves all who have asked so far.
@@ -96,6 +103,10 @@ impl<A: Fn(&Record) -> Position, D: Fn(Doubt)> Follower<'_, A, D> {
             log.outbox.lock().send_again(now);
         }
         self.read(page);
+        // Reads cannot wait for the rest, and must not be answered without it.
+        if Moment::now() > deadline && !log.is_cut_off() {
+            self.skip_to(end, now);
+        }
         let ticket = ticket.unwrap_or(before.ticket);
         let window = if now < self.old_window.1 { window.max(self.old_window.0) } else { window };
         log.appended.send_replace(Appended { ticket, window, failed: false });
@@ -134,14 +145,16 @@ impl<A: Fn(&Record) -> Position, D: Fn(Doubt)> Follower<'_, A, D> {
         }
     }
 
-    /// Passes over records that the log no longer has, all of them older than `before`.
+    /// Passes over records that will not be read, all of them older than `before`.
     fn skip_to(&mut self, cursor: Cursor, before: Moment) {
         if cursor == self.log.positions.lock().seen() {
             return;
         }
         // An instance that is starting has missed nothing that it relies on.
-        if self.log.synced_at.load(Ordering::Relaxed) != Moment::LONG_AGO.0 {
-            tracing::warn!("the log in Redis has lost records that were not read; everything will be fetched again");
+        if !self.log.is_starting() {
+            tracing::warn!(
+                "the log in Redis has lost records, or has too many to read in time; everything will be fetched again"
+            );
             (self.doubt)(Doubt::UnseenCreate);
         }
         self.restart(cursor);

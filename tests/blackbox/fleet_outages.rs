@@ -180,3 +180,39 @@ async fn tls_needs_a_certificate_that_is_trusted() {
     wary.wait_for_log("certificate").await;
     wary.wait_for_log(LOST).await;
 }
+
+#[tokio::test]
+async fn an_instance_that_is_far_behind_the_log_serves_nothing_old() {
+    let (redis, _upstream, [a, b]) = pair(Deployment::Single, "timeout = '2s', outage_ttl = '1m'").await;
+    b.prime(&["/rows/1"]).await;
+    b.signal(Signal::STOP);
+    let tags: Vec<String> = (0..128).map(|number| number.to_string()).collect();
+    a.admin("POST", "/purge").json(serde_json::json!({ "tags": tags })).await;
+    a.request("PUT", "/rows/1").await;
+    // The purge, over and over, and only then the write.
+    let repeat = "local lines = redis.call('XRANGE', KEYS[2], '-', '+')
+        redis.call('DEL', KEYS[2])
+        for n = 1, 20000 do redis.call('XADD', KEYS[2], n, unpack(lines[n < 20000 and 1 or 2][2])) end
+        redis.call('HSET', KEYS[1], 'last', 20000)";
+    let mut command = redis::cmd("EVAL");
+    command.arg(repeat).arg(2).arg(&["test:head:{log}", "test:log:{log}"]);
+    drop(a);
+    redis.servers[0].query::<()>(&command).await.unwrap();
+    b.signal(Signal::CONT);
+    assert_eq!(b.get("/rows/1").await.text(), "v2");
+}
+
+#[tokio::test]
+async fn a_refusal_is_explained_and_never_repeats_the_password() {
+    let upstream = Upstream::answering(obliging).await;
+    for (settings, cause) in [
+        ("requirepass hush\nrename-command HELLO \"\"", "unknown command 'HELLO'"),
+        ("user default on >hush ~* +@all -@dangerous", "such as INFO"),
+    ] {
+        let server = RedisServer::start(settings).await;
+        let config = format!("[redis]\nurl = '{}'\npassword = 'hush'\nnamespace = 'a'\ntimeout = '5s'", server.url());
+        let seawall = Seawall::start(&upstream, &config).await;
+        seawall.wait_for_log(cause).await;
+        assert!(!seawall.log().contains("hush"));
+    }
+}
