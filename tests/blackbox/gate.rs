@@ -195,6 +195,7 @@ async fn every_kind_of_paging_loads_every_id() {
     let (upstream, other) = (Shops::up_to(7).serve().await, Upstream::answering(|call| paged(&call)).await);
     let sources = [
         "/numbered?page={page}'\ntotal = '$.count'",
+        "/numbered?page={page}'\nfirst_page = 1",
         "/next'\nnext = '$.next'",
         "/linked'",
         "/rows?skip={offset}'",
