@@ -69,11 +69,11 @@ impl Known {
     }
 
     /// Keeps the id even if a filter claims it: that may be a false positive, which the next filter will not repeat.
-    pub fn learn(&mut self, id: &Id) -> Room {
+    pub fn learn(&mut self, print: Print) -> Room {
         if self.learned.len() >= MAX_LEARNED {
             return Room::None;
         }
-        self.learned.extend(id.prints().map(|print| (print, self.loads)));
+        self.learned.insert(print, self.loads);
         if self.is_crowded() { Room::Low } else { Room::Plenty }
     }
 

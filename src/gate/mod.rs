@@ -17,7 +17,7 @@ use http::{HeaderMap, Response};
 use parking_lot::RwLock;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore, watch};
 
-use self::id::{Id, Shape};
+use self::id::{Id, Print, Shape};
 use self::known::{Known, Room};
 use self::reply::Replies;
 pub use self::sharing::{Heard, Sharing};
@@ -169,8 +169,9 @@ impl Gate {
         self.replies.observe(request, response, Moment::now());
     }
 
-    pub fn learn(&self, id: &str) {
-        self.remember(&self.read(id));
+    /// What `learn` has to be told of an id, here or on another instance.
+    pub fn prints(&self, id: &str) -> Vec<u64> {
+        self.read(id).prints().map(|print| print.0).collect()
     }
 
     /// Takes over what a gate with other settings knew of rows that its source may not list yet.
@@ -182,9 +183,9 @@ impl Gate {
         }
     }
 
-    fn remember(&self, id: &Id) {
+    pub fn learn(&self, print: u64) {
         let mut state = self.state.write();
-        match state.known.learn(id) {
+        match state.known.learn(Print(print)) {
             Room::Plenty => {}
             Room::Low => {
                 state.trust.hasten(Moment::now());
@@ -289,7 +290,7 @@ impl Check {
         // A create or a load may have overtaken the check, and then the gate was not wrong.
         if !self.gate.state.read().known.contains(&self.id) {
             self.gate.doubt(Doubt::ProvedWrong);
-            self.gate.remember(&self.id);
+            self.id.prints().for_each(|print| self.gate.learn(print.0));
         }
     }
 }

@@ -51,6 +51,10 @@ impl Fixture {
         let response = refusal(self.gate.admit("99", &headers([(ORIGIN, origin)])));
         response.headers().get(ALLOW_ORIGIN).map(|value| value.to_str().unwrap().to_owned())
     }
+
+    fn learn(&self, id: &str) {
+        self.gate.prints(id).into_iter().for_each(|print| self.gate.learn(print));
+    }
 }
 
 fn headers<const N: usize>(pairs: [(HeaderName, &'static str); N]) -> HeaderMap {
@@ -93,7 +97,7 @@ async fn a_pattern_picks_out_the_id_and_suspects_the_rest() {
     let fixture = Fixture::new(0, "FILE\npattern = '([1-9][0-9]*)(?:-[a-z]+)?'");
     assert_eq!(fixture.verdicts(["search"]), [Verdict::NotLoaded]);
     fixture.load("7 8-old legacy").await.unwrap();
-    fixture.gate.learn("9-new");
+    fixture.learn("9-new");
     assert_eq!(fixture.verdicts(["7-slug", "%37-SLUG", "8", "8-renamed", "9", "legacy"]), [Verdict::Present; 6]);
     assert_eq!(fixture.verdicts(["6-slug", "search"]), [Verdict::Suspect; 2]);
 }
@@ -119,8 +123,8 @@ async fn an_id_stays_until_two_loads_have_missed_it() {
 #[tokio::test]
 async fn a_learned_id_outlives_loads_until_the_source_has_taken_it_over() {
     let fixture = Fixture::new(0, "FILE");
-    fixture.gate.learn("8");
-    fixture.gate.learn("9");
+    fixture.learn("8");
+    fixture.learn("9");
     for ids in ["1 2", "1 2", "1 2", "1 2 9", "1 2", "1 2"] {
         assert_ne!(fixture.verdicts(["9"]), [Verdict::Suspect]);
         fixture.load(ids).await.unwrap();
@@ -131,9 +135,7 @@ async fn a_learned_id_outlives_loads_until_the_source_has_taken_it_over() {
 #[tokio::test]
 async fn too_many_learned_ids_bring_a_load_and_then_doubt() {
     let fixture = Fixture::loaded(0, "", "1").await;
-    let sample = fixture.gate.read("2");
-    let learn =
-        |count: usize| (0..count as u64).for_each(|n| fixture.gate.remember(&Id { whole: id::Print(n), ..sample }));
+    let learn = |count: usize| (0..count as u64).for_each(|n| fixture.gate.learn(n));
     learn(MAX_LEARNED / 3);
     assert!(fixture.gate.state.read().trust.next_load() < Moment::now() + Duration::from_secs(60));
     assert_eq!(refusal(fixture.admit("2")).status(), 404);
@@ -171,7 +173,7 @@ async fn being_proved_wrong_turns_404_into_503_until_a_load() {
 async fn a_check_that_a_create_overtook_raises_no_doubt() {
     let fixture = Fixture::loaded(1, "", "1").await;
     let overtaken = check(fixture.admit("2"));
-    fixture.gate.learn("2");
+    fixture.learn("2");
     overtaken.present();
     assert!(!fixture.gate.state.read().trust.is_doubted());
 }
@@ -187,7 +189,7 @@ async fn suspects_wait_for_the_checks_in_flight() {
 
     let (after_an_error, ()) = tokio::join!(biased; wait("3"), async { drop(checks.pop()) });
     let verdict = async {
-        fixture.gate.learn("4");
+        fixture.learn("4");
         confirm(check(after_an_error));
     };
     let began = tokio::time::Instant::now();

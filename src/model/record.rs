@@ -29,6 +29,6 @@ impl Record {
 pub struct Created {
     /// The path pattern of the gate's route.
     pub gate: String,
-    /// `None`: a row was made, but its id could not be seen.
-    pub id: Option<String>,
+    /// A digest of its id, since the id may be a credential. `None`: a row was made, but its id could not be seen.
+    pub print: Option<u64>,
 }

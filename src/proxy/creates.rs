@@ -97,11 +97,13 @@ pub struct Rows<'a> {
     found: Record,
     /// Gates that have a new row, whether or not its id was seen.
     grown: Vec<&'a Gated>,
+    /// The names of the gates that need no doubt, or have it already.
+    told: Vec<&'a str>,
 }
 
 impl<'a> Rows<'a> {
     pub fn new(gates: &'a [Gated], headers: &'a HeaderMap) -> Rows<'a> {
-        Rows { gates, headers, found: Record::default(), grown: Vec::new() }
+        Rows { gates, headers, found: Record::default(), grown: Vec::new(), told: Vec::new() }
     }
 
     /// A row exists at `target`. If it `is_new`, the nulls there end even without a gate.
@@ -147,16 +149,21 @@ impl<'a> Rows<'a> {
     /// Adds the rows to a record, and doubt for each gate that has grown by an id that nobody saw.
     pub fn finish(mut self, record: &mut Record) {
         for gated in self.grown {
-            let mut rows = self.found.created.iter().filter(|row| row.gate == gated.name());
-            if !rows.any(|row| row.id.as_ref().is_none_or(|id| gated.gate.is_plausible(id))) {
-                self.found.created.push(Created { gate: gated.name().to_owned(), id: None });
+            if !self.told.contains(&gated.name()) {
+                self.told.push(gated.name());
+                self.found.created.push(Created { gate: gated.name().to_owned(), print: None });
             }
         }
         record.tags.append(&mut self.found.tags);
         record.created.append(&mut self.found.created);
     }
 
-    fn learn(&mut self, gated: &Gated, id: String) {
-        self.found.created.push(Created { gate: gated.name().to_owned(), id: Some(id) });
+    fn learn(&mut self, gated: &'a Gated, id: String) {
+        if !self.told.contains(&gated.name()) && gated.gate.is_plausible(&id) {
+            self.told.push(gated.name());
+        }
+        for print in gated.gate.prints(&id) {
+            self.found.created.push(Created { gate: gated.name().to_owned(), print: Some(print) });
+        }
     }
 }

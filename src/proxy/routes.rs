@@ -190,8 +190,8 @@ impl Routes {
     pub fn teach_gates(&self, created: &[Created]) {
         for row in created {
             for gated in self.gated.iter().filter(|gated| gated.name() == row.gate) {
-                match &row.id {
-                    Some(id) => gated.gate.learn(id),
+                match row.print {
+                    Some(print) => gated.gate.learn(print),
                     None => gated.gate.doubt(Doubt::UnseenCreate),
                 }
             }

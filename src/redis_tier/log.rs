@@ -50,7 +50,7 @@ impl Line {
         let mut out = Writer::default();
         out.byte(VERSION).flags([*soft, self.lost_ids]).duration(*settle).tags(tags).number(created.len() as u64);
         for row in created {
-            out.bytes(&row.gate).flags([row.id.is_some()]).bytes(row.id.as_deref().unwrap_or_default());
+            out.bytes(&row.gate).flags([row.print.is_some()]).number(row.print.unwrap_or_default());
         }
         out.0
     }
@@ -60,8 +60,8 @@ impl Line {
         from.byte().filter(|version| *version == VERSION)?;
         let ([soft, lost_ids], settle, tags): (_, _, Vec<Tag>) = (from.flags()?, from.duration()?, from.tags()?);
         let created = from.list(|from| {
-            let (gate, [has_id], id) = (from.text()?, from.flags()?, from.text()?);
-            Some(Created { gate, id: has_id.then_some(id) })
+            let (gate, [was_seen], print) = (from.text()?, from.flags()?, from.number()?);
+            Some(Created { gate, print: was_seen.then_some(print) })
         })?;
         Some(Line { record: Record { tags, soft, settle, created }, lost_ids })
     }
@@ -95,8 +95,8 @@ mod tests {
         #![proptest_config(seeded())]
 
         #[test]
-        fn a_line_comes_back_whole_or_not_at_all(tags: Vec<u64>, soft: bool, settle: u32, id: Option<String>, cut: usize) {
-            let (tags, created) = (tags.into_iter().map(Tag).collect(), vec![Created { gate: "/a/{id}".into(), id }]);
+        fn a_line_comes_back_whole_or_not_at_all(tags: Vec<u64>, soft: bool, settle: u32, print: Option<u64>, cut: usize) {
+            let (tags, created) = (tags.into_iter().map(Tag).collect(), vec![Created { gate: "/a/{id}".into(), print }]);
             let record = Record { tags, soft, settle: Duration::from_millis(settle.into()), created };
             let line = Line { record, lost_ids: !soft };
             let bytes = line.encode();

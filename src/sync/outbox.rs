@@ -105,7 +105,7 @@ mod tests {
     use crate::model::tag::Tag;
 
     fn record(tags: u64, ids: usize) -> Record {
-        let created = vec![Created { gate: "/a/{id}".into(), id: Some("1".into()) }; ids];
+        let created = vec![Created { gate: "/a/{id}".into(), print: Some(1) }; ids];
         Record { tags: (1..=tags).map(Tag).collect(), soft: false, settle: Duration::from_secs(5), created }
     }
 

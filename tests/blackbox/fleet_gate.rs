@@ -76,3 +76,17 @@ async fn a_read_that_passes_the_cache_and_explain_know_of_a_create_elsewhere() {
     assert_eq!(gate(200_001).await, gate(1).await);
     assert_ne!(gate(200_002).await, gate(1).await);
 }
+
+#[tokio::test]
+async fn an_id_that_is_a_credential_reaches_every_gate_and_not_redis() {
+    let (redis, upstream) = (Redis::start(Deployment::Single).await, shops().await);
+    let route = "[[route]]\npath = '/me'\nttl = '5m'\n[route.gate]\nsource = '/ids'\nid = '{header:x-api-key}'\n\
+                 reveal_existence = true\nverify = '0/s'\nfalse_positive_rate = 1e-9";
+    let [a, b] = instances(&upstream, &(redis.config("") + route)).await;
+    let (key, status) = ("918273645", async |key| b.get("/me").header("x-api-key", key).await.status);
+    assert_eq!(status(key).await, 404);
+    a.request("PUT", "/me").header("x-api-key", key).await;
+    assert_eq!(status(key).await, 200);
+    let log: Vec<(String, (String, Vec<u8>))> = redis.servers[0].call("XRANGE test:log:{log} - +").await;
+    assert!(matches!(&log[..], [(_, (_, line))] if !String::from_utf8_lossy(line).contains(key)));
+}
