@@ -208,11 +208,12 @@ impl State {
 }
 
 impl Queue {
-    /// First come, first served, until waiters give up. The oldest would then leave before their answers came, and the
-    /// upstream would work for nobody, so the turn goes to the first who has half of that patience left, or the last.
+    /// The turn goes to the first who has half of its patience left, or else to the last. In a long queue the oldest
+    /// would leave before their answers came, and the upstream would work for nobody. Those who give up show how
+    /// patient the clients are.
     fn next(&self, now: Instant) -> Option<Place> {
         let quit = self.quit.filter(|(when, _)| now - *when < QUIT_MEMORY);
-        let next = match quit.and_then(|(_, patience)| now.checked_sub(patience / 2)) {
+        let next = match now.checked_sub(quit.map_or(QUEUE_WAIT, |(_, patience)| patience) / 2) {
             Some(cutoff) => self.waiters.range((cutoff, 0)..).next().or(self.waiters.last_key_value()),
             None => self.waiters.first_key_value(),
         };

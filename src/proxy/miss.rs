@@ -156,7 +156,8 @@ impl Read {
 
     /// Nobody waits on this fetch, so it ends with its client.
     async fn fetch_alone(self: &Arc<Self>, miss: Miss, whole: bool) -> Answer {
-        let fetched = Fill::new(self.clone(), &miss, whole || self.loses_credentials(), None).run().await;
+        // Boxed, or every miss would carry a fill's state, and copy it at each move.
+        let fetched = Box::pin(Fill::new(self.clone(), &miss, whole || self.loses_credentials(), None).run()).await;
         self.conclude(fetched, &miss).await
     }
 

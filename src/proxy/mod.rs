@@ -241,8 +241,10 @@ fn outgoing(mut head: Parts, body: Body, client: Option<&HeaderValue>) -> Reques
 }
 
 /// Runs in a task of its own, because hyper drops a handler when its client leaves.
-async fn detached<T: Send + 'static>(work: impl Future<Output = T> + Send + 'static) -> Result<T, Box<Response<Body>>> {
-    tokio::spawn(work).await.map_err(|error| {
+fn detached<T: Send + 'static>(
+    work: impl Future<Output = T> + Send + 'static,
+) -> impl Future<Output = Result<T, Box<Response<Body>>>> {
+    futures_util::TryFutureExt::map_err(tokio::spawn(work), |error| {
         tracing::error!(%error, "a request's task failed");
         let status = http::StatusCode::INTERNAL_SERVER_ERROR;
         Box::new(Problem::new(status, "proxy_internal_error", "seawall failed.").response())

@@ -1,16 +1,9 @@
 //! An expired copy is served while a refresh runs, and covers for errors, within its windows.
 
-use std::time::Duration;
-
 use crate::harness::*;
 
 const BRIEF: &str = "[[route]]\npath = '/{*rest}'\nttl = '100ms'\n";
 const ONLY_FOR_ERRORS: &str = "stale_while_revalidate = '0s'\nstale_if_error = '5m'\n";
-
-/// Any read before the lifetime is over would be a hit, and say nothing; one after it cannot be too late.
-async fn outlive(milliseconds: u64) {
-    tokio::time::sleep(Duration::from_millis(milliseconds + 20)).await;
-}
 
 /// `v1` at first; then the failure that the path names.
 fn failing(call: Call) -> Reply {

@@ -26,7 +26,7 @@ pub async fn eventually(what: &str, mut condition: impl AsyncFnMut() -> bool) {
 
 /// Lets a lifetime pass unwatched. Polling would make the key hot, and it would be refreshed before it expired.
 pub async fn outlive(millis: u64) {
-    tokio::time::sleep(Duration::from_millis(millis + 1)).await;
+    tokio::time::sleep(Duration::from_millis(millis + 20)).await;
 }
 
 /// Starts shut. Clones are the same barrier.
