@@ -6,9 +6,9 @@ use bytes::Bytes;
 use http::request::Parts;
 
 use super::Proxy;
-use super::admit::Refusal;
 use super::inspect::inspect;
-use super::refresh::Warming;
+use super::read::admit::Refusal;
+use super::read::refresh::Warming;
 use crate::config::Limit;
 use crate::model::digest::Digest;
 use crate::model::json::Document;

@@ -1,31 +1,14 @@
 //! A request's journey, one file a step.
 
-mod admit;
-mod advice;
-mod creates;
-mod effects;
-mod explain;
-mod fill;
-mod fleet;
 mod inspect;
 mod janitor;
-mod keep;
 mod limit;
-mod lock;
-mod lookup;
-mod miss;
 mod pass;
 mod read;
-mod refresh;
 mod reload;
+mod report;
 mod respond;
 mod routes;
-mod screen;
-mod shadow;
-mod stats;
-mod suggest;
-mod trickle;
-mod visit;
 mod write;
 
 use std::sync::Arc;
@@ -35,14 +18,14 @@ use bytes::Bytes;
 use http::request::Parts;
 use http::{HeaderValue, Request, Response};
 
-use self::fill::Landed;
-use self::fleet::Fleet;
-use self::lookup::Found;
 use self::read::Read;
+use self::read::fill::Landed;
+use self::read::fleet::Fleet;
+use self::read::lookup::Found;
+use self::report::suggest::Suggestions;
+use self::report::visit::Visit;
 use self::respond::{Answer, Selection};
 use self::routes::{Kind, Route, Routes};
-use self::suggest::Suggestions;
-use self::visit::Visit;
 use crate::config::Config;
 use crate::coordination::backoff::Backoff;
 use crate::coordination::flights::Flights;
@@ -66,10 +49,10 @@ use crate::store::compression::Compressor;
 use crate::store::hints::Hints;
 use crate::upstream::{self, Failure, Upstream};
 
-pub use self::effects::Purge;
-pub use self::refresh::Warmth;
-pub use self::stats::{RouteState, Stats};
-pub use self::suggest::Suggestion;
+pub use self::read::refresh::Warmth;
+pub use self::report::stats::{RouteState, Stats};
+pub use self::report::suggest::Suggestion;
+pub use self::write::effects::Purge;
 
 pub struct Proxy {
     routes: ArcSwap<Routes>,
@@ -235,7 +218,7 @@ fn later(answer: impl Future<Output = Answer> + Send + 'static) -> Reply<Answer>
 /// A client's request, as the upstream gets it.
 fn outgoing(mut head: Parts, body: Body, client: Option<&HeaderValue>) -> Request<Body> {
     restore_etags(&mut head.headers);
-    lock::remove_token(&mut head.headers);
+    write::lock::remove_token(&mut head.headers);
     upstream::prepare(&mut head, client);
     Request::from_parts(head, body)
 }

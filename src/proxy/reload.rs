@@ -19,7 +19,7 @@ pub struct Previous<'a>(HashMap<&'a str, Vec<&'a Arc<Route>>>);
 impl<'a> Previous<'a> {
     fn of(routes: &'a Routes) -> Previous<'a> {
         let mut previous = Previous::default();
-        for route in every(routes) {
+        for route in routes.all() {
             previous.0.entry(route.rules.path.as_str()).or_default().push(route);
         }
         previous
@@ -48,10 +48,6 @@ impl<'a> Previous<'a> {
     }
 }
 
-fn every(routes: &Routes) -> impl Iterator<Item = &Arc<Route>> {
-    routes.configured.iter().chain([&routes.unrouted])
-}
-
 fn same_gate(old: &config::Route, new: &config::Route) -> bool {
     // `Debug` hides the values of a gate's headers.
     let [old, new] = [old, new].map(|rules| {
@@ -78,7 +74,7 @@ impl Proxy {
         drop(swapping);
 
         // Were the old settings to come back, their entries would have missed the writes in between.
-        let [before, after] = [&old, &new].map(|routes| every(routes).map(|route| route.keying.tag()));
+        let [before, after] = [&old, &new].map(|routes| routes.all().map(|route| route.keying.tag()));
         let after: HashSet<Tag> = after.collect();
         let tags: Vec<Tag> = before.filter(|tag| !after.contains(tag)).collect();
         if !tags.is_empty() {
@@ -89,9 +85,9 @@ impl Proxy {
         }
 
         new.configured.iter().for_each(|route| self.slots.enrol(&route.lanes));
-        let staying: HashSet<_> = every(&new).map(Arc::as_ptr).collect();
+        let staying: HashSet<_> = new.all().map(Arc::as_ptr).collect();
         let stays = |route: &&Arc<Route>| staying.contains(&Arc::as_ptr(route));
-        every(&old).filter(|route| !stays(route)).for_each(|route| self.slots.withdraw(&route.lanes));
+        old.all().filter(|route| !stays(route)).for_each(|route| self.slots.withdraw(&route.lanes));
 
         let is_new = |gate: &Arc<Gate>| !old.gated().iter().any(|gated| Arc::ptr_eq(&gated.gate, gate));
         let new_gates = self.gates().into_iter().filter(is_new).collect();

@@ -6,9 +6,9 @@ use http::request::Parts;
 use http::{HeaderMap, Method, header};
 use http_body::Body as _;
 
-use super::advice::Advice;
-use super::creates::Gated;
 use super::reload::Previous;
+use super::report::advice::Advice;
+use super::write::creates::Gated;
 use crate::config::{self, Config};
 use crate::coordination::slots::Lanes;
 use crate::gate::{Doubt, Gate};

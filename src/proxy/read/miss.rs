@@ -5,13 +5,11 @@ use std::time::Duration;
 
 use http::{Method, Response, StatusCode, header};
 
+use super::Read;
 use super::admit::{Presence, Refusal};
-use super::detached;
 use super::fill::{Fetched, Fill, Landed};
 use super::keep::path_tags;
 use super::lookup::{Found, Miss};
-use super::read::Read;
-use super::respond::{Answer, tailored};
 use super::screen::Suspect;
 use crate::coordination::flights::{Flight, Permit, Role};
 use crate::invalidation::Validity;
@@ -23,6 +21,8 @@ use crate::model::outcome::{Detail, Fate, Outcome, Reason};
 use crate::model::record::Position;
 use crate::model::time::Moment;
 use crate::policy::storing::is_trouble;
+use crate::proxy::detached;
+use crate::proxy::respond::{Answer, tailored};
 use crate::store::hints::Hint;
 
 /// One to learn what the answer depends on, one that a write outdates, and one that must then fit.

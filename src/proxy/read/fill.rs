@@ -6,10 +6,9 @@ use std::time::{Duration, SystemTime};
 use http::response::Parts;
 use http::{HeaderMap, HeaderValue, Method, Request, Response, StatusCode, header};
 
+use super::Read;
 use super::admit::Refusal;
 use super::lookup::{Found, Miss};
-use super::read::Read;
-use super::respond::Row;
 use crate::coordination::flights::Permit;
 use crate::coordination::leases::Lease;
 use crate::coordination::slots::Slot;
@@ -23,6 +22,7 @@ use crate::model::record::Position;
 use crate::model::time::Moment;
 use crate::policy::conditional::update_from_not_modified;
 use crate::policy::storing::{self, Arrival, Terms, is_null, is_trouble};
+use crate::proxy::respond::Row;
 use crate::store::hints::Hint;
 use crate::upstream::{Failure, Retry};
 

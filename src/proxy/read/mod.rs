@@ -1,5 +1,15 @@
 //! A read that the memory could not answer at once, and all that its fetch needs to know.
 
+pub mod admit;
+pub mod fill;
+pub mod fleet;
+pub mod keep;
+pub mod lookup;
+pub mod miss;
+pub mod refresh;
+pub mod screen;
+pub mod trickle;
+
 use std::sync::{Arc, OnceLock};
 
 use bytes::Bytes;

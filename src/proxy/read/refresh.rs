@@ -6,19 +6,19 @@ use bytes::Bytes;
 use http::StatusCode;
 use http::request::Parts;
 
-use super::Proxy;
+use super::Read;
 use super::admit::url_hash;
 use super::fill::{Fill, Landed};
 use super::fleet::Consulted;
 use super::lookup::Found;
-use super::read::Read;
-use super::routes::{Kind, Route};
 use crate::coordination::flights::Role;
 use crate::coordination::hot::Schedule;
 use crate::model::body::{Body, Gatherer};
 use crate::model::entry::Entry;
 use crate::model::fields::CACHE_STATUS;
 use crate::model::time::Moment;
+use crate::proxy::Proxy;
+use crate::proxy::routes::{Kind, Route};
 use crate::server::Peer;
 use crate::upstream::STALL_LIMIT;
 
@@ -38,7 +38,14 @@ pub enum Warmth {
 impl Proxy {
     /// Counts a hit, and says whether it is to start a refresh.
     #[inline]
-    pub(super) fn is_due(&self, entry: &Entry, route: &Route, head: &Parts, body: &[u8], now: Moment) -> bool {
+    pub(in crate::proxy) fn is_due(
+        &self,
+        entry: &Entry,
+        route: &Route,
+        head: &Parts,
+        body: &[u8],
+        now: Moment,
+    ) -> bool {
         let wanted = self.hot_keys.hit(entry, head.uri.path(), now) || now >= entry.life.fresh_until;
         wanted && self.may_refresh(entry, route, url_hash(&head.uri, body), now)
     }

@@ -5,14 +5,14 @@ use std::time::Duration;
 use http::request::Parts;
 use http::{HeaderValue, Method, Request, Response, StatusCode};
 
-use super::Proxy;
-use super::respond::Answer;
-use super::routes::{Kind, Routes};
 use crate::metrics::tally::{Counter, Counts, Tally, code};
 use crate::model::body::Body;
 use crate::model::fields::PROXY_STATUS;
 use crate::model::outcome::{Class, Outcome};
 use crate::model::time::Moment;
+use crate::proxy::Proxy;
+use crate::proxy::respond::Answer;
+use crate::proxy::routes::{Kind, Routes};
 use crate::server::{Peer, Reply};
 use crate::upstream::{Failure, Retry};
 
@@ -149,7 +149,7 @@ impl Line {
 
 impl Proxy {
     /// Sends a request on a route's account.
-    pub(super) async fn send(
+    pub(in crate::proxy) async fn send(
         &self,
         tally: &'static Tally,
         request: Request<Body>,

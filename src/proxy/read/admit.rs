@@ -7,10 +7,9 @@ use std::time::Duration;
 use http::StatusCode;
 use tokio::sync::SetOnce;
 
+use super::Read;
 use super::fill::{Fetched, Fill, Landed};
 use super::lookup::Miss;
-use super::read::Read;
-use super::respond::Answer;
 use crate::coordination::flights::Permit;
 use crate::coordination::slots::Slot;
 use crate::model::digest::Key;
@@ -19,6 +18,7 @@ use crate::model::problem::Problem;
 use crate::model::time::Moment;
 use crate::policy::breaker::Passage;
 use crate::policy::storing::is_trouble;
+use crate::proxy::respond::Answer;
 use crate::store::hints::Hint;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -1,17 +1,21 @@
 //! A write: the upstream commits, then the cache forgets, and only then does the client hear of it.
 
+pub mod creates;
+pub mod effects;
+pub mod lock;
+
 use std::sync::Arc;
 
 use bytes::Bytes;
 use http::request::Parts;
 use http::{HeaderMap, Response};
 
-use super::admit::Refusal;
-use super::effects::{Ending, Findings, Write};
-use super::fill::BODY_PATIENCE;
+use self::effects::{Ending, Findings, Write};
+use self::lock::{FENCING_TOKEN, Held, may_still_commit};
 use super::inspect::inspect;
 use super::limit::Rule;
-use super::lock::{FENCING_TOKEN, Held, may_still_commit};
+use super::read::admit::Refusal;
+use super::read::fill::BODY_PATIENCE;
 use super::respond::Answer;
 use super::routes::Routes;
 use super::{Proxy, detached, outgoing};

@@ -5,7 +5,6 @@ use std::sync::Arc;
 use http::HeaderMap;
 use serde_json::Value;
 
-use super::routes::Route;
 use crate::gate::Gate;
 use crate::model::fold::{fold, fold_path};
 use crate::model::json::{Document, scalar_text};
@@ -13,6 +12,7 @@ use crate::model::pattern::{Pattern, Segment};
 use crate::model::record::{Created, Record};
 use crate::model::tag::Place;
 use crate::model::template::{Scope, Source, Template};
+use crate::proxy::routes::Route;
 use crate::routing::tree::segments;
 
 /// A gate, with the shape of the paths that name its rows.

@@ -6,7 +6,6 @@ use http::request::Parts;
 use http::{HeaderMap, HeaderName, Response, StatusCode};
 use tokio::time::Instant;
 
-use super::Proxy;
 use crate::config;
 use crate::coordination::fleet_locks::{FleetLock, Unreachable};
 use crate::coordination::locks::Claim;
@@ -16,6 +15,7 @@ use crate::model::fold::fold;
 use crate::model::json::Document;
 use crate::model::problem::Problem;
 use crate::model::template::{PastLimits, Scope};
+use crate::proxy::Proxy;
 use crate::upstream::Failure;
 
 pub const FENCING_TOKEN: HeaderName = HeaderName::from_static("seawall-fencing-token");
@@ -36,7 +36,7 @@ pub struct Held {
 
 impl Proxy {
     /// Dropping the future gives up the wait, and whatever it has taken so far.
-    pub(super) async fn lock(
+    pub(in crate::proxy) async fn lock(
         &'static self,
         rule: &config::Write,
         head: &Parts,

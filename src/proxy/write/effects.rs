@@ -7,9 +7,7 @@ use http::request::Parts;
 use http::{HeaderMap, Method, StatusCode, Uri, header};
 use serde::Deserialize;
 
-use super::Proxy;
 use super::creates::{self, Rows};
-use super::routes::{Kind, Routes, overriding_method};
 use crate::config::{self, DEFAULT_SETTLE, Origin};
 use crate::model::body::Body;
 use crate::model::fields::members;
@@ -19,6 +17,8 @@ use crate::model::pattern::{Pattern, Segment};
 use crate::model::record::Record;
 use crate::model::tag::{Place, Tag};
 use crate::model::template::{Scope, Template};
+use crate::proxy::Proxy;
+use crate::proxy::routes::{Kind, Routes, overriding_method};
 use crate::routing::tags::{self, CACHE_GROUP_INVALIDATION};
 
 /// An app that has not answered may still commit.

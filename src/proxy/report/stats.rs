@@ -4,10 +4,10 @@ use std::collections::BTreeMap;
 
 use serde::Serialize;
 
-use super::{Proxy, Suggestion};
 use crate::coordination::hot::HotKey;
 use crate::coordination::{locks, slots};
 use crate::model::time::Moment;
+use crate::proxy::{Proxy, Suggestion};
 use crate::{gate, store};
 
 #[derive(Serialize)]

@@ -4,12 +4,12 @@ use std::sync::Arc;
 
 use http::HeaderMap;
 
-use super::Proxy;
 use crate::invalidation::Validity;
 use crate::model::digest::Key;
 use crate::model::entry::Entry;
 use crate::model::outcome::Cause;
 use crate::model::time::Moment;
+use crate::proxy::Proxy;
 use crate::routing::key::RequestKey;
 use crate::store::Lookup;
 
@@ -39,12 +39,12 @@ impl Miss {
 }
 
 impl Proxy {
-    pub(super) fn look_up(&self, key: &RequestKey, request: &HeaderMap, now: Moment) -> Found {
+    pub(in crate::proxy) fn look_up(&self, key: &RequestKey, request: &HeaderMap, now: Moment) -> Found {
         self.decide(self.store.get(key.base, |selector| key.narrow(selector, request)), now)
     }
 
     /// Serving, shadow mode and `explain` all go by this.
-    pub(super) fn decide(&self, lookup: Lookup, now: Moment) -> Found {
+    pub(in crate::proxy) fn decide(&self, lookup: Lookup, now: Moment) -> Found {
         let miss = |cause, previous| Found::Miss(Miss { key: lookup.key, cause, previous, known: lookup.known });
         let Some(entry) = lookup.entry else {
             return miss(if lookup.known { Cause::VaryMiss } else { Cause::UriMiss }, None);
@@ -58,7 +58,7 @@ impl Proxy {
         }
     }
 
-    pub(super) fn validity(&self, entry: &Entry) -> Validity {
+    pub(in crate::proxy) fn validity(&self, entry: &Entry) -> Validity {
         self.tags.check(&entry.tags, &entry.stamp)
     }
 }

@@ -10,11 +10,6 @@ use bytes::Bytes;
 use http::response::Parts;
 use http::{HeaderMap, HeaderName, HeaderValue, Method, Response, StatusCode, header};
 
-use super::Proxy;
-use super::fill::{Fetched, Fill};
-use super::lookup::Found;
-use super::read::Read;
-use super::respond::Answer;
 use crate::invalidation::Validity;
 use crate::metrics::tally::{Tally, hit_ratio};
 use crate::model::body::Body;
@@ -25,6 +20,11 @@ use crate::model::fields::is_event_stream;
 use crate::model::outcome::{Cause, Class, Detail, Fate, Outcome, Reason};
 use crate::policy::roles::{Role, role};
 use crate::policy::storing::{is_null, is_trouble};
+use crate::proxy::Proxy;
+use crate::proxy::read::Read;
+use crate::proxy::read::fill::{Fetched, Fill};
+use crate::proxy::read::lookup::Found;
+use crate::proxy::respond::Answer;
 use crate::upstream::{Failure, Retry};
 
 /// In a copy: a digest of whoever fetched it. A copy made from an answer that lacked its body has none.

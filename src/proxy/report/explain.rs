@@ -4,11 +4,7 @@ use http::request::Parts;
 use http::{HeaderName, HeaderValue, header};
 use serde::Serialize;
 
-use super::Proxy;
 use super::advice::fix;
-use super::lookup::Found;
-use super::read::{drop_connection_options, hint_key};
-use super::routes::{Kind, Route};
 use crate::gate::Verdict;
 use crate::invalidation::Validity;
 use crate::model::body::Body;
@@ -17,6 +13,10 @@ use crate::model::fields::split_pair;
 use crate::model::outcome::{Cause, Reason};
 use crate::model::time::Moment;
 use crate::policy::roles::{Role, role};
+use crate::proxy::Proxy;
+use crate::proxy::read::lookup::Found;
+use crate::proxy::read::{drop_connection_options, hint_key};
+use crate::proxy::routes::{Kind, Route};
 use crate::routing::key::RequestKey;
 use crate::store::hints::Hint;
 

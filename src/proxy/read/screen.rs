@@ -5,12 +5,12 @@ use std::sync::Arc;
 use http::request::Parts;
 use http::{HeaderMap, Response};
 
-use super::respond::{Answer, Row};
-use super::routes::Route;
 use crate::gate::{Admission, Gate, Verdict};
 use crate::model::body::Body;
 use crate::model::outcome::{Detail, Fate, Outcome};
 use crate::model::template::Scope;
+use crate::proxy::respond::{Answer, Row};
+use crate::proxy::routes::Route;
 use crate::routing::tree::segments;
 
 /// A request whose id the gate's filter lacks.

@@ -10,12 +10,12 @@ use parking_lot::Mutex;
 use quick_cache::sync::Cache;
 use serde::Serialize;
 
-use super::read::Read;
-use super::routes::{Routes, is_probe};
 use crate::config;
 use crate::model::digest::Key;
 use crate::model::outcome::Reason;
 use crate::model::time::Moment;
+use crate::proxy::read::Read;
+use crate::proxy::routes::{Routes, is_probe};
 use crate::routing::key::Keying;
 use crate::routing::tree::segments;
 

@@ -9,12 +9,12 @@ use foldhash::{HashMap, HashSet};
 use http::{HeaderValue, header};
 use parking_lot::Mutex;
 
-use super::read::Read;
-use super::routes::Route;
 use crate::config;
 use crate::model::outcome::Reason;
 use crate::model::template::Template;
 use crate::policy::roles::{Role, role};
+use crate::proxy::read::Read;
+use crate::proxy::routes::Route;
 use crate::routing::key::Field;
 
 /// How many misses a header must have caused, by itself, before it is named.

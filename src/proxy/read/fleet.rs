@@ -6,12 +6,9 @@ use std::time::Duration;
 use bytes::Bytes;
 use http::request::Parts;
 
-use super::Proxy;
 use super::fill::{Fetched, Fill, Landed};
 use super::lookup::{Found, Miss};
-use super::read::{Read, hint_key};
-use super::respond::Answer;
-use super::routes::Route;
+use super::{Read, hint_key};
 use crate::config;
 use crate::coordination::flights::{Permit, Role};
 use crate::coordination::leases::{Contest, Lease, Turn};
@@ -22,6 +19,9 @@ use crate::model::entry::Entry;
 use crate::model::outcome::{Detail, Fate, Outcome};
 use crate::model::record::Position;
 use crate::model::time::Moment;
+use crate::proxy::Proxy;
+use crate::proxy::respond::Answer;
+use crate::proxy::routes::Route;
 use crate::redis_tier::shelf::{Shelf, Stored};
 use crate::redis_tier::{Redis, entries};
 use crate::server::Peer;
@@ -98,7 +98,7 @@ impl Proxy {
     }
 
     /// A read that must wait for a poll. If memory lacks its entry, Redis is asked during the same round trip.
-    pub(super) async fn read_once_synced(
+    pub(in crate::proxy) async fn read_once_synced(
         &'static self,
         fleet: &Fleet,
         (route, head, body): (Arc<Route>, Parts, Bytes),

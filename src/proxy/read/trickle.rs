@@ -10,10 +10,10 @@ use http_body::Frame;
 use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender, unbounded_channel};
 
 use super::fill::{Fetched, Fill};
-use super::respond::Row;
 use crate::model::body::{Body, BodyError, Gathered, Gatherer};
 use crate::model::outcome::Reason;
 use crate::policy::storing::Terms;
+use crate::proxy::respond::Row;
 use crate::upstream::Failure;
 
 /// The channel holds `max_body` bytes at most, so a caller that does not read delays nobody.
