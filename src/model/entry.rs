@@ -9,7 +9,7 @@ use http::{HeaderName, StatusCode};
 pub use super::content::Content;
 use super::digest::Key;
 use super::record::Position;
-use super::tag::Tag;
+use super::tag::Tags;
 use super::time::Moment;
 
 #[derive(Debug)]
@@ -24,7 +24,7 @@ pub struct Entry {
     pub null: bool,
     /// seawall may compress it.
     pub compressible: bool,
-    pub tags: Box<[Tag]>,
+    pub tags: Tags,
     pub stamp: Stamp,
     /// The body in each of `Coding::ALL`, made once the entry is reused.
     pub compressed: OnceLock<Box<[Bytes; 2]>>,
@@ -36,7 +36,11 @@ impl Entry {
     pub fn weight(&self) -> usize {
         let compressed =
             self.compressed.get().map_or(0, |bodies| bodies.iter().map(|b| b.len() + size_of_val(b)).sum());
-        size_of::<Entry>() + self.content.weight() + size_of_val(&*self.tags) + self.selector.weight() + compressed
+        size_of::<Entry>()
+            + self.content.weight()
+            + if self.tags.spilled() { size_of_val(&*self.tags) } else { 0 }
+            + self.selector.weight()
+            + compressed
     }
 }
 

@@ -10,6 +10,9 @@ const MAX_DEPTH: usize = 32;
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub struct Tag(pub u64);
 
+/// A usual entry's tags lie within it, so that judging it waits for no more memory.
+pub type Tags = smallvec::SmallVec<[Tag; 5]>;
+
 impl Tag {
     /// Every entry carries this one without listing it.
     pub const ALL: Tag = Tag(0);
@@ -50,7 +53,7 @@ impl Place {
 
     /// Carried by the entries at this path and beneath it.
     pub fn subtree(self) -> Tag {
-        Tag(self.0.short() ^ 1)
+        if self == Place::ROOT { Tag::ALL } else { Tag(self.0.short() ^ 1) }
     }
 
     /// Carried by the nulls at this path and beneath it.

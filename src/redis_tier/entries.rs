@@ -105,7 +105,7 @@ mod tests {
             life: Life { fresh_until: now + SECOND * 100, serve_until: Moment::NEVER, ..Life::spent(now) },
             null: true,
             compressible: false,
-            tags: [Tag(7)].into(),
+            tags: vec![Tag(7)].into(),
             stamp: Stamp::new(Position(1)),
             compressed: Default::default(),
             compression_ordered: Default::default(),

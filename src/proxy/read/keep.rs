@@ -15,7 +15,7 @@ use crate::model::entry::{Content, Entry, Life, Selector, Stamp};
 use crate::model::fields::{is_json, members};
 use crate::model::json::Document;
 use crate::model::outcome::Reason;
-use crate::model::tag::Tag;
+use crate::model::tag::{Tag, Tags};
 use crate::model::template::{PastLimits, Scope, Template};
 use crate::model::time::Moment;
 use crate::policy::storing::{Terms, is_null, may_share_error};
@@ -92,7 +92,7 @@ impl Fill {
         terms: Terms,
         null: bool,
         reading: Reading,
-    ) -> Result<(Selector, Box<[Tag]>, Life), Reason> {
+    ) -> Result<(Selector, Tags, Life), Reason> {
         let read = &self.read;
         let selector = read.route.keying.selector(&head.headers, terms.by_credential).ok_or(Reason::VaryStar)?;
         // The upstream saw the address that seawall added, which no key holds.
@@ -102,7 +102,7 @@ impl Fill {
         }
         let mut names = reading.tags?;
         names.extend(tags::named_by(&head.headers));
-        let mut tags: Vec<Tag> = path_tags(read.location(), null).chain(tags::within_limits(&names)?).collect();
+        let mut tags: Tags = path_tags(read.location(), null).chain(tags::within_limits(&names)?).collect();
         tags.push(read.route.keying.tag());
         if read.key.caller.has_credentials {
             let mut fields = read.route.keying.fields(&read.head.headers);
@@ -110,7 +110,8 @@ impl Fill {
             tags.extend(tags::of_credentials(&fields));
         }
         let unsettled = read.proxy.tags.unsettled_until(&tags, self.began, Moment::now());
-        Ok((selector, tags.into(), unsettled.map_or(terms.life, |until| terms.life.unsettled(until))))
+        tags.shrink_to_fit();
+        Ok((selector, tags, unsettled.map_or(terms.life, |until| terms.life.unsettled(until))))
     }
 
     fn entry(&self, head: &mut Parts, body: &[u8], selector: Selector, life: Life) -> Entry {
@@ -126,7 +127,7 @@ impl Fill {
             life,
             null: false,
             compressible,
-            tags: Box::default(),
+            tags: Tags::new(),
             stamp: Stamp::new(self.position),
             compressed: compressed.unwrap_or_default(),
             compression_ordered: AtomicBool::new(false),
@@ -203,7 +204,7 @@ impl Read {
 pub fn path_tags(location: &Location, null: bool) -> impl Iterator<Item = Tag> {
     let places = location.lineage.iter();
     let nulls = places.clone().filter(move |_| null).map(|place| place.nulls());
-    places.map(|place| place.subtree()).chain(nulls).chain(location.lineage.last().map(|place| place.here()))
+    places.skip(1).map(|place| place.subtree()).chain(nulls).chain(location.lineage.last().map(|place| place.here()))
 }
 
 /// Leaves the headers that every hit sends, so that a hit parses none.
