@@ -5,6 +5,8 @@ use std::str::FromStr;
 
 use serde_json::Value;
 
+const MAX_NESTING: usize = 10;
+
 /// A parsed body, held in a one-element array so that a filter's `@` is the body itself.
 #[derive(Clone, Debug)]
 pub struct Document(Value);
@@ -64,6 +66,7 @@ impl FromStr for JsonPath {
     type Err = String;
 
     fn from_str(source: &str) -> Result<JsonPath, String> {
+        check_nesting(source)?;
         // The library panics on an escape that the text's end cuts short.
         if source.rfind('\\') > source.rfind(']') {
             return Err(format!("`{source}` ends inside a quoted name; close it, as in `$['a b']`"));
@@ -100,8 +103,9 @@ impl FromStr for JsonRule {
 
     fn from_str(source: &str) -> Result<JsonRule, String> {
         let hint = "write one like `@.code != 200`, where `@` is the body";
+        check_nesting(source)?;
         // `$` would be the array around the body, and the rule would silently never match.
-        if source.split(['\'', '"']).step_by(2).any(|unquoted| unquoted.contains('$')) {
+        if unquoted(source).any(|c| c == '$') {
             return Err(format!("`{source}` uses `$`; {hint}"));
         }
         match format!("$[?({source})]").parse() {
@@ -109,6 +113,38 @@ impl FromStr for JsonRule {
             Err(_) => Err(format!("`{source}` is not an RFC 9535 filter; {hint}")),
         }
     }
+}
+
+/// The library's parser takes twice as long for each level.
+fn check_nesting(source: &str) -> Result<(), String> {
+    let mut depth = 0usize;
+    for c in unquoted(source) {
+        match c {
+            '[' | '(' if depth == MAX_NESTING => {
+                return Err(format!("`{source}` nests brackets more than {MAX_NESTING} deep; write it more simply"));
+            }
+            '[' | '(' => depth += 1,
+            ']' | ')' => depth = depth.saturating_sub(1),
+            _ => {}
+        }
+    }
+    Ok(())
+}
+
+/// The characters of a query that stand outside its strings.
+fn unquoted(source: &str) -> impl Iterator<Item = char> {
+    let (mut quote, mut escaped) = (None, false);
+    source.chars().filter(move |&c| {
+        match (quote, c) {
+            (None, '\'' | '"') => quote = Some(c),
+            (None, _) => return true,
+            _ if escaped => escaped = false,
+            (_, '\\') => escaped = true,
+            _ if quote == Some(c) => quote = None,
+            _ => {}
+        }
+        false
+    })
 }
 
 #[cfg(test)]
@@ -141,6 +177,14 @@ mod tests {
         let whole = r#"$["\uD83D\uDE00\\"]"#;
         assert!(whole.parse::<JsonPath>().is_ok());
         assert!((2..whole.len()).all(|end| whole[..end].parse::<JsonPath>().is_err()));
+    }
+
+    #[test]
+    fn a_query_nests_only_so_deep() {
+        let nested = |depth| format!("@{}{}", "[?@".repeat(depth), "]".repeat(depth)).parse::<JsonRule>();
+        assert!(nested(MAX_NESTING).is_ok());
+        assert!(nested(100).unwrap_err().contains("more than 10 deep"));
+        assert!(r#"@.a == "it's $1 [[[[[[[[[[[[\"""#.parse::<JsonRule>().is_ok());
     }
 
     #[test]
