@@ -42,24 +42,28 @@ async def purge_time(options: Options) -> Rows:
 
 
 async def hits_beside_writes(options: Options) -> Rows:
-    """The writes' own CPU time is charged to the hits."""
-    others, seconds = Traffic([put(f"/item/w{KEY}")], None, connections=16), 2 * options.seconds
-    rounds = []
+    """All CPU time is charged to the hits. Refused writes cost as much to forward, and invalidate nothing."""
+    seconds, rounds = 2 * options.seconds, []
     async with origin() as upstream, contextlib.AsyncExitStack() as stack:
         on = await subject(stack, "seawall", upstream, PLAIN)
-        for _ in range(2 * options.rounds - 1):
-            alone = await on.cpu_us(seconds)
-            writing = asyncio.create_task(paced(on.server, others, 1000, seconds + 0.4))
+
+        async def beside(prefix: str, status: int) -> float:
+            writes = Traffic([put(f"{prefix}/w{KEY}")], None, connections=16)
+            writing = asyncio.create_task(paced(on.server, writes, 1000, seconds + 0.4))
             await asyncio.sleep(0.1)
-            window = await send_for(on.server, PLAIN.traffic, seconds)
-            assert (await writing).all_200().ms(0.5) < 100, "the writes fell behind"
+            window, answers = await send_for(on.server, PLAIN.traffic, seconds), await writing
+            assert set(answers.statuses) == {status} and answers.ms(0.5) < 100, "the writes failed or fell behind"
             assert not window.any_4xx_or_5xx
-            rounds.append([alone, window.cpu_us])
+            return window.cpu_us
+
+        for _ in range(2 * options.rounds - 1):
+            rounds.append((await on.cpu_us(seconds), await beside("/null", 404), await beside("/item", 200)))
         tally = await send_count(on.server, PLAIN.traffic, KEYS)
         assert share(tally, "200 seawall; hit") == 1, tally
-    result = comparison(rounds, [])
-    cells = ["CPU a hit, at 1,000 writes a second", f"{result.ours:.2f} µs", f"{result.base:.2f} µs with none: {result.ratio:.3f}x"]
-    yield at_most(cells, result.ratio, 1.05, "x")
+    for column, base in enumerate(["with no writes", "with as many refused writes"]):
+        result = comparison([[figures[column], figures[2]] for figures in rounds], [])
+        cells = [f"{result.ours:.2f} µs", f"{result.base:.2f} µs {base}: {result.ratio:.3f}x"]
+        yield at_most(["CPU a hit, at 1,000 writes a second", *cells], result.ratio, 1.05, "x")
 
 
 async def written_paths(per_write: int, options: Options) -> Rows:
