@@ -36,7 +36,7 @@ async def three(upstream: Upstream, rules: str, lock_nodes: int = 0) -> AsyncIte
     async with contextlib.AsyncExitStack() as stack:
         store, *nodes = [await stack.enter_async_context(redis()) for _ in range(1 + lock_nodes)]
         urls = [f"redis://127.0.0.1:{node.port}" for node in nodes]
-        config = f'{rules}\n[redis]\nurl = "redis://127.0.0.1:{store.port}"\nnamespace = "lab"\nlock_nodes = {urls}\n'
+        config = f'{rules}\n[redis]\nurl = "redis://127.0.0.1:{store.port}"\nnamespace = "bench"\nlock_nodes = {urls}\n'
         yield [(await stack.enter_async_context(seawall(upstream.port, config))).port for _ in range(3)], nodes
 
 

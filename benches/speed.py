@@ -24,7 +24,7 @@ from pathlib import Path
 
 from servers import PEERS, Launched, Server, free_port, number_in, plain_nginx, seawall, written
 
-HEADERS = {"Host": "localhost", "Accept": "application/json", "User-Agent": "lab/1.0", "X-Request-Id": "0123456789abcdef"}
+HEADERS = {"Host": "localhost", "Accept": "application/json", "User-Agent": "app/1.0", "X-Request-Id": "0123456789abcdef"}
 GATE = '[[route]]\npath = "/absent/{id}"\nttl = "10m"\nshared = true\n[route.gate]\nsource = "/ids"\nids = "$[*]"\n'
 GATED_ITEMS = GATE.replace("/absent/", "/item/")
 

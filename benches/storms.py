@@ -28,7 +28,7 @@ async def fleet(name: str, upstream: Upstream, size: int = 1, config: str = "") 
     async with contextlib.AsyncExitStack() as stack:
         if name == "seawall" and size > 1:
             store = await stack.enter_async_context(redis())
-            config += f'\n[redis]\nurl = "redis://127.0.0.1:{store.port}"\nnamespace = "lab"\n'
+            config += f'\n[redis]\nurl = "redis://127.0.0.1:{store.port}"\nnamespace = "bench"\n'
         start = (lambda: seawall(upstream.port, config)) if name == "seawall" else (lambda: PEERS[name](upstream.port))
         yield [(await stack.enter_async_context(start())).port for _ in range(size)]
 
