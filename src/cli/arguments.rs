@@ -83,8 +83,8 @@ impl Arguments {
 pub enum Command {
     /// Check a configuration file, and exit with 2 if it has a mistake
     Check {
-        /// The file to check
-        file: PathBuf,
+        /// The file to check [default: that of --config]
+        file: Option<PathBuf>,
     },
     /// Ask a running instance what it would do with a request, and why
     Explain(ExplainArguments),

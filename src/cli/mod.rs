@@ -65,6 +65,7 @@ async fn run(arguments: Arguments) -> Result<(), Exit> {
     match arguments.command {
         None => serve(&arguments).await,
         Some(Command::Check { file }) => {
+            let file = file.or(arguments.config).ok_or(Exit::usage("name the file: seawall check FILE"))?;
             let config = config::load(Some(&file), &Overrides::default())?;
             println!(
                 "{} is valid: routes {}, write rules {}",

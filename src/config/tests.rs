@@ -156,6 +156,7 @@ fn mistakes_at_the_top() {
         ("[admin]\nlisten = ':8080'", "the proxy's address"),
         ("[admin]\ntoken = '${SEAWALL_UNSET}'", "SEAWALL_UNSET is not set"),
         ("[upstream]", "there is no upstream"),
+        ("[[warm]]", "this table needs `url`"),
         ("[upstream]\nurl = 'api:3000'", "must start with http://"),
         ("[upstream]\nurl = 'http://api/v1'", "as `http://api`"),
         ("[upstream]\nurl = 'http://api?a'", "as `http://api`"),
