@@ -77,7 +77,7 @@ pub struct Health {
 }
 
 pub enum Admission {
-    /// The id is no longer a suspect.
+    /// The id is no suspect.
     Pass,
     /// Ask the upstream, and tell the check what it said.
     Verify(Check),
@@ -146,7 +146,7 @@ impl Gate {
         }
     }
 
-    /// Decides what becomes of a suspect.
+    /// Decides what becomes of a request for an id.
     pub fn admit(self: &Arc<Self>, id: &str, request: &HeaderMap) -> Admission {
         self.decide(id, request, Moment::now(), || self.checks.clone().try_acquire_owned().ok())
     }
@@ -246,7 +246,7 @@ impl Gate {
         now: Moment,
         turn: impl FnOnce() -> Option<OwnedSemaphorePermit>,
     ) -> Admission {
-        // Judged afresh: since the caller's verdict, a load may have brought the id and ended a doubt.
+        // Judged afresh after a wait: a load may have brought the id and ended a doubt.
         let id = self.read(id);
         let state = self.state.read();
         if self.judge(&state.known, &id) != Verdict::Suspect {

@@ -18,6 +18,8 @@ const MAX_ORIGINS: usize = 256;
 const MAX_ORIGIN_LENGTH: usize = 300;
 /// An origin that the upstream stops allowing is granted for no longer than this.
 const GRANT_LIFE: Duration = Duration::from_secs(300);
+/// No header can have this value. It is not empty, as `memcmp` is slow on an empty slice's dangling pointer.
+const NO_ORIGIN: &[u8] = b"\n";
 const CORS: [HeaderName; 4] = [
     header::ACCESS_CONTROL_ALLOW_ORIGIN,
     header::ACCESS_CONTROL_ALLOW_CREDENTIALS,
@@ -39,7 +41,6 @@ struct Prepared {
 
 #[derive(Default)]
 struct Grants {
-    /// A request without `Origin` has the empty one.
     by_origin: HashMap<Box<[u8]>, Grant>,
     /// The upstream says `*`, and that `Origin` makes no difference.
     everyone: Option<Grant>,
@@ -92,7 +93,7 @@ impl Replies {
 
         let mut grants = self.grants.write();
         // Many stacks send no CORS headers unless asked, so a request without `Origin` disproves nothing.
-        if universal || !origin.is_empty() {
+        if universal || origin != NO_ORIGIN {
             grants.everyone = universal.then(|| grant.clone());
         }
         grants.by_origin.insert(origin.into(), grant);
@@ -122,7 +123,7 @@ impl Grants {
 }
 
 fn origin(request: &HeaderMap) -> &[u8] {
-    request.get(header::ORIGIN).map_or(&[], HeaderValue::as_bytes)
+    request.get(header::ORIGIN).map_or(NO_ORIGIN, HeaderValue::as_bytes)
 }
 
 impl From<Response<Body>> for Prepared {

@@ -62,14 +62,17 @@ impl Content {
     }
 
     pub fn headers(&self) -> impl Iterator<Item = (HeaderName, HeaderValue)> {
-        let shared = self.share();
-        self.fields().filter_map(move |(name, value)| {
-            let name = match name {
-                Name::Common(name) => name.clone(),
-                Name::SpelledOut(name) => HeaderName::from_bytes(name).ok()?,
-            };
-            Some((name, HeaderValue::from_maybe_shared(shared.slice(value)).ok()?))
-        })
+        self.lend().headers()
+    }
+
+    pub fn body(&self) -> Bytes {
+        self.lend().body()
+    }
+
+    pub fn lend(&self) -> Loan<'_> {
+        // Asked for together, these cache lines cost one wait for memory and not several.
+        std::hint::black_box(self.packed.iter().step_by(64).take(32).fold(0, |any, byte| any | byte));
+        Loan { content: self, shared: Bytes::from_owner(self.packed.clone()) }
     }
 
     /// The first value of a header.
@@ -81,19 +84,8 @@ impl Content {
         found.map(|(_, value)| &self.packed[value])
     }
 
-    pub fn body(&self) -> Bytes {
-        let mut body = self.share();
-        body.advance(self.body_start());
-        body
-    }
-
     pub fn weight(&self) -> usize {
         self.packed.len()
-    }
-
-    /// Its slices count their references on this thread, so workers that serve one hot key do not contend for them.
-    fn share(&self) -> Bytes {
-        Bytes::from_owner(self.packed.clone())
     }
 
     fn body_start(&self) -> usize {
@@ -115,6 +107,28 @@ impl Content {
                 None => Name::SpelledOut(&self.packed[take(&mut rest)?]),
             };
             Some((name, take(&mut rest)?))
+        })
+    }
+}
+
+/// Its slices count their references on this thread, so workers that serve one hot key do not contend for them.
+pub struct Loan<'a> {
+    content: &'a Content,
+    shared: Bytes,
+}
+
+impl<'a> Loan<'a> {
+    pub fn body(&self) -> Bytes {
+        self.shared.slice(self.content.body_start()..)
+    }
+
+    pub fn headers(self) -> impl Iterator<Item = (HeaderName, HeaderValue)> + 'a {
+        self.content.fields().filter_map(move |(name, value)| {
+            let name = match name {
+                Name::Common(name) => name.clone(),
+                Name::SpelledOut(name) => HeaderName::from_bytes(name).ok()?,
+            };
+            Some((name, HeaderValue::from_maybe_shared(self.shared.slice(value)).ok()?))
         })
     }
 }

@@ -11,6 +11,7 @@ use http::{HeaderMap, HeaderName, HeaderValue, Method, Response, StatusCode, hea
 use crate::config;
 use crate::model::body::Body;
 use crate::model::coding::Coding;
+use crate::model::content::Loan;
 use crate::model::entry::Entry;
 use crate::model::fields::CACHE_STATUS;
 use crate::model::outcome::Outcome;
@@ -79,6 +80,7 @@ impl Answer {
 /// The form of an entry that a request asks for.
 pub struct Selection<'a> {
     entry: &'a Entry,
+    content: Loan<'a>,
     body: Bytes,
     coding: Option<Coding>,
     form: Form,
@@ -94,7 +96,8 @@ enum Form {
 
 impl<'a> Selection<'a> {
     pub fn new(entry: &'a Arc<Entry>, request: &Parts, compressor: &Compressor) -> Selection<'a> {
-        let (asked, body) = (&request.headers, entry.content.body());
+        let content = entry.content.lend();
+        let (asked, body) = (&request.headers, content.body());
         let field = |name: &HeaderName| entry.content.header(name);
         let form = match request.method {
             Method::GET | Method::HEAD if entry.status.is_success() && is_not_modified(asked, field) => {
@@ -112,16 +115,16 @@ impl<'a> Selection<'a> {
         let may_compress = entry.compressible && !matches!(form, Form::Range(_) | Form::Unsatisfiable);
         let coding = may_compress.then(|| Coding::preferred(asked)).flatten().filter(|_| !forbids_transforming(asked));
         match coding.and_then(|coding| compressor.body(entry, coding)) {
-            Some(body) => Selection { entry, body, coding, form },
-            None => Selection { entry, body, coding: None, form },
+            Some(body) => Selection { entry, content, body, coding, form },
+            None => Selection { entry, content, body, coding: None, form },
         }
     }
 
     /// `headers` lends its memory.
     pub fn response(self, mut headers: HeaderMap, now: Moment) -> Response<Body> {
-        let Selection { entry, body, coding, form } = self;
+        let Selection { entry, content, body, coding, form } = self;
         headers.clear();
-        for (name, value) in entry.content.headers() {
+        for (name, value) in content.headers() {
             headers.append(name, value);
         }
         let age = now.since(entry.life.born).as_secs();

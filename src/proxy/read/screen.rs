@@ -5,7 +5,7 @@ use std::sync::Arc;
 use http::request::Parts;
 use http::{HeaderMap, Response};
 
-use crate::gate::{Admission, Gate, Verdict};
+use crate::gate::{Admission, Gate};
 use crate::model::body::Body;
 use crate::model::outcome::{Detail, Fate, Outcome};
 use crate::model::template::Scope;
@@ -23,9 +23,9 @@ pub struct Suspect {
 impl Route {
     /// An error is the gate's own reply.
     pub fn screen(&self, request: &Parts) -> Result<Option<Box<Suspect>>, Box<Response<Body>>> {
-        let Some(gate) = &self.gate else { return Ok(None) };
-        let Some(id) = self.gate_id(request).filter(|id| gate.verdict(id) == Verdict::Suspect) else { return Ok(None) };
+        let Some((gate, id)) = self.gate.as_ref().zip(self.gate_id(request)) else { return Ok(None) };
         match gate.admit(&id, &request.headers) {
+            Admission::Pass => Ok(None),
             Admission::Refuse(reply) => Err(Box::new(reply)),
             admission => Ok(Some(Box::new(Suspect { gate: gate.clone(), id, admission }))),
         }
