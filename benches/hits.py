@@ -77,8 +77,8 @@ KINDS = {
     "new_connection": Hit(Load(with_headers("/item", KEYS, {"Connection": "close"}), warm_with=PLAIN.traffic), PEERS, limit=None),
     "two_workers": Hit(replace(PLAIN, workers=2)),
     "hot_key_two_workers": Hit(Load(gets("/item", 1), workers=2)),
-    # Varnish would need more threads than it has by default.
-    "connections_10000": Hit(connected(10_000), ["nginx", "haproxy"]),
+    # Varnish would need more threads than it has by default, and nginx as set up here answers some with errors.
+    "connections_10000": Hit(connected(10_000), ["haproxy"]),
     "routes_1000": Hit(routed(1000)),
     "redis_connected": Hit(replace(PLAIN, redis=True)),
 }
