@@ -39,6 +39,11 @@ pub fn scalar_text(value: &Value) -> Option<String> {
     }
 }
 
+/// An array's elements, or any other value by itself.
+pub fn elements(value: &Value) -> &[Value] {
+    value.as_array().map_or(std::slice::from_ref(value), Vec::as_slice)
+}
+
 /// A query such as `$.data[*].id`.
 #[derive(Clone)]
 pub struct JsonPath {
@@ -53,7 +58,6 @@ impl JsonPath {
 
     /// The strings and numbers that the path finds. An array that it finds counts as its elements.
     pub fn texts(&self, document: &Document) -> Vec<String> {
-        let elements = |value| Value::as_array(value).map_or(std::slice::from_ref(value), Vec::as_slice);
         self.select(document).into_iter().flat_map(elements).filter_map(scalar_text).collect()
     }
 

@@ -176,14 +176,18 @@ impl Proxy {
 
     /// QUERY and POST on a route that lists them. The body is part of the key.
     async fn read_with_body(&'static self, route: Arc<Route>, head: Parts, body: Body, peer: Peer) -> Answer {
+        match self.gather_upload(body).await {
+            Ok(Body::Whole(body)) => self.read(&route, head, body, &peer).response().await,
+            Ok(body) => self.bypass(route, head, body, peer, Reason::TooLarge).await,
+            Err(problem) => Answer::own(problem.response()),
+        }
+    }
+
+    /// A client's body, which comes back whole unless it is too large or has trailers.
+    async fn gather_upload(&self, body: Body) -> Result<Body, Problem> {
         let mut gatherer = Gatherer::new(body);
-        if let Err(error) = gatherer.gather(self.max_body).await {
-            return Answer::own(Failure::from_upload_error(&error).problem().response());
-        }
-        match gatherer.into_body(0) {
-            Body::Whole(body) => self.read(&route, head, body, &peer).response().await,
-            body => self.bypass(route, head, body, peer, Reason::TooLarge).await,
-        }
+        gatherer.gather(self.max_body).await.map_err(|error| Failure::from_upload_error(&error).problem())?;
+        Ok(gatherer.into_body(0))
     }
 
     /// Once this returns, no later read gets what the record names.

@@ -91,7 +91,7 @@ impl Route {
     }
 
     fn takes(&self, method: &Method) -> bool {
-        self.rules.methods.iter().any(|listed| as_listed(listed) == as_listed(method))
+        lists(&self.rules.methods, method)
     }
 }
 
@@ -104,7 +104,7 @@ impl Routes {
             reads: Tree::default(),
             folded_reads: Tree::default(),
             folded_writes: Tree::default(),
-            has_writing_get: config.writes.iter().any(|rule| lists(rule, &Method::GET)),
+            has_writing_get: config.writes.iter().any(|rule| lists(&rule.methods, &Method::GET)),
             gated: Vec::new(),
             has_fleet_limits: config.has_fleet_limits(),
             has_limits: config.routes.iter().any(|route| route.limit.is_some()),
@@ -178,7 +178,8 @@ impl Routes {
     }
 
     fn write_rule(&self, path: &str, method: &Method) -> Option<&Arc<config::Write>> {
-        let applies = |rule: &Arc<config::Write>| lists(rule, method) || (rule.methods.is_empty() && !is_safe(method));
+        let applies =
+            |rule: &Arc<config::Write>| lists(&rule.methods, method) || (rule.methods.is_empty() && !is_safe(method));
         let find = |path: Vec<String>| self.folded_writes.find(path.iter().map(String::as_str), &applies);
         splits(path).filter_map(find).max_by_key(|rule| rule.path.exactness())
     }
@@ -209,14 +210,14 @@ fn as_listed(method: &Method) -> &Method {
     if method == Method::HEAD { &Method::GET } else { method }
 }
 
-fn lists(rule: &config::Write, method: &Method) -> bool {
-    rule.methods.iter().any(|listed| as_listed(listed) == as_listed(method))
+fn lists(methods: &[Method], method: &Method) -> bool {
+    methods.iter().any(|listed| as_listed(listed) == as_listed(method))
 }
 
 /// Where a write rule and a route both claim a request, it is a read only if the route is the more exact.
 fn outranks(rule: &config::Write, route: &Route, method: &Method) -> bool {
     let (rule_rank, route_rank) = (rule.path.exactness(), route.rules.path.exactness());
-    rule_rank > route_rank || (rule_rank == route_rank && lists(rule, method))
+    rule_rank > route_rank || (rule_rank == route_rank && lists(&rule.methods, method))
 }
 
 fn is_safe(method: &Method) -> bool {

@@ -3,11 +3,10 @@
 use std::sync::Arc;
 
 use http::HeaderMap;
-use serde_json::Value;
 
 use crate::gate::Gate;
 use crate::model::fold::{fold, fold_path};
-use crate::model::json::{Document, scalar_text};
+use crate::model::json::{Document, elements, scalar_text};
 use crate::model::pattern::{Pattern, Segment};
 use crate::model::record::{Created, Record};
 use crate::model::tag::Place;
@@ -76,8 +75,7 @@ impl Gated {
 
 /// The ids in a create's response: `id`, `data.id` or `data`, for one row or a list of them.
 pub fn ids_in(response: &Document, gates: &[Gated], collection: &str) -> Vec<String> {
-    let rows = |value| Value::as_array(value).map_or(std::slice::from_ref(value), Vec::as_slice);
-    let (root, data) = (rows(response.root()), rows(&response.root()["data"]));
+    let (root, data) = (elements(response.root()), elements(&response.root()["data"]));
     let gates = gates.iter().filter(|gated| gated.is_collection(collection));
     let names: Vec<&str> = gates.filter_map(Gated::id_name).chain(["id"]).collect();
     let members = root.iter().chain(data).flat_map(|row| names.iter().map(move |name| &row[name]));

@@ -43,11 +43,10 @@ impl Proxy {
         let locking = rule.as_deref().filter(|rule| !rule.lock.is_empty());
         // With its body read, a slow upload holds no lock, and a waiter's hanging up is noticed.
         if write.reads_request() || locking.is_some() {
-            let mut gatherer = Gatherer::new(body);
-            if let Err(error) = gatherer.gather(self.max_body).await {
-                return Answer::own(Failure::from_upload_error(&error).problem().response());
-            }
-            body = gatherer.into_body(0);
+            body = match self.gather_upload(body).await {
+                Ok(body) => body,
+                Err(problem) => return Answer::own(problem.response()),
+            };
         }
         if let (true, Body::Whole(bytes)) = (write.reads_request(), &body) {
             write.request = inspect(&head.headers, bytes, |document| document.cloned()).await.flatten();
