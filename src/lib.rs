@@ -9,6 +9,7 @@ pub mod gate;
 pub mod invalidation;
 pub mod metrics;
 pub mod model;
+pub mod net;
 pub mod policy;
 pub mod proxy;
 pub mod redis_tier;

@@ -12,22 +12,30 @@ use tokio::time::timeout;
 use super::activity::{Activity, IDLE_LIMIT};
 use super::http1::{self, Next};
 use super::serving::{Seat, Site};
-use super::socket::Socket;
 use super::wire::Wire;
 use super::{Peer, http2};
+use crate::net::{Socket, Stream};
+use crate::upstream::STALL_LIMIT;
 
-pub async fn serve(socket: Socket, from: Option<IpAddr>, seat: Seat) {
+pub async fn serve(stream: Stream, from: Option<IpAddr>, seat: Seat) {
     let address = from.and_then(|from| HeaderValue::try_from(from.to_canonical().to_string()).ok());
     // One that will only be refused does not get to hold a descriptor for long.
     let idle_limit = if seat.over_limit { http1::LINGER } else { IDLE_LIMIT };
-    let mut wire = Wire::new(socket, Activity::new(seat, Peer { address }));
+    let mut wire = Wire::new(Socket::new(stream), Activity::new(seat, Peer { address }));
     while timeout(idle_limit, has_request(&wire)).await == Ok(true) {
         wire = match Box::pin(http1::serve(wire)).await {
             Next::Wait(wire) => wire,
             Next::Http2(wire) => return Box::pin(http2::serve(wire)).await,
+            Next::Close(wire) => return close(wire).await,
             Next::Nothing => return,
         };
     }
+    close(wire).await;
+}
+
+/// The end of the last answer may still be waiting for a slow reader.
+async fn close(wire: Wire) {
+    _ = timeout(STALL_LIMIT, wire.socket.sent()).await;
 }
 
 async fn has_request(wire: &Wire) -> bool {

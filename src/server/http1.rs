@@ -29,6 +29,8 @@ pub const LINGER: Duration = Duration::from_secs(5);
 pub enum Next {
     Wait(Wire),
     Http2(Wire),
+    Close(Wire),
+    /// It has become a tunnel, or has been cut off.
     Nothing,
 }
 
@@ -79,9 +81,9 @@ pub async fn serve(wire: Wire) -> Next {
         }
     };
     if refusal.is_some() || activity.flags.may_be_sending.get() {
-        timeout(LINGER, close_gently(wire, refusal)).await.ok();
+        timeout(LINGER, close_gently(&mut wire, refusal)).await.ok();
     }
-    Next::Nothing
+    Next::Close(wire)
 }
 
 fn unreadable(error: &hyper::Error) -> Problem {
@@ -92,13 +94,13 @@ fn unreadable(error: &hyper::Error) -> Problem {
 }
 
 /// Closing a socket with unread bytes resets it, and the client may lose the answer (RFC 9112 9.6).
-async fn close_gently(mut wire: Wire, refusal: Option<Problem>) -> io::Result<u64> {
+async fn close_gently(wire: &mut Wire, refusal: Option<Problem>) -> io::Result<u64> {
     wire.switch();
     if let Some(problem) = refusal {
         wire.write_all(&encode(&problem)).await?;
     }
     wire.shutdown().await?;
-    tokio::io::copy(&mut wire, &mut tokio::io::sink()).await
+    tokio::io::copy(wire, &mut tokio::io::sink()).await
 }
 
 fn encode(problem: &Problem) -> Vec<u8> {

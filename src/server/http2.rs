@@ -1,17 +1,13 @@
 //! Cleartext HTTP/2, for clients that open with its preface.
 
 use std::future::poll_fn;
-use std::io;
-use std::pin::{Pin, pin};
-use std::sync::Arc;
+use std::pin::pin;
 use std::sync::atomic::Ordering::Relaxed;
 use std::task::{Context, Poll, Waker};
 use std::time::Duration;
 
 use hyper::server::conn::http2::Builder;
 use hyper_util::rt::TokioIo;
-use parking_lot::Mutex;
-use tokio::io::{AsyncRead, AsyncWrite, BufWriter, ReadBuf};
 
 use super::activity::{IDLE_LIMIT, State, Watchdog};
 use super::admit::MAX_HEAD;
@@ -23,21 +19,19 @@ const MAX_STREAMS: u32 = 256;
 const STREAM_WINDOW: u32 = 256 * 1024;
 /// Room for many streams, so that a few uploads that nobody reads do not hold up the others.
 const CONNECTION_WINDOW: u32 = 16 * STREAM_WINDOW;
-const BATCH: usize = 64 * 1024;
 /// How long an idle client has to act on GOAWAY.
 const FAREWELL: Duration = Duration::from_secs(1);
 
 pub async fn serve(wire: Wire) {
     wire.switch();
     let activity = wire.activity.clone();
-    let batch = Batch(Arc::new(Mutex::new(BufWriter::with_capacity(BATCH, wire))));
     let mut connection = pin!(
         Builder::new(Eager)
             .max_concurrent_streams(MAX_STREAMS)
             .max_header_list_size(MAX_HEAD as u32)
             .initial_stream_window_size(STREAM_WINDOW)
             .initial_connection_window_size(CONNECTION_WINDOW)
-            .serve_connection(TokioIo::new(batch.clone()), Handler(activity.clone()))
+            .serve_connection(TokioIo::new(wire), Handler(activity.clone()))
     );
     let mut watchdog = Watchdog::new();
     let (mut leaving, mut expired) = (false, false);
@@ -48,8 +42,7 @@ pub async fn serve(wire: Wire) {
                 leaving = true;
                 connection.as_mut().graceful_shutdown();
             }
-            let ended = connection.as_mut().poll(cx).is_ready();
-            if matches!(batch.poll_send(cx), Poll::Ready(Err(_))) || ended {
+            if connection.as_mut().poll(cx).is_ready() {
                 return Poll::Ready(());
             }
             let hurried = expired || activity.seat.over_limit || activity.site().closing.load(Relaxed);
@@ -73,43 +66,5 @@ impl<F: Future<Output = ()> + Send + 'static> hyper::rt::Executor<F> for Eager {
         if stream.as_mut().poll(&mut Context::from_waker(Waker::noop())).is_pending() {
             tokio::spawn(stream);
         }
-    }
-}
-
-/// h2 flushes after nearly every body. This ignores that, so that a turn's responses leave in one system call.
-#[derive(Clone)]
-struct Batch(Arc<Mutex<BufWriter<Wire>>>);
-
-impl Batch {
-    fn poll_send(&self, cx: &mut Context) -> Poll<io::Result<()>> {
-        Pin::new(&mut *self.0.lock()).poll_flush(cx)
-    }
-}
-
-impl AsyncRead for Batch {
-    fn poll_read(self: Pin<&mut Self>, cx: &mut Context, buffer: &mut ReadBuf) -> Poll<io::Result<()>> {
-        Pin::new(&mut *self.0.lock()).poll_read(cx, buffer)
-    }
-}
-
-impl AsyncWrite for Batch {
-    fn poll_write(self: Pin<&mut Self>, cx: &mut Context, bytes: &[u8]) -> Poll<io::Result<usize>> {
-        Pin::new(&mut *self.0.lock()).poll_write(cx, bytes)
-    }
-
-    fn poll_write_vectored(self: Pin<&mut Self>, cx: &mut Context, pieces: &[io::IoSlice]) -> Poll<io::Result<usize>> {
-        Pin::new(&mut *self.0.lock()).poll_write_vectored(cx, pieces)
-    }
-
-    fn is_write_vectored(&self) -> bool {
-        true
-    }
-
-    fn poll_flush(self: Pin<&mut Self>, _: &mut Context) -> Poll<io::Result<()>> {
-        Poll::Ready(Ok(()))
-    }
-
-    fn poll_shutdown(self: Pin<&mut Self>, cx: &mut Context) -> Poll<io::Result<()>> {
-        Pin::new(&mut *self.0.lock()).poll_shutdown(cx)
     }
 }

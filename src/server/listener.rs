@@ -1,20 +1,23 @@
 //! A bound socket, TCP or unix.
 
 use std::io;
+use std::net::IpAddr;
 use std::os::unix::fs::FileTypeExt as _;
 use std::os::unix::net::UnixStream;
 use std::path::Path;
 use std::time::Duration;
 
 use socket2::{Domain, SockAddr, Socket, TcpKeepalive, Type};
+use tokio::net::{TcpListener, UnixListener};
 
 use crate::config::Address;
+use crate::net::Stream;
 
 /// The kernel lowers it to its own maximum.
 const BACKLOG: i32 = 65_535;
 
 pub struct Listener {
-    pub(super) socket: Socket,
+    socket: Socket,
     address: Address,
 }
 
@@ -33,6 +36,28 @@ impl Listener {
     /// With the port that the system chose, if 0 was asked for.
     pub fn address(&self) -> Address {
         self.address.clone()
+    }
+}
+
+/// A listener on the current runtime.
+pub(super) enum Acceptor {
+    Tcp(TcpListener),
+    Unix(UnixListener),
+}
+
+impl Acceptor {
+    pub fn new(listener: Listener) -> io::Result<Acceptor> {
+        match listener.address() {
+            Address::Tcp(_) => TcpListener::from_std(listener.socket.into()).map(Acceptor::Tcp),
+            Address::Unix(_) => UnixListener::from_std(listener.socket.into()).map(Acceptor::Unix),
+        }
+    }
+
+    pub async fn accept(&self) -> io::Result<(Stream, Option<IpAddr>)> {
+        match self {
+            Acceptor::Tcp(tcp) => tcp.accept().await.map(|(stream, from)| (Stream::Tcp(stream), Some(from.ip()))),
+            Acceptor::Unix(unix) => unix.accept().await.map(|(stream, _)| (Stream::Unix(stream), None)),
+        }
     }
 }
 

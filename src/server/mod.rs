@@ -9,7 +9,6 @@ mod http1;
 mod http2;
 mod listener;
 mod serving;
-mod socket;
 #[cfg(test)]
 mod tests;
 mod wire;

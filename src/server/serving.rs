@@ -11,7 +11,7 @@ use tokio::sync::Notify;
 use tokio::task::JoinHandle;
 use tokio::time::{Instant, sleep, timeout};
 
-use super::socket::Acceptor;
+use super::listener::Acceptor;
 use super::{Listener, Service, connection};
 use crate::config::Address;
 

@@ -9,10 +9,10 @@ use tokio::net::UnixStream;
 use tokio::time::{Instant, sleep};
 
 use super::serving::{Seat, Site};
-use super::socket::Socket;
 use super::{Listener, Peer, Reply, Service, Serving, connection};
 use crate::config::Address;
 use crate::model::body::Body;
+use crate::net::Stream;
 use crate::upstream::Failure;
 
 const GET: &str = "GET / HTTP/1.1\r\nHost: a\r\n\r\n";
@@ -25,6 +25,7 @@ impl Service for Sample {
         Reply::Later(Box::pin(async move {
             match request.uri().path() {
                 "/large" => return Response::new(vec![0; LARGE].into()),
+                "/page" => return Response::new(vec![0; 2000].into()),
                 "/slow" => sleep(Duration::from_mins(20)).await,
                 _ => {}
             }
@@ -50,7 +51,7 @@ async fn connect(sending: &str, over_limit: bool) -> UnixStream {
     let (mut client, server) = UnixStream::pair().unwrap();
     let mut seat = Seat::take(&Site::new(&Sample, &Address::Unix("a".into())));
     seat.over_limit = over_limit;
-    tokio::spawn(connection::serve(Socket::Unix(server), None, seat));
+    tokio::spawn(connection::serve(Stream::Unix(server), None, seat));
     client.write_all(sending.as_bytes()).await.unwrap();
     client
 }
@@ -115,6 +116,17 @@ async fn a_reader_may_be_slow_but_may_not_stop() {
             read += (&mut client).take(1 << 20).read_to_end(&mut Vec::new()).await.unwrap();
         }
         assert_eq!(read + rest(&mut client).await.0.len() > LARGE, is_complete);
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn the_last_answer_is_whole_however_full_the_kernel_is_when_the_connection_ends() {
+    let last = "GET / HTTP/1.1\r\nHost: a\r\nConnection: close\r\n\r\n";
+    for count in (10..200).step_by(10) {
+        let mut client = connect(&("GET /page HTTP/1.1\r\nHost: a\r\n\r\n".repeat(count) + last), false).await;
+        sleep(Duration::from_secs(10)).await;
+        let (answers, _) = rest(&mut client).await;
+        assert!(answers.ends_with("fine") && answers.matches("HTTP/1.1 200").count() == count + 1, "{count}");
     }
 }
 

@@ -12,12 +12,10 @@ use tokio::time::{Sleep, sleep};
 
 use super::activity::Activity;
 use super::head::HeadScanner;
-use super::socket::Socket;
+use crate::net::Socket;
 
 /// A client that stops sending has usually left, but `nc` and the like still wait for their answer.
 const HALF_CLOSE_GRACE: Duration = Duration::from_secs(1);
-/// Up to this size a copy and `send` cost less than `writev`, whose path through the kernel is longer.
-const SMALL_WRITE: usize = 2048;
 
 pub struct Wire {
     pub socket: Socket,
@@ -72,7 +70,7 @@ impl AsyncRead for Wire {
     fn poll_read(mut self: Pin<&mut Self>, cx: &mut Context, buffer: &mut ReadBuf) -> Poll<io::Result<()>> {
         let before = buffer.filled().len();
         if self.replay.is_empty() {
-            ready!(self.socket.reader().poll_read(cx, buffer))?;
+            ready!(Pin::new(&mut self.socket).poll_read(cx, buffer))?;
         } else {
             let length = self.replay.len().min(buffer.remaining());
             buffer.put_slice(&self.replay.split_to(length));
@@ -96,16 +94,7 @@ impl AsyncWrite for Wire {
             *owes_refusal = true;
             return Poll::Ready(Ok(pieces.iter().map(|piece| piece.len()).sum()));
         }
-        let written = match pieces {
-            [piece] => socket.writer().poll_write(cx, piece),
-            [head, body] if head.len() + body.len() <= SMALL_WRITE => {
-                let mut joined = [0; SMALL_WRITE];
-                joined[..head.len()].copy_from_slice(head);
-                joined[head.len()..][..body.len()].copy_from_slice(body);
-                socket.writer().poll_write(cx, &joined[..head.len() + body.len()])
-            }
-            _ => socket.writer().poll_write_vectored(cx, pieces),
-        };
+        let written = Pin::new(socket).poll_write_vectored(cx, pieces);
         flags.blocked.set(written.is_pending());
         if written.is_ready() {
             flags.wrote.set(true);
@@ -128,6 +117,10 @@ impl AsyncWrite for Wire {
 
     /// An HTTP/1 connection is closed by its owner, who may have a refusal to send first.
     fn poll_shutdown(mut self: Pin<&mut Self>, cx: &mut Context) -> Poll<io::Result<()>> {
-        if self.activity.flags.switched.get() { self.socket.writer().poll_shutdown(cx) } else { Poll::Ready(Ok(())) }
+        if self.activity.flags.switched.get() {
+            Pin::new(&mut self.socket).poll_shutdown(cx)
+        } else {
+            Poll::Ready(Ok(()))
+        }
     }
 }

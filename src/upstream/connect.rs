@@ -21,6 +21,7 @@ use tokio_rustls::TlsConnector;
 
 use super::failure::{Failure, Kind};
 use crate::config::{self, Origin};
+use crate::net::{self, Socket};
 
 /// Long enough that a burst of new connections shares one lookup, short enough to follow a name that moves.
 const LOOKUP_LIFETIME: Duration = Duration::from_secs(1);
@@ -84,7 +85,9 @@ impl Connector {
 
     async fn open(&self, protocol: Protocol) -> Result<Box<dyn Stream>, Failure> {
         let addresses = match &self.origin {
-            Origin::Unix(path) => return Ok(Box::new(connect_unix(path).await.map_err(not_connected)?)),
+            Origin::Unix(path) => {
+                return Ok(Box::new(Socket::new(net::Stream::Unix(connect_unix(path).await.map_err(not_connected)?))));
+            }
             Origin::Tcp { tls, authority } => {
                 self.resolve(bare_host(authority), authority.port_u16().unwrap_or(if *tls { 443 } else { 80 })).await?
             }
@@ -92,6 +95,7 @@ impl Connector {
         let stream = connect_any(addresses).await.map_err(not_connected)?;
         stream.set_nodelay(true).map_err(not_connected)?;
         SockRef::from(&stream).set_tcp_keepalive(&TCP_KEEPALIVE).map_err(not_connected)?;
+        let stream = Socket::new(net::Stream::Tcp(stream));
         match &self.tls {
             Some(tls) => tls.secure(stream, protocol).await,
             None => Ok(Box::new(stream)),
@@ -165,7 +169,7 @@ impl Tls {
         Ok(Tls { name, http1: offering(b"http/1.1"), http2: offering(b"h2") })
     }
 
-    async fn secure(&self, stream: TcpStream, protocol: Protocol) -> Result<Box<dyn Stream>, Failure> {
+    async fn secure(&self, stream: Socket, protocol: Protocol) -> Result<Box<dyn Stream>, Failure> {
         let connector = match protocol {
             Protocol::Http1 => &self.http1,
             Protocol::Http2 => &self.http2,

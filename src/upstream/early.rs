@@ -32,14 +32,8 @@ impl AsyncWrite for EarlyAnswers {
     }
 
     fn poll_write_vectored(mut self: Pin<&mut Self>, cx: &mut Context, pieces: &[IoSlice]) -> Poll<io::Result<usize>> {
-        match pieces {
-            // The kernel's path for `send` is shorter than that for `writev`.
-            [piece] => self.poll_write(cx, piece),
-            _ => unless_closed(
-                Pin::new(&mut self.0).poll_write_vectored(cx, pieces),
-                pieces.iter().map(|piece| piece.len()).sum(),
-            ),
-        }
+        let size = pieces.iter().map(|piece| piece.len()).sum();
+        unless_closed(Pin::new(&mut self.0).poll_write_vectored(cx, pieces), size)
     }
 
     fn is_write_vectored(&self) -> bool {

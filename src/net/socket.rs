@@ -1,0 +1,288 @@
+//! A socket whose small writes wait for the end of the thread's turn, and then leave together with the others'.
+//!
+//! Each write that finds its reader asleep pays for waking it, which can cost as much as the write. In a burst only the
+//! first does. A turn ends when the tasks that were ready have run, so a lone request waits for nothing.
+
+use std::cell::RefCell;
+use std::future::poll_fn;
+use std::io::{self, ErrorKind, IoSlice};
+use std::pin::Pin;
+use std::sync::{Arc, Weak};
+use std::task::{Context, Poll, Waker, ready};
+use std::time::Duration;
+
+use parking_lot::Mutex;
+use rustix::net::SendFlags;
+use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
+use tokio::task::AbortHandle;
+
+use super::Stream;
+
+/// A larger write is not worth a copy. An HTTP/2 frame fits.
+const SMALL_WRITE: usize = 17 * 1024;
+const MAX_HELD: usize = 64 * 1024;
+/// A turn with this many sockets to send on ends early, which bounds the wait of the first.
+const MAX_BURST: usize = 64;
+
+thread_local! {
+    static DUE: RefCell<Vec<Socket>> = const { RefCell::new(Vec::new()) };
+}
+
+/// To its user, what it holds is as good as in the kernel. But a reader that has no room for it must be awaited with
+/// `sent` or a shutdown, before the last clone is dropped.
+#[derive(Clone)]
+pub struct Socket(Arc<Mutex<State>>);
+
+struct State {
+    stream: Stream,
+    held: Vec<u8>,
+    /// It is listed in `DUE`.
+    is_due: bool,
+    /// The task that waits for room, when the kernel had none at the end of a turn.
+    straggler: Option<AbortHandle>,
+    /// Waits for `held` to empty.
+    writer: Option<Waker>,
+    /// Told to every later write.
+    failure: Option<ErrorKind>,
+}
+
+impl Socket {
+    pub fn new(stream: Stream) -> Socket {
+        let state = State { stream, held: Vec::new(), is_due: false, straggler: None, writer: None, failure: None };
+        Socket(Arc::new(Mutex::new(state)))
+    }
+
+    pub fn poll_readable(&self, cx: &mut Context) -> Poll<io::Result<()>> {
+        self.0.lock().stream.poll_readable(cx)
+    }
+
+    /// Resolves once the kernel has all that was written.
+    pub async fn sent(&self) -> io::Result<()> {
+        poll_fn(|cx| self.0.lock().poll_sent(cx)).await
+    }
+
+    /// Makes closing it a reset, which no client takes for the end of a body.
+    pub fn reset_on_close(&self) -> io::Result<()> {
+        self.0.lock().stream.raw().set_linger(Some(Duration::ZERO))
+    }
+
+    fn send_at_end_of_turn(&self) {
+        let due = DUE.with_borrow_mut(|due| {
+            due.push(self.clone());
+            due.len()
+        });
+        if due >= MAX_BURST {
+            drop(Turn);
+        } else if due == 1 {
+            // A new task runs after all that are ready now.
+            let turn = Turn;
+            tokio::spawn(async move { drop(turn) });
+        }
+    }
+}
+
+/// Dropping it sends what is due.
+struct Turn;
+
+impl Drop for Turn {
+    fn drop(&mut self) {
+        DUE.with_borrow_mut(|due| {
+            for Socket(shared) in due.drain(..) {
+                let mut state = shared.lock();
+                state.is_due = false;
+                state.try_send();
+                if !state.held.is_empty() && state.straggler.is_none() {
+                    state.straggler =
+                        Some(tokio::spawn(send_when_there_is_room(Arc::downgrade(&shared))).abort_handle());
+                }
+            }
+        });
+    }
+}
+
+async fn send_when_there_is_room(state: Weak<Mutex<State>>) {
+    poll_fn(|cx| {
+        let Some(state) = state.upgrade() else { return Poll::Ready(()) };
+        let state = &mut *state.lock();
+        while !state.held.is_empty() {
+            let sent = ready!(state.stream.writer().poll_write(cx, &state.held));
+            state.note(sent);
+        }
+        Poll::Ready(())
+    })
+    .await;
+}
+
+impl Drop for State {
+    fn drop(&mut self) {
+        self.straggler.take().inspect(AbortHandle::abort);
+    }
+}
+
+impl State {
+    fn try_send(&mut self) {
+        if !self.held.is_empty() {
+            match rustix::net::send(&*self.stream.raw(), &self.held, SendFlags::empty()).map_err(io::Error::from) {
+                Err(error) if error.kind() == ErrorKind::WouldBlock => {}
+                sent => self.note(sent),
+            }
+        }
+    }
+
+    fn note(&mut self, sent: io::Result<usize>) {
+        match sent {
+            Ok(count) if count < self.held.len() => return drop(self.held.drain(..count)),
+            Ok(_) => {}
+            Err(error) => self.failure = Some(error.kind()),
+        }
+        self.held = Vec::new();
+        self.straggler.take().inspect(AbortHandle::abort);
+        self.writer.take().inspect(Waker::wake_by_ref);
+    }
+
+    fn poll_sent(&mut self, cx: &mut Context) -> Poll<io::Result<()>> {
+        self.try_send();
+        if !self.held.is_empty() {
+            self.writer = Some(cx.waker().clone());
+            return Poll::Pending;
+        }
+        Poll::Ready(self.failure.map_or(Ok(()), |kind| Err(kind.into())))
+    }
+}
+
+impl AsyncRead for Socket {
+    fn poll_read(self: Pin<&mut Self>, cx: &mut Context, buffer: &mut ReadBuf) -> Poll<io::Result<()>> {
+        self.0.lock().stream.reader().poll_read(cx, buffer)
+    }
+}
+
+impl AsyncWrite for Socket {
+    fn poll_write(self: Pin<&mut Self>, cx: &mut Context, bytes: &[u8]) -> Poll<io::Result<usize>> {
+        self.poll_write_vectored(cx, &[IoSlice::new(bytes)])
+    }
+
+    fn poll_write_vectored(self: Pin<&mut Self>, cx: &mut Context, pieces: &[IoSlice]) -> Poll<io::Result<usize>> {
+        let size = pieces.iter().map(|piece| piece.len()).sum();
+        let mut state = self.0.lock();
+        if size > SMALL_WRITE || state.held.len() + size > MAX_HELD || state.failure.is_some() {
+            ready!(state.poll_sent(cx))?;
+        }
+        if size > SMALL_WRITE {
+            return state.stream.writer().poll_write_vectored(cx, pieces);
+        }
+        state.held.reserve(size);
+        pieces.iter().for_each(|piece| state.held.extend_from_slice(piece));
+        if !std::mem::replace(&mut state.is_due, true) {
+            drop(state);
+            self.send_at_end_of_turn();
+        }
+        Poll::Ready(Ok(size))
+    }
+
+    fn is_write_vectored(&self) -> bool {
+        true
+    }
+
+    fn poll_flush(self: Pin<&mut Self>, _: &mut Context) -> Poll<io::Result<()>> {
+        Poll::Ready(Ok(()))
+    }
+
+    fn poll_shutdown(self: Pin<&mut Self>, cx: &mut Context) -> Poll<io::Result<()>> {
+        let mut state = self.0.lock();
+        ready!(state.poll_sent(cx))?;
+        state.stream.writer().poll_shutdown(cx)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use tokio::io::{AsyncReadExt as _, AsyncWriteExt as _};
+    use tokio::net::UnixStream;
+    use tokio::runtime::Handle;
+    use tokio::task::yield_now;
+
+    use super::*;
+
+    fn pair() -> (Socket, UnixStream) {
+        let (near, far) = UnixStream::pair().unwrap();
+        (Socket::new(Stream::Unix(near)), far)
+    }
+
+    /// Writes until the kernel is full and the socket holds the rest. Returns how much that was.
+    async fn overfill(socket: &mut Socket) -> usize {
+        let mut written = 0;
+        while socket.0.lock().straggler.is_none() {
+            written += socket.write(&[7; 1000]).await.unwrap();
+            yield_now().await;
+        }
+        written
+    }
+
+    #[tokio::test]
+    async fn writes_of_any_size_arrive_whole_and_in_order() {
+        for seed in 0..20 {
+            let (mut socket, mut far) = pair();
+            let mut chance = fastrand::Rng::with_seed(seed);
+            let bytes: Vec<u8> = (0..1 << 20).map(|at: u32| (at % 251) as u8).collect();
+            let mut pace = chance.fork();
+            let writing = async {
+                let mut rest = &bytes[..];
+                while !rest.is_empty() {
+                    let most = chance.choice([100, SMALL_WRITE, 3 * MAX_HELD]).unwrap();
+                    socket.write_all(rest.split_off(..chance.usize(1..=most).min(rest.len())).unwrap()).await.unwrap();
+                    assert!(socket.0.lock().held.len() <= MAX_HELD);
+                    if chance.bool() {
+                        yield_now().await;
+                    }
+                }
+            };
+            let reading = async {
+                let mut read = Vec::new();
+                while read.len() < bytes.len() {
+                    (&mut far).take(pace.u64(1..30_000)).read_buf(&mut read).await.unwrap();
+                    yield_now().await;
+                }
+                read
+            };
+            assert!(tokio::join!(writing, reading).1 == bytes, "seed {seed}");
+        }
+    }
+
+    #[tokio::test]
+    async fn a_shutdown_waits_for_a_slow_reader() {
+        let (mut socket, mut far) = pair();
+        let written = overfill(&mut socket).await;
+        tokio::spawn(async move { socket.shutdown().await });
+        assert_eq!(far.read_to_end(&mut Vec::new()).await.unwrap(), written);
+    }
+
+    #[tokio::test]
+    async fn more_sockets_than_a_burst_are_all_sent_on_though_dropped() {
+        let mut readers = Vec::new();
+        for _ in 0..2 * MAX_BURST + 1 {
+            let (mut socket, far) = pair();
+            socket.write_all(b"a").await.unwrap();
+            readers.push(far);
+        }
+        for mut far in readers {
+            assert_eq!(far.read_to_end(&mut Vec::new()).await.unwrap(), 1);
+        }
+    }
+
+    #[tokio::test]
+    async fn a_failed_send_fails_the_next_write() {
+        let (mut socket, _) = pair();
+        socket.write_all(b"a").await.unwrap();
+        assert!(socket.sent().await.is_err() && socket.write_all(b"b").await.is_err());
+    }
+
+    #[tokio::test]
+    async fn a_reader_that_never_reads_leaves_no_task_behind() {
+        let (mut socket, _far) = pair();
+        overfill(&mut socket).await;
+        yield_now().await;
+        drop(socket);
+        yield_now().await;
+        assert_eq!(Handle::current().metrics().num_alive_tasks(), 0);
+    }
+}
