@@ -35,7 +35,8 @@ pub async fn call(target: &AdminTarget, method: Method, path: &str, body: Body) 
             "no answer from an admin listener at {listen} ({cause}); name it with --admin or --config"
         ))
     };
-    let response = client.send(request.body(body).map_err(Exit::usage)?, Retry::Never).await.map_err(unreachable)?;
+    let (head, body) = request.body(body).map_err(Exit::usage)?.into_parts();
+    let response = client.send(&|| head.clone(), body, Retry::Never).await.map_err(unreachable)?;
     let status = response.status();
     let mut reply = Gatherer::new(response.into_body());
     reply.gather(MAX_REPLY).await.map_err(Exit::failure)?;

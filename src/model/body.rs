@@ -24,6 +24,10 @@ impl Body {
     pub fn stream(body: impl http_body::Body<Data = Bytes, Error = BodyError> + Send + Sync + 'static) -> Body {
         Body::Stream(Box::pin(body))
     }
+
+    pub fn whole(&self) -> Option<Bytes> {
+        if let Body::Whole(bytes) = self { Some(bytes.clone()) } else { None }
+    }
 }
 
 impl Default for Body {

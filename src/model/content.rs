@@ -39,26 +39,29 @@ enum Name<'a> {
 
 impl Content {
     pub fn new(headers: &HeaderMap, body: &[u8]) -> Content {
-        let mut packed = Vec::with_capacity(64 * headers.len() + body.len());
-        packed.put_u32_le(0);
-        let put = |packed: &mut Vec<u8>, text: &[u8]| {
-            packed.put_u32_le(text.len() as u32);
-            packed.put_slice(text);
+        let mut fields = Vec::with_capacity(64 * headers.len());
+        let put = |fields: &mut Vec<u8>, text: &[u8]| {
+            fields.put_u32_le(text.len() as u32);
+            fields.put_slice(text);
         };
         for (name, value) in headers {
             match COMMON.iter().position(|common| common == name) {
-                Some(index) => packed.put_u8(index as u8),
+                Some(index) => fields.put_u8(index as u8),
                 None => {
-                    packed.put_u8(SPELLED_OUT);
-                    put(&mut packed, name.as_ref());
+                    fields.put_u8(SPELLED_OUT);
+                    put(&mut fields, name.as_ref());
                 }
             }
-            put(&mut packed, value.as_bytes());
+            put(&mut fields, value.as_bytes());
         }
-        let body_start = packed.len() as u32;
-        packed[..LENGTH].copy_from_slice(&body_start.to_le_bytes());
-        packed.put_slice(body);
-        Content { packed: packed.into() }
+        let body_start = LENGTH + fields.len();
+        // Made in place, since an `Arc` made from a `Vec` would copy the body a second time.
+        let mut packed: Arc<[u8]> = std::iter::repeat_n(0, body_start + body.len()).collect();
+        let mut room = Arc::make_mut(&mut packed);
+        room.put_u32_le(body_start as u32);
+        room.put_slice(&fields);
+        room.put_slice(body);
+        Content { packed }
     }
 
     pub fn headers(&self) -> impl Iterator<Item = (HeaderName, HeaderValue)> {

@@ -1,10 +1,17 @@
-//! Reading header fields.
+//! Reading and adding to header fields.
 
-use http::header::{self, AsHeaderName};
-use http::{HeaderMap, HeaderName};
+use http::header::{self, AsHeaderName, Entry};
+use http::{HeaderMap, HeaderName, HeaderValue};
+use smallvec::SmallVec;
 
 pub const CACHE_STATUS: HeaderName = HeaderName::from_static("cache-status");
 pub const PROXY_STATUS: HeaderName = HeaderName::from_static("proxy-status");
+
+/// A message has so few names that comparing them all costs less than hashing one.
+#[inline]
+pub fn has_any(headers: &HeaderMap, names: &[HeaderName]) -> bool {
+    headers.keys().any(|name| names.contains(name))
+}
 
 /// The members of a comma-separated field, over all of its lines. A comma inside quotes does not separate.
 pub fn members(headers: &HeaderMap, name: impl AsHeaderName) -> impl Iterator<Item = &[u8]> {
@@ -25,6 +32,18 @@ pub fn split_list(line: &[u8]) -> impl Iterator<Item = &[u8]> {
     line.split(separates).map(<[u8]>::trim_ascii).filter(|member| !member.is_empty())
 }
 
+/// Adds a member to a list and leaves the list on one line, since many servers read only the first.
+pub fn append_member(headers: &mut HeaderMap, name: HeaderName, member: HeaderValue) {
+    match headers.entry(name) {
+        Entry::Vacant(entry) => drop(entry.insert(member)),
+        Entry::Occupied(mut entry) => {
+            let lines: Vec<_> = entry.iter().chain([&member]).map(HeaderValue::as_bytes).collect();
+            let joined = HeaderValue::from_bytes(&lines.join(&b", "[..]));
+            entry.insert(joined.unwrap_or(member));
+        }
+    }
+}
+
 /// Splits at the first `separator`, and trims both sides. Without one, the second side is empty.
 pub fn split_pair(text: &[u8], separator: u8) -> (&[u8], &[u8]) {
     match memchr::memchr(separator, text) {
@@ -40,14 +59,16 @@ pub fn cookies(headers: &HeaderMap) -> impl Iterator<Item = (&[u8], &[u8])> {
 }
 
 /// The `Content-Type` without its parameters, in lower case; empty if there is none.
-pub fn media_type(headers: &HeaderMap) -> Vec<u8> {
+pub fn media_type(headers: &HeaderMap) -> SmallVec<[u8; 32]> {
     let value = headers.get(header::CONTENT_TYPE).map_or(&[][..], |value| value.as_bytes());
-    split_pair(value, b';').0.to_ascii_lowercase()
+    let mut media_type = SmallVec::from_slice(split_pair(value, b';').0);
+    media_type.make_ascii_lowercase();
+    media_type
 }
 
 pub fn is_json(headers: &HeaderMap) -> bool {
     let media_type = media_type(headers);
-    media_type == b"application/json" || media_type.ends_with(b"+json")
+    *media_type == *b"application/json" || media_type.ends_with(b"+json")
 }
 
 /// A reply that is meant to be read as it arrives, and may never end.

@@ -12,15 +12,33 @@ const UUID_SHAPE: &[u8] = b"xxxxxxxx-xxxx-xxxx-xxxx-xxxxxxxxxxxx";
 ///
 /// Each rule applies anywhere in the text, so `shop:007` folds the same whether it came whole or from a template.
 pub fn fold(text: &str) -> String {
+    if is_plainly_folded(text.as_bytes()) { text.to_owned() } else { with_every_rule(text) }
+}
+
+fn with_every_rule(text: &str) -> String {
     without_leading_zeros(&without_uuid_dashes(&without_json_suffix(&decoded(text).to_lowercase())))
+}
+
+/// Most text has nothing that a rule looks for.
+fn is_plainly_folded(text: &[u8]) -> bool {
+    let mut before = b'/';
+    text.iter().all(|&byte| {
+        let is_plain = match byte {
+            b'0' => before.is_ascii_digit(),
+            b'-' => text.len() < UUID_SHAPE.len(),
+            _ => matches!(byte, b'a'..=b'z' | b'1'..=b'9' | b'/' | b'_' | b':'),
+        };
+        before = byte;
+        is_plain
+    })
 }
 
 /// Folds a request target into its segments, without query, empty segments, dot segments or `;parameters`.
 pub fn fold_path(target: &str) -> Vec<String> {
     let path = target.split(['?', '#']).next().unwrap_or_default();
     let mut segments = Vec::new();
-    for segment in fold(path).split('/') {
-        match segment.split(';').next().unwrap_or_default() {
+    for segment in fold(path).split(['/']) {
+        match segment.split([';']).next().unwrap_or_default() {
             "" | "." => {}
             ".." => drop(segments.pop()),
             name => segments.push(name.to_owned()),
@@ -115,6 +133,11 @@ mod tests {
         #[test]
         fn a_value_folds_the_same_before_and_after_it_enters_a_tag(id in "[0-9a-fA-F]{1,32}|[0-9A-Za-zÄ_ ]{1,12}") {
             prop_assert_eq!(fold(&format!("shop:{id}")), fold(&format!("shop:{}", fold(&id))));
+        }
+
+        #[test]
+        fn the_short_cut_changes_nothing(text in "[a0-2/:_-]{0,8}|[a-z0-9/:_.%A-]{0,6}|a{8}(-a{4}){3}-a{11,13}") {
+            prop_assert_eq!(fold(&text), with_every_rule(&text));
         }
 
         #[test]

@@ -7,7 +7,7 @@ use http::{HeaderMap, HeaderName, HeaderValue, header};
 
 use super::directives::{date, number};
 use crate::model::coding::Coding;
-use crate::model::fields::{members, split_pair};
+use crate::model::fields::{has_any, members, split_pair};
 
 /// The request headers that can make the upstream leave out some or all of the body.
 pub const PARTIAL_HEADERS: [HeaderName; 4] =
@@ -64,7 +64,11 @@ pub fn coded_etag(etag: &HeaderValue, coding: Coding) -> Option<HeaderValue> {
 
 /// Gives the upstream back the tags that it issued, so that a client's `If-Match` still holds.
 pub fn restore_etags(request: &mut HeaderMap) {
-    for name in [header::IF_MATCH, header::IF_NONE_MATCH] {
+    const CONDITIONS: [HeaderName; 2] = [header::IF_MATCH, header::IF_NONE_MATCH];
+    if !has_any(request, &CONDITIONS) {
+        return;
+    }
+    for name in CONDITIONS {
         if members(request, &name).any(|tag| matches!(plain_etag(tag), Cow::Owned(_))) {
             let tags: Vec<Cow<[u8]>> = members(request, &name).map(plain_etag).collect();
             if let Ok(restored) = HeaderValue::from_bytes(&tags.join(&b", "[..])) {

@@ -5,7 +5,7 @@ use std::time::{Duration, SystemTime};
 use http::{HeaderMap, HeaderName, header};
 use sfv::{BareItem, Dictionary, ListEntry};
 
-use crate::model::fields::{members, split_pair};
+use crate::model::fields::{has_any, members, split_pair};
 
 const CDN_CACHE_CONTROL: HeaderName = HeaderName::from_static("cdn-cache-control");
 /// RFC 9111 1.2.2: a greater number of seconds counts as this.
@@ -36,7 +36,7 @@ impl Directives {
                 let unquoted = argument.strip_prefix(b"\"").and_then(|rest| rest.strip_suffix(b"\""));
                 directives.set(name, seconds(unquoted.unwrap_or(argument)));
             }
-            if !response.contains_key(header::CACHE_CONTROL) && !response.contains_key(header::EXPIRES) {
+            if !has_any(response, &[header::CACHE_CONTROL, header::EXPIRES]) {
                 directives.no_cache = members(response, header::PRAGMA).any(|p| p.eq_ignore_ascii_case(b"no-cache"));
             }
             directives
@@ -45,7 +45,7 @@ impl Directives {
 
     /// RFC 9213 2.1: a field that is empty or does not parse counts as absent.
     fn targeted(response: &HeaderMap) -> Option<Directives> {
-        response.get(CDN_CACHE_CONTROL)?;
+        has_any(response, &[CDN_CACHE_CONTROL]).then_some(())?;
         let field = members(response, CDN_CACHE_CONTROL).collect::<Vec<_>>().join(&b',');
         let dictionary: Dictionary = sfv::Parser::new(&field).parse().ok()?;
         let mut directives = Directives { targeted: true, ..Directives::default() };

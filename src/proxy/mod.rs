@@ -1,5 +1,6 @@
 //! A request's journey, one file a step.
 
+mod finish;
 mod inspect;
 mod janitor;
 mod limit;
@@ -16,7 +17,7 @@ use std::sync::Arc;
 use arc_swap::ArcSwap;
 use bytes::Bytes;
 use http::request::Parts;
-use http::{HeaderValue, Request, Response};
+use http::{HeaderValue, Request};
 
 use self::read::Read;
 use self::read::fill::Landed;
@@ -24,7 +25,7 @@ use self::read::fleet::Fleet;
 use self::read::lookup::Found;
 use self::report::suggest::Suggestions;
 use self::report::visit::Visit;
-use self::respond::{Answer, Selection};
+use self::respond::{Answer, Fields, Selection};
 use self::routes::{Kind, Route, Routes};
 use crate::config::Config;
 use crate::coordination::backoff::Backoff;
@@ -84,15 +85,15 @@ impl Service for Proxy {
         let routes = self.routes.load();
         let kind = routes.classify(&head, &body);
         let visit = Visit::begin(&routes, &kind, &head, peer);
-        let tally = visit.tally;
+        let Visit { tally, arrived, .. } = visit;
         visit.end(match kind {
-            Kind::Read(route) => self.read(route, head, Bytes::new(), peer),
+            Kind::Read(route) => self.read(route, head, Bytes::new(), peer, arrived),
             Kind::ReadWithBody(route) => later(self.read_with_body(route.clone(), head, body, peer.clone())),
             Kind::Write(rule) => later(self.write(tally, Arc::clone(&routes), rule.cloned(), head, body, peer.clone())),
             Kind::Bypass(route) => later(self.bypass(route.clone(), head, body, peer.clone(), Reason::Request)),
             Kind::Pass(route) => {
-                let (route, request) = (route.clone(), outgoing(head, body, peer.address.as_ref()));
-                later(async move { self.pass(&route, request, Cause::Method, None).await })
+                let (route, head) = (route.clone(), outgoing(head, peer.address.as_ref()));
+                later(async move { self.pass(&route, &|| head.clone(), body, Cause::Method, None).await })
             }
         })
     }
@@ -133,8 +134,7 @@ impl Proxy {
         })
     }
 
-    fn read(&'static self, route: &Arc<Route>, head: Parts, body: Bytes, peer: &Peer) -> Reply<Answer> {
-        let now = Moment::now();
+    fn read(&'static self, route: &Arc<Route>, head: Parts, body: Bytes, peer: &Peer, now: Moment) -> Reply<Answer> {
         match &self.fleet {
             Some(fleet) if !fleet.log.is_current(now) => {
                 later(self.read_once_synced(fleet, (route.clone(), head, body), peer.clone(), now))
@@ -164,7 +164,7 @@ impl Proxy {
             Found::Fresh(entry) | Found::Stale(entry) => {
                 let selection = Selection::new(&entry, &head, &self.compressor);
                 // The request's header table is done with, and saves the response an allocation.
-                let response = selection.response(head.headers, now);
+                let response = selection.response(Fields::Spare(head.headers), now);
                 Reply::Now(Answer::new(response, Outcome::hit(&entry, now)))
             }
             Found::Miss(miss) => match route.screen(&head) {
@@ -177,7 +177,7 @@ impl Proxy {
     /// QUERY and POST on a route that lists them. The body is part of the key.
     async fn read_with_body(&'static self, route: Arc<Route>, head: Parts, body: Body, peer: Peer) -> Answer {
         match self.gather_upload(body).await {
-            Ok(Body::Whole(body)) => self.read(&route, head, body, &peer).response().await,
+            Ok(Body::Whole(body)) => self.read(&route, head, body, &peer, Moment::now()).response().await,
             Ok(body) => self.bypass(route, head, body, peer, Reason::TooLarge).await,
             Err(problem) => Answer::own(problem.response()),
         }
@@ -220,20 +220,9 @@ fn later(answer: impl Future<Output = Answer> + Send + 'static) -> Reply<Answer>
 }
 
 /// A client's request, as the upstream gets it.
-fn outgoing(mut head: Parts, body: Body, client: Option<&HeaderValue>) -> Request<Body> {
+fn outgoing(mut head: Parts, client: Option<&HeaderValue>) -> Parts {
     restore_etags(&mut head.headers);
     write::lock::remove_token(&mut head.headers);
     upstream::prepare(&mut head, client);
-    Request::from_parts(head, body)
-}
-
-/// Runs in a task of its own, because hyper drops a handler when its client leaves.
-fn detached<T: Send + 'static>(
-    work: impl Future<Output = T> + Send + 'static,
-) -> impl Future<Output = Result<T, Box<Response<Body>>>> {
-    futures_util::TryFutureExt::map_err(tokio::spawn(work), |error| {
-        tracing::error!(%error, "a request's task failed");
-        let status = http::StatusCode::INTERNAL_SERVER_ERROR;
-        Box::new(Problem::new(status, "proxy_internal_error", "seawall failed.").response())
-    })
+    head
 }

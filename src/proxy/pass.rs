@@ -3,7 +3,6 @@
 use std::sync::Arc;
 
 use bytes::Bytes;
-use http::Request;
 use http::request::Parts;
 
 use super::respond::{Answer, Row};
@@ -12,7 +11,7 @@ use super::{Proxy, outgoing};
 use crate::model::body::Body;
 use crate::model::outcome::{Cause, Outcome, Reason};
 use crate::server::Peer;
-use crate::upstream::Retry;
+use crate::upstream::{Head, Retry};
 
 impl Proxy {
     /// A read that the cache cannot key is no way round its route's gate and limit.
@@ -37,7 +36,8 @@ impl Proxy {
             {
                 return Answer::own(refusal.problem().response());
             }
-            self.pass(&route, outgoing(head, body, peer.address.as_ref()), Cause::Bypass, Some(reason)).await
+            let head = outgoing(head, peer.address.as_ref());
+            self.pass(&route, &|| head.clone(), body, Cause::Bypass, Some(reason)).await
         };
         match suspect {
             Some((suspect, headers)) => Box::pin(suspect.verify(&headers, fetch)).await,
@@ -48,11 +48,12 @@ impl Proxy {
     pub(super) async fn pass(
         &self,
         route: &Route,
-        request: Request<Body>,
+        head: Head<'_>,
+        body: Body,
         cause: Cause,
         reason: Option<Reason>,
     ) -> Answer {
-        let result = self.send(route.tally, request, Retry::Allowed).await;
+        let result = self.send(route.tally, head, body, Retry::Allowed).await;
         let response = result.unwrap_or_else(|failure| failure.problem().response());
         Answer {
             row: Row::unread(&route.rules, response.status()),

@@ -13,10 +13,10 @@ use crate::model::body::Body;
 use crate::model::coding::Coding;
 use crate::model::content::Loan;
 use crate::model::entry::Entry;
-use crate::model::fields::CACHE_STATUS;
+use crate::model::fields::{CACHE_STATUS, has_any};
 use crate::model::outcome::Outcome;
 use crate::model::time::Moment;
-use crate::policy::conditional::{Portion, coded_etag, is_not_modified, portion};
+use crate::policy::conditional::{PARTIAL_HEADERS, Portion, coded_etag, is_not_modified, portion};
 use crate::policy::directives::forbids_transforming;
 use crate::policy::storing::is_null;
 use crate::store::compression::Compressor;
@@ -86,6 +86,14 @@ pub struct Selection<'a> {
     form: Form,
 }
 
+/// The header table that a response is built in.
+pub enum Fields {
+    /// The entry was packed from it.
+    Ready(HeaderMap),
+    /// It only lends its memory.
+    Spare(HeaderMap),
+}
+
 enum Form {
     Whole,
     HeadOnly,
@@ -99,12 +107,13 @@ impl<'a> Selection<'a> {
         let content = entry.content.lend();
         let (asked, body) = (&request.headers, content.body());
         let field = |name: &HeaderName| entry.content.header(name);
+        let is_partial = has_any(asked, &PARTIAL_HEADERS);
         let form = match request.method {
-            Method::GET | Method::HEAD if entry.status.is_success() && is_not_modified(asked, field) => {
+            Method::GET | Method::HEAD if is_partial && entry.status.is_success() && is_not_modified(asked, field) => {
                 Form::NotModified
             }
             Method::HEAD => Form::HeadOnly,
-            Method::GET if entry.status == StatusCode::OK => match portion(asked, body.len(), field) {
+            Method::GET if is_partial && entry.status == StatusCode::OK => match portion(asked, body.len(), field) {
                 Portion::Whole => Form::Whole,
                 Portion::Bytes(range) => Form::Range(range),
                 Portion::Unsatisfiable => Form::Unsatisfiable,
@@ -120,13 +129,18 @@ impl<'a> Selection<'a> {
         }
     }
 
-    /// `headers` lends its memory.
-    pub fn response(self, mut headers: HeaderMap, now: Moment) -> Response<Body> {
+    pub fn response(self, fields: Fields, now: Moment) -> Response<Body> {
         let Selection { entry, content, body, coding, form } = self;
-        headers.clear();
-        for (name, value) in content.headers() {
-            headers.append(name, value);
-        }
+        let mut headers = match fields {
+            Fields::Ready(headers) => headers,
+            Fields::Spare(mut headers) => {
+                headers.clear();
+                for (name, value) in content.headers() {
+                    headers.append(name, value);
+                }
+                headers
+            }
+        };
         let age = now.since(entry.life.born).as_secs();
         headers.append(header::AGE, written(|out| out.put_slice(itoa::Buffer::new().format(age).as_bytes())));
         if let Some(coding) = coding {

@@ -14,7 +14,7 @@ use crate::coordination::slots::Lanes;
 use crate::gate::{Doubt, Gate};
 use crate::metrics::tally::Tally;
 use crate::model::body::Body;
-use crate::model::fields::{members, split_pair};
+use crate::model::fields::{has_any, members, split_pair};
 use crate::model::fold::{fold_path, fold_segments};
 use crate::model::record::Created;
 use crate::policy::breaker::Breaker;
@@ -52,6 +52,7 @@ pub struct Routes {
     /// Some route has a rate limit.
     pub has_limits: bool,
     pub has_fleet_limits: bool,
+    pub has_tags: bool,
     pub access_log: bool,
     pub configured: Vec<Arc<Route>>,
     pub unrouted: Arc<Route>,
@@ -108,6 +109,7 @@ impl Routes {
             gated: Vec::new(),
             has_fleet_limits: config.has_fleet_limits(),
             has_limits: config.routes.iter().any(|route| route.limit.is_some()),
+            has_tags: config.routes.iter().any(|route| !route.tags.is_empty()),
             access_log: config.access_log,
             configured: Vec::new(),
             unrouted,
@@ -234,6 +236,9 @@ pub fn overriding_method(request: &Parts) -> Option<Method> {
 }
 
 fn needs_the_upstream(request: &HeaderMap) -> bool {
+    if !has_any(request, &[header::IF_MATCH, header::IF_UNMODIFIED_SINCE, header::RANGE, header::UPGRADE]) {
+        return false;
+    }
     request.contains_key(header::IF_MATCH)
         || request.contains_key(header::IF_UNMODIFIED_SINCE)
         // A range of rows, as PostgREST takes, can come back as a 200, and cannot be cut from the whole.

@@ -3,7 +3,7 @@
 use http::{HeaderMap, HeaderName};
 
 use super::key::Fields;
-use crate::model::fields::members;
+use crate::model::fields::{has_any, members};
 use crate::model::outcome::Reason;
 use crate::model::tag::Tag;
 use crate::model::template::{MAX_LENGTH, MAX_VALUES};
@@ -21,6 +21,9 @@ pub fn of_credentials<'a>(fields: &'a Fields) -> impl Iterator<Item = Tag> + 'a 
 
 /// The names that a response tags itself with.
 pub fn named_by(response: &HeaderMap) -> Vec<String> {
+    if !has_any(response, &[CACHE_GROUPS]) && !has_any(response, &PLAIN_TAG_HEADERS) {
+        return Vec::new();
+    }
     let mut names = groups(response, CACHE_GROUPS);
     for header in PLAIN_TAG_HEADERS {
         let words = members(response, header).flat_map(|member| member.split(u8::is_ascii_whitespace));

@@ -49,7 +49,7 @@ impl<T> Tree<T> {
 
 /// The segments of a path as sent. Repeated and trailing slashes make none.
 pub fn segments(path: &str) -> impl DoubleEndedIterator<Item = &str> + Clone {
-    path.split('/').filter(|segment| !segment.is_empty())
+    path.split(['/']).filter(|segment| !segment.is_empty())
 }
 
 #[cfg(test)]

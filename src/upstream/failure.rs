@@ -91,8 +91,8 @@ impl Failure {
     }
 
     /// Remembers that an earlier try may have reached the upstream.
-    pub(super) fn after(self, delivered: bool) -> Failure {
-        Failure { delivered: self.delivered || delivered, ..self }
+    pub(super) fn after_delivery(self) -> Failure {
+        Failure { delivered: true, ..self }
     }
 
     pub fn problem(&self) -> Problem {

@@ -2,8 +2,7 @@
 
 use std::time::Duration;
 
-use http::header::{self, Entry};
-use http::{HeaderMap, HeaderName, HeaderValue, Request, Version, request, response};
+use http::{HeaderMap, HeaderName, HeaderValue, Request, Version, header, request, response};
 use http_body::Body as _;
 use hyper::body::Incoming;
 use hyper::upgrade::OnUpgrade;
@@ -12,7 +11,7 @@ use smallvec::SmallVec;
 use super::CloseDelimited;
 use super::failure::{Failure, Kind};
 use crate::model::body::Body;
-use crate::model::fields::{members, split_list, split_pair};
+use crate::model::fields::{append_member, has_any, members, split_list, split_pair};
 
 const X_FORWARDED_FOR: HeaderName = HeaderName::from_static("x-forwarded-for");
 
@@ -37,9 +36,9 @@ pub fn prepare(parts: &mut request::Parts, client: Option<&HeaderValue>) {
         Version::HTTP_2 => const { HeaderValue::from_static("2 seawall") },
         _ => const { HeaderValue::from_static("1.1 seawall") },
     };
-    append(headers, header::VIA, via);
+    append_member(headers, header::VIA, via);
     if let Some(client) = client {
-        append(headers, X_FORWARDED_FOR, client.clone());
+        append_member(headers, X_FORWARDED_FOR, client.clone());
     }
 }
 
@@ -47,7 +46,7 @@ pub fn prepare(parts: &mut request::Parts, client: Option<&HeaderValue>) {
 pub(super) fn complete(request: &mut Request<Body>, host: &HeaderValue) {
     let length = request.body().size_hint().exact();
     let headers = request.headers_mut();
-    if !headers.contains_key(header::HOST) {
+    if !has_any(headers, &[header::HOST]) {
         headers.insert(header::HOST, host.clone());
     }
     match (length, headers.get_mut(header::CONTENT_LENGTH)) {
@@ -102,16 +101,4 @@ fn strip(headers: &mut HeaderMap) -> Option<HeaderValue> {
 
 fn lists(headers: &HeaderMap, name: HeaderName, token: &[u8]) -> bool {
     members(headers, name).any(|member| member.eq_ignore_ascii_case(token))
-}
-
-/// Adds a member to a list and leaves the list on one line, since many servers read only the first.
-fn append(headers: &mut HeaderMap, name: HeaderName, member: HeaderValue) {
-    match headers.entry(name) {
-        Entry::Vacant(entry) => drop(entry.insert(member)),
-        Entry::Occupied(mut entry) => {
-            let lines: Vec<_> = entry.iter().chain([&member]).map(HeaderValue::as_bytes).collect();
-            let joined = HeaderValue::from_bytes(&lines.join(&b", "[..]));
-            entry.insert(joined.unwrap_or(member));
-        }
-    }
 }

@@ -4,14 +4,14 @@
 //! scheduler. A link is polled in place instead, with a waker that reaches its user only while that user waits.
 
 use std::future::poll_fn;
-use std::pin::{Pin, pin};
+use std::pin::Pin;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::task::{Context, Poll, Wake, Waker};
 use std::time::Duration;
 
 use futures_util::task::AtomicWaker;
-use http::{Request, Response};
+use http::{Request, Response, Version};
 use hyper::body::Incoming;
 use hyper::client::conn::{TrySendError, http1};
 use hyper_util::rt::TokioIo;
@@ -80,19 +80,16 @@ impl Link {
         }))
     }
 
-    pub fn send(&mut self, request: Request<Body>) -> impl Future<Output = Answer> + use<> {
-        self.sender.try_send_request(request)
-    }
-
-    /// Drives the connection until `answer` has come, or patience has run out.
-    pub async fn head(
+    /// Drives the connection until the response's head has come, or patience has run out.
+    pub fn send(
         &mut self,
-        answer: impl Future<Output = Answer>,
+        mut request: Request<Body>,
         patience: &mut Patience,
-    ) -> Result<Answer, Failure> {
-        let mut answer = pin!(answer);
+    ) -> impl Future<Output = Result<Answer, Failure>> {
+        *request.version_mut() = Version::HTTP_11;
+        let mut answer = Box::pin(self.sender.try_send_request(request));
         self.alarm.as_mut().reset(patience.until);
-        poll_fn(|cx| {
+        poll_fn(move |cx| {
             if let Poll::Ready(answer) = self.drive(cx, |cx| answer.as_mut().poll(cx)) {
                 return Poll::Ready(Ok(answer));
             }
@@ -101,7 +98,6 @@ impl Link {
             }
             Poll::Pending
         })
-        .await
     }
 
     /// Polls something that only this connection can make ready.
@@ -109,7 +105,9 @@ impl Link {
         self.relay.user.take();
         for _ in 0..ROUNDS {
             self.catch_up();
-            if let Poll::Ready(value) = poll(&mut Context::from_waker(&self.waker)) {
+            // It is polled after each step of the connection, so it needs a waker only if that runs elsewhere.
+            let waker = if self.connection.is_some() { Waker::noop() } else { cx.waker() };
+            if let Poll::Ready(value) = poll(&mut Context::from_waker(waker)) {
                 return Poll::Ready(value);
             }
             if !self.relay.woken.load(Ordering::Acquire) {
@@ -133,10 +131,18 @@ impl Link {
         }
     }
 
-    /// Whether it can take a request. This is also where an idle link learns that the upstream has closed it.
+    /// Whether it can take a request, as far as it has heard. One that turns out to be closed gives the request back.
     pub fn is_ready(&mut self) -> bool {
-        self.catch_up();
+        if !self.sender.is_ready() {
+            self.catch_up();
+        }
         self.connection.is_some() && self.sender.is_ready()
+    }
+
+    /// This is where an idle link learns that the upstream has closed it.
+    pub fn is_open(&mut self) -> bool {
+        self.catch_up();
+        self.is_ready()
     }
 
     /// Gives the connection a task of its own. It will not be reused.

@@ -14,7 +14,9 @@ mod upload;
 
 use std::time::Duration;
 
+use http::request::Parts;
 use http::{Request, Response, StatusCode};
+use hyper::client::conn::TrySendError;
 use hyper::upgrade::OnUpgrade;
 use tokio::time::Instant;
 
@@ -29,6 +31,9 @@ use crate::model::body::Body;
 pub use self::failure::Failure;
 pub use self::hop::prepare;
 pub use self::stall::{STALL_LIMIT, Stall};
+
+/// hyper uses up a request's head, so this makes one for each try.
+pub type Head<'a> = &'a (dyn Fn() -> Parts + Sync);
 
 /// Whether a request may be sent again when a reused connection drops before it is answered.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -60,59 +65,66 @@ impl Upstream {
     }
 
     /// Resolves at the response's head. Dropping the future, or the response's body, abandons the request.
-    pub async fn send(&self, mut request: Request<Body>, retry: Retry) -> Result<Response<Body>, Failure> {
-        hop::complete(&mut request, self.connector.host());
+    pub async fn send(&self, head: Head<'_>, body: Body, retry: Retry) -> Result<Response<Body>, Failure> {
+        let now = Instant::now();
+        let spare = body.whole().filter(|_| retry == Retry::Allowed);
+        let mut request = self.request(head, body);
         let upload = Upload::watch(&mut request);
-        let mut patience = Patience { until: Instant::now() + self.timeout, timeout: self.timeout, upload };
+        let mut patience = Patience { until: now + self.timeout, timeout: self.timeout, upload };
+        // The rare ways are boxed, since each move of a future copies all of it.
         let result = if grpc::is_call(&request) {
             Box::pin(grpc::send(self, request, &mut patience)).await
-        } else {
-            self.send_http1(request, retry, &mut patience).await
-        };
-        result.map_err(|failure| {
-            let failure = patience.upload.and_then(|upload| upload.failure()).unwrap_or(failure);
-            match failure.is_clients_fault() {
-                true => tracing::debug!("{failure}"),
-                false => tracing::warn!("{failure}"),
+        } else if let Some(mut link) = self.pool.take(spare.is_some(), now) {
+            let client = tunnel::offer(&mut request);
+            match link.send(request, &mut patience).await {
+                Ok(Ok(response)) => self.receive(response, link, client, &patience),
+                Ok(Err(error)) => {
+                    let again = spare.map(|body| self.request(head, body.into()));
+                    Box::pin(self.send_again(error, again, client, &mut patience)).await
+                }
+                Err(failure) => Err(failure),
             }
-            failure
-        })
+        } else {
+            let client = tunnel::offer(&mut request);
+            Box::pin(self.send_on_new_link(request, client, &mut patience)).await
+        };
+        result.map_err(|failure| patience.blame(failure))
     }
 
-    async fn send_http1(
+    fn request(&self, head: Head, body: Body) -> Request<Body> {
+        let mut request = Request::from_parts(head(), body);
+        hop::complete(&mut request, self.connector.host());
+        request
+    }
+
+    /// A reused link has failed. A request that never left it is sent on a new one, and so is a `spare`.
+    async fn send_again(
         &self,
-        mut request: Request<Body>,
-        retry: Retry,
+        mut error: TrySendError<Request<Body>>,
+        spare: Option<Request<Body>>,
+        client: Option<OnUpgrade>,
         patience: &mut Patience,
     ) -> Result<Response<Body>, Failure> {
-        *request.version_mut() = http::Version::HTTP_11;
-        let client = tunnel::offer(&mut request);
-        let repeatable = retry == Retry::Allowed && patience.upload.is_none();
-        let mut reused = self.pool.take(repeatable, patience.until - self.timeout);
-        let mut delivered = false;
-        loop {
-            let spare = if repeatable && reused.is_some() { copy(&request) } else { None };
-            let (is_reused, mut link) = match reused.take() {
-                Some(link) => (true, link),
-                None => (false, Box::pin(self.open(patience)).await.map_err(|failure| failure.after(delivered))?),
-            };
-            let answer = link.send(request);
-            request = match link.head(answer, patience).await? {
-                Ok(response) => return self.receive(response, link, client, patience),
-                Err(mut error) => match (error.take_message(), spare) {
-                    (Some(unsent), _) if is_reused => unsent,
-                    (None, Some(spare)) if !error.error().is_parse() => {
-                        delivered = true;
-                        spare
-                    }
-                    (unsent, _) => return Err(Failure::of_exchange(error.error(), delivered || unsent.is_none())),
-                },
-            };
+        match (error.take_message(), spare) {
+            (Some(unsent), _) => self.send_on_new_link(unsent, client, patience).await,
+            (None, Some(spare)) if !error.error().is_parse() => {
+                self.send_on_new_link(spare, client, patience).await.map_err(Failure::after_delivery)
+            }
+            (None, _) => Err(Failure::of_exchange(error.error(), true)),
         }
     }
 
-    async fn open(&self, patience: &Patience) -> Result<Box<Link>, Failure> {
-        Link::over(self.connector.connect(Protocol::Http1, patience.until).await?).await
+    async fn send_on_new_link(
+        &self,
+        request: Request<Body>,
+        client: Option<OnUpgrade>,
+        patience: &mut Patience,
+    ) -> Result<Response<Body>, Failure> {
+        let mut link = Link::over(self.connector.connect(Protocol::Http1, patience.until).await?).await?;
+        match link.send(request, patience).await? {
+            Ok(response) => self.receive(response, link, client, patience),
+            Err(error) => Err(Failure::of_exchange(error.error(), error.message().is_none())),
+        }
     }
 
     fn receive(
@@ -145,6 +157,16 @@ struct Patience {
 }
 
 impl Patience {
+    /// An upload that broke is the cause of whatever followed.
+    fn blame(&self, failure: Failure) -> Failure {
+        let failure = self.upload.as_ref().and_then(Upload::failure).unwrap_or(failure);
+        match failure.is_clients_fault() {
+            true => tracing::debug!("{failure}"),
+            false => tracing::warn!("{failure}"),
+        }
+        failure
+    }
+
     /// Call when `until` has come. Moves it on if an upload has progressed, and fails otherwise.
     fn extend(&mut self) -> Result<Instant, Failure> {
         let later = self.upload.as_ref().map(|upload| upload.upstreams_turn_since() + self.timeout);
@@ -153,13 +175,4 @@ impl Patience {
         })?;
         Ok(self.until)
     }
-}
-
-fn copy(request: &Request<Body>) -> Option<Request<Body>> {
-    let Body::Whole(bytes) = request.body() else { return None };
-    let mut copy = Request::new(Body::Whole(bytes.clone()));
-    *copy.method_mut() = request.method().clone();
-    *copy.uri_mut() = request.uri().clone();
-    *copy.headers_mut() = request.headers().clone();
-    Some(copy)
 }

@@ -61,8 +61,8 @@ impl Pool {
 
     pub fn take(self, repeatable: bool, now: Instant) -> Option<Box<Link>> {
         loop {
-            let mut idle = self.with(|connections| connections.idle.pop())?;
-            if idle.is_fresh(repeatable, now) && idle.link.is_ready() {
+            let idle = self.with(|connections| connections.idle.pop())?;
+            if idle.is_fresh(repeatable, now) {
                 return Some(idle.link);
             }
         }
@@ -102,7 +102,7 @@ impl Pool {
         POOLS.with_borrow_mut(|pools| {
             let Some(Connections { idle, channels }) = pools.get_mut(&self) else { return true };
             let now = Instant::now();
-            idle.retain_mut(|idle| idle.is_fresh(true, now) && idle.link.is_ready());
+            idle.retain_mut(|idle| idle.is_fresh(true, now) && idle.link.is_open());
             channels.retain(Channel::is_current);
             idle.is_empty() && channels.is_empty() && pools.remove(&self).is_some()
         })

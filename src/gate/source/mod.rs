@@ -115,8 +115,9 @@ async fn read_pages(
         reader.harvest.allow(paging::FIRST_ID)?;
     }
     loop {
-        let request = request(paging.target(), settings)?;
-        let response = client.send(request, Retry::Allowed).await.map_err(|failure| paging.blame(failure))?;
+        let (head, body) = request(paging.target(), settings)?.into_parts();
+        let response =
+            client.send(&|| head.clone(), body, Retry::Allowed).await.map_err(|failure| paging.blame(failure))?;
         let (head, body) = response.into_parts();
         let more = if head.status.is_success() {
             let mut page;

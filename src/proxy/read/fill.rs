@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
 use http::response::Parts;
-use http::{HeaderMap, HeaderValue, Method, Request, Response, StatusCode, header};
+use http::{HeaderMap, HeaderName, HeaderValue, Method, Response, StatusCode, header};
 
 use super::Read;
 use super::admit::Refusal;
@@ -24,7 +24,7 @@ use crate::policy::conditional::update_from_not_modified;
 use crate::policy::storing::{self, Arrival, Terms, is_null, is_trouble};
 use crate::proxy::respond::Row;
 use crate::store::hints::Hint;
-use crate::upstream::{Failure, Retry};
+use crate::upstream::Failure;
 
 /// A body that is still arriving after this long goes to its caller as it comes.
 pub const BODY_PATIENCE: Duration = Duration::from_secs(1);
@@ -53,8 +53,19 @@ pub struct Fill {
 
 /// What the request that made the fetch gets.
 pub enum Fetched {
-    Entry { entry: Arc<Entry>, refused: Option<Reason>, cookies: Vec<HeaderValue>, revalidated: bool },
-    Own { response: Response<Body>, reason: Reason, row: Row, whole: bool },
+    /// `headers` are the entry's, with the cookies that were set for this caller.
+    Entry {
+        entry: Arc<Entry>,
+        headers: HeaderMap,
+        refused: Option<Reason>,
+        revalidated: bool,
+    },
+    Own {
+        response: Response<Body>,
+        reason: Reason,
+        row: Row,
+        whole: bool,
+    },
     Failed(Failure),
     Refused(Refusal),
 }
@@ -175,10 +186,17 @@ impl Fill {
 
     /// Sends the request. A 304 to seawall's own validators comes back as the full response that it stands for.
     async fn exchange(&mut self) -> Result<Response<Body>, Failure> {
-        let mut request = self.read.for_fill(self.whole);
-        let validated = self.add_validators(&mut request);
-        let mut response = self.read.proxy.send(self.read.route.tally, request, Retry::Allowed).await?;
-        if let Some(previous) = validated.filter(|_| response.status() == StatusCode::NOT_MODIFIED) {
+        let conditions = self.conditions();
+        let head = || {
+            let mut head = self.read.for_fill(self.whole);
+            for (name, value) in &conditions {
+                head.headers.insert(name, value.clone());
+            }
+            head
+        };
+        let mut response = self.read.send(&head).await?;
+        let is_confirmed = !conditions.is_empty() && response.status() == StatusCode::NOT_MODIFIED;
+        if let Some(previous) = self.previous.as_ref().filter(|_| is_confirmed) {
             let mut headers = previous.content.headers().collect();
             update_from_not_modified(&mut headers, response.headers());
             response = Response::new(previous.content.body().into());
@@ -195,18 +213,21 @@ impl Fill {
     }
 
     /// After a write, or soon after one, a same-second `Last-Modified` would bless the old body.
-    fn add_validators(&self, request: &mut Request<Body>) -> Option<Arc<Entry>> {
-        let previous =
-            self.previous.as_ref().filter(|entry| entry.status == StatusCode::OK && !entry.life.unsettled)?;
-        if !self.whole || request.method() != Method::GET || self.read.proxy.validity(previous) != Validity::Valid {
-            return None;
-        }
+    fn conditions(&self) -> Vec<(HeaderName, HeaderValue)> {
+        let is_sound = |entry: &&Arc<Entry>| {
+            entry.status == StatusCode::OK
+                && !entry.life.unsettled
+                && self.read.proxy.validity(entry) == Validity::Valid
+        };
+        let is_whole_get = self.whole && matches!(self.read.head.method, Method::GET | Method::HEAD);
+        let Some(previous) = self.previous.as_ref().filter(|_| is_whole_get).filter(is_sound) else {
+            return Vec::new();
+        };
         let pairs = [(header::ETAG, header::IF_NONE_MATCH), (header::LAST_MODIFIED, header::IF_MODIFIED_SINCE)];
-        let before = request.headers().len();
-        request.headers_mut().extend(pairs.into_iter().filter_map(|(validator, condition)| {
+        let condition = |(validator, condition)| {
             Some((condition, HeaderValue::from_bytes(previous.content.header(&validator)?).ok()?))
-        }));
-        (request.headers().len() > before).then(|| previous.clone())
+        };
+        pairs.into_iter().filter_map(condition).collect()
     }
 
     pub fn judge(&self, status: StatusCode, headers: &HeaderMap, null: bool) -> Result<Terms, Reason> {

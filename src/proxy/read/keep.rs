@@ -12,7 +12,7 @@ use super::fill::{Fetched, Fill, Landed};
 use super::{Location, Read};
 use crate::invalidation::Validity;
 use crate::model::entry::{Content, Entry, Life, Selector, Stamp};
-use crate::model::fields::{is_json, members};
+use crate::model::fields::{append_member, has_any, is_json, members};
 use crate::model::json::Document;
 use crate::model::outcome::Reason;
 use crate::model::tag::{Tag, Tags};
@@ -38,12 +38,14 @@ struct Reading {
 impl Fill {
     pub async fn keep(mut self, mut head: Parts, body: Bytes, terms: Result<Terms, Reason>) -> Fetched {
         let mut row = Row::unread(&self.read.route.rules, head.status);
-        let built = match self.read_body(&head, &body).await {
+        let reading = self.read_body(&head, &body).await;
+        let now = Moment::now();
+        let built = match reading {
             Ok(reading) => {
                 let null = reading.null || is_null(head.status);
                 row = Row::of(head.status, null);
                 let terms = if reading.null { self.judge(head.status, &head.headers, true) } else { terms };
-                terms.and_then(|terms| self.describe(&head, terms, null, reading))
+                terms.and_then(|terms| self.describe(&head, terms, null, reading, now))
             }
             Err(reason) => Err(reason),
         };
@@ -54,13 +56,16 @@ impl Fill {
                 return self.refuse(head, body.into(), reason, row);
             }
         };
-        let cookies = head.headers.get_all(header::SET_COOKIE).iter().cloned().collect();
+        let cookies: Vec<_> = head.headers.get_all(header::SET_COOKIE).iter().cloned().collect();
         let entry = Arc::new(Entry { null: row == Row::Absent, tags, ..self.entry(&mut head, &body, selector, life) });
-        let refused = self.store(&entry).err();
+        let refused = self.store(&entry, now).err();
         self.share(&entry);
         self.end_previous();
         self.land(Landed::Entry(entry.clone()));
-        Fetched::Entry { entry, refused, cookies, revalidated: self.revalidated }
+        for cookie in cookies {
+            head.headers.append(header::SET_COOKIE, cookie);
+        }
+        Fetched::Entry { entry, headers: head.headers, refused, revalidated: self.revalidated }
     }
 
     async fn read_body(&self, head: &Parts, body: &Bytes) -> Result<Reading, Reason> {
@@ -92,6 +97,7 @@ impl Fill {
         terms: Terms,
         null: bool,
         reading: Reading,
+        now: Moment,
     ) -> Result<(Selector, Tags, Life), Reason> {
         let read = &self.read;
         let selector = read.route.keying.selector(&head.headers, terms.by_credential).ok_or(Reason::VaryStar)?;
@@ -109,7 +115,7 @@ impl Fill {
             fields.retain(|field| field.in_base || terms.by_credential || selector.vary().contains(field.header));
             tags.extend(tags::of_credentials(&fields));
         }
-        let unsettled = read.proxy.tags.unsettled_until(&tags, self.began, Moment::now());
+        let unsettled = read.proxy.tags.unsettled_until(&tags, self.began, now);
         tags.shrink_to_fit();
         Ok((selector, tags, unsettled.map_or(terms.life, |until| terms.life.unsettled(until))))
     }
@@ -134,9 +140,9 @@ impl Fill {
         }
     }
 
-    fn store(&self, entry: &Arc<Entry>) -> Result<(), Reason> {
+    fn store(&self, entry: &Arc<Entry>, now: Moment) -> Result<(), Reason> {
         let Read { proxy, route, key, .. } = &*self.read;
-        if proxy.validity(entry) != Validity::Valid || entry.life.keep_until <= Moment::now() {
+        if proxy.validity(entry) != Validity::Valid || entry.life.keep_until <= now {
             return Err(Reason::Invalidated);
         }
         if !proxy.store.insert(key.base, entry, self.read.is_personal(entry)) {
@@ -146,7 +152,7 @@ impl Fill {
         match route.rules.ttl {
             Some(_) => proxy.hints.clear(self.read.hint_key()),
             // Once the entry is gone, nothing else would show that this key is no long poll.
-            None => proxy.hints.set(self.read.hint_key(), Hint::Storable, Moment::now()),
+            None => proxy.hints.set(self.read.hint_key(), Hint::Storable, now),
         }
         match entry.life.is_reusable() {
             true => route.advice.stored(&self.read, self.previous.is_none()),
@@ -172,6 +178,9 @@ impl Read {
     /// `/SHOPS/7` matches no route as sent, yet the tags of `/shops/{id}` must end it too.
     fn tagging_routes(&self) -> Vec<Arc<Route>> {
         let routes = self.proxy.routes.load();
+        if !routes.has_tags && self.route.rules.tags.is_empty() {
+            return Vec::new();
+        }
         let respelled = routes.folded_route(&self.location().folded, &self.head.method);
         let both = [&self.route].into_iter().chain(respelled.filter(|route| !Arc::ptr_eq(route, &self.route)));
         both.filter(|route| !route.rules.tags.is_empty()).cloned().collect()
@@ -210,16 +219,15 @@ pub fn path_tags(location: &Location, null: bool) -> impl Iterator<Item = Tag> {
 /// Leaves the headers that every hit sends, so that a hit parses none.
 fn prepare_for_reuse(headers: &mut HeaderMap, compressible: bool) {
     for name in [header::AGE, header::CONTENT_LENGTH, header::SET_COOKIE] {
-        headers.remove(name);
+        if has_any(headers, std::slice::from_ref(&name)) {
+            headers.remove(name);
+        }
     }
-    if !headers.contains_key(header::DATE) {
+    if !has_any(headers, &[header::DATE]) {
         headers
             .extend(HeaderValue::try_from(httpdate::fmt_http_date(SystemTime::now())).map(|date| (header::DATE, date)));
     }
     if compressible && !members(headers, header::VARY).any(|name| name.eq_ignore_ascii_case(b"accept-encoding")) {
-        let names: Vec<&[u8]> = members(headers, header::VARY).chain([&b"Accept-Encoding"[..]]).collect();
-        if let Ok(names) = HeaderValue::from_bytes(&names.join(&b", "[..])) {
-            headers.insert(header::VARY, names);
-        }
+        append_member(headers, header::VARY, const { HeaderValue::from_static("Accept-Encoding") });
     }
 }

@@ -21,8 +21,8 @@ use crate::model::outcome::{Detail, Fate, Outcome, Reason};
 use crate::model::record::Position;
 use crate::model::time::Moment;
 use crate::policy::storing::is_trouble;
-use crate::proxy::detached;
-use crate::proxy::respond::{Answer, tailored};
+use crate::proxy::finish::to_the_end;
+use crate::proxy::respond::{Answer, Fields, tailored};
 use crate::store::hints::Hint;
 
 /// One to learn what the answer depends on, one that a write outdates, and one that must then fit.
@@ -90,12 +90,11 @@ impl Read {
         match self.look_again() {
             Found::Miss(miss) if miss.key == permit.key() || !miss.known => {
                 let presence = Presence(&self.left);
-                let fetched = detached(self.clone().fill_for_all(miss, permit, patience)).await;
+                let fetched = to_the_end(self.clone().fill_for_all(miss, permit, patience)).await;
                 std::mem::forget(presence);
                 Waited::Answered(match fetched {
-                    Ok(Ok((fetched, miss))) => self.conclude(fetched, &miss).await,
-                    Ok(Err(from_another)) => from_another,
-                    Err(failure) => Answer::own(*failure),
+                    Ok((fetched, miss)) => self.conclude(fetched, &miss).await,
+                    Err(from_another) => from_another,
                 })
             }
             _ => {
@@ -163,7 +162,8 @@ impl Read {
 
     /// Sends the request as it came, credentials and all, and stores nothing.
     pub async fn pass(&self, miss: &Miss, reason: Reason) -> Answer {
-        Box::pin(self.proxy.pass(&self.route, self.original(), miss.cause, Some(reason))).await
+        let (head, body) = (|| self.original(), self.body.clone().into());
+        Box::pin(self.proxy.pass(&self.route, &head, body, miss.cause, Some(reason))).await
     }
 
     /// Turns the result of this request's own fetch into its answer.
@@ -177,17 +177,13 @@ impl Read {
             Fetched::Refused(refusal) => self.degrade(refusal, miss),
             Fetched::Failed(failure) => covered(None)
                 .unwrap_or_else(|| Answer::new(failure.problem().response(), Outcome::passed(miss.cause, None))),
-            Fetched::Entry { entry, refused, cookies, revalidated } => {
+            Fetched::Entry { entry, headers, refused, revalidated } => {
                 let status = revalidated.then_some(StatusCode::NOT_MODIFIED);
                 let outcome = match refused {
                     None => forwarded(status, Fate::Stored, entry.null.then_some(Detail::Null)),
                     Some(reason) => forwarded(status, Fate::Passed, Some(Detail::NotStored(reason))),
                 };
-                let mut answer = self.serve(&entry, outcome);
-                for cookie in cookies {
-                    answer.response.headers_mut().append(header::SET_COOKIE, cookie);
-                }
-                answer
+                self.serve_with(Fields::Ready(headers), &entry, outcome)
             }
             Fetched::Own { response, reason, row, whole } => {
                 let status = response.status();
@@ -208,8 +204,8 @@ impl Read {
     /// A fill leaves out credentials and ranges. That is harmless only while its answer is everybody's.
     fn needs_its_own_request(&self, response: &Response<Body>, reason: Reason, whole: bool) -> bool {
         let status = response.status();
-        let wants_range = self.head.method == Method::GET && self.head.headers.contains_key(header::RANGE);
+        let wants_range = || self.head.method == Method::GET && self.head.headers.contains_key(header::RANGE);
         (self.loses_credentials() && !status.is_server_error() && reason != Reason::Slow)
-            || (whole && wants_range && status == StatusCode::OK)
+            || (whole && wants_range() && status == StatusCode::OK)
     }
 }

@@ -14,16 +14,16 @@ use std::sync::{Arc, OnceLock};
 
 use bytes::Bytes;
 use http::request::Parts;
-use http::{HeaderMap, HeaderName, HeaderValue, Method, Request, header};
+use http::{HeaderMap, HeaderName, HeaderValue, Method, Response, header};
 use tokio::sync::SetOnce;
 
-use super::respond::{Answer, Row, Selection};
+use super::respond::{Answer, Fields, Row, Selection};
 use super::routes::Route;
 use super::{Proxy, outgoing};
 use crate::model::body::Body;
 use crate::model::digest::{Digest, Key};
 use crate::model::entry::Entry;
-use crate::model::fields::members;
+use crate::model::fields::{has_any, members};
 use crate::model::fold::fold_path;
 use crate::model::outcome::Outcome;
 use crate::model::record::Position;
@@ -32,6 +32,7 @@ use crate::model::time::Moment;
 use crate::policy::conditional::PARTIAL_HEADERS;
 use crate::routing::key::RequestKey;
 use crate::server::Peer;
+use crate::upstream::{Failure, Head, Retry};
 
 pub struct Read {
     pub proxy: &'static Proxy,
@@ -78,7 +79,7 @@ impl Read {
 
     /// Whether the upstream could answer it, as sent, with less than the whole body.
     pub fn is_partial(&self) -> bool {
-        self.head.method == Method::HEAD || PARTIAL_HEADERS.iter().any(|name| self.head.headers.contains_key(name))
+        self.head.method == Method::HEAD || has_any(&self.head.headers, &PARTIAL_HEADERS)
     }
 
     /// Whether a fill goes without something that identifies this caller.
@@ -99,28 +100,35 @@ impl Read {
         self.key.caller.has_credentials && entry.selector.by_credential
     }
 
-    /// The request as the client sent it.
-    pub fn original(&self) -> Request<Body> {
-        outgoing(self.head.clone(), self.body.clone().into(), self.client.as_ref())
+    /// The head as the client sent it.
+    pub fn original(&self) -> Parts {
+        outgoing(self.head.clone(), self.client.as_ref())
     }
 
-    /// The request for a fill. With `whole`, it asks for all of the answer, whatever the client wanted.
-    pub fn for_fill(&self, whole: bool) -> Request<Body> {
-        let mut request = self.original();
+    /// The head for a fill. With `whole`, it asks for all of the answer, whatever the client wanted.
+    pub fn for_fill(&self, whole: bool) -> Parts {
+        let mut head = self.original();
         for name in self.head.headers.keys() {
             if self.route.keying.strips(name) || (whole && PARTIAL_HEADERS.contains(name)) {
-                request.headers_mut().remove(name);
+                head.headers.remove(name);
             }
         }
-        if whole && request.method() == Method::HEAD {
-            *request.method_mut() = Method::GET;
+        if whole && head.method == Method::HEAD {
+            head.method = Method::GET;
         }
-        request
+        head
+    }
+
+    pub fn send(&self, head: Head) -> impl Future<Output = Result<Response<Body>, Failure>> {
+        self.proxy.send(self.route.tally, head, self.body.clone().into(), Retry::Allowed)
     }
 
     pub fn serve(&self, entry: &Arc<Entry>, outcome: Outcome) -> Answer {
-        let selection = Selection::new(entry, &self.head, &self.proxy.compressor);
-        let response = selection.response(HeaderMap::new(), Moment::now());
+        self.serve_with(Fields::Spare(HeaderMap::new()), entry, outcome)
+    }
+
+    pub fn serve_with(&self, fields: Fields, entry: &Arc<Entry>, outcome: Outcome) -> Answer {
+        let response = Selection::new(entry, &self.head, &self.proxy.compressor).response(fields, Moment::now());
         Answer { row: Row::of(entry.status, entry.null), ..Answer::new(response, outcome) }
     }
 }

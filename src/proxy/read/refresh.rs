@@ -71,7 +71,7 @@ impl Proxy {
                 }
             }
             Found::Miss(_) => {
-                let answer = self.read(route, head.clone(), Bytes::new(), &peer).response().await;
+                let answer = self.read(route, head.clone(), Bytes::new(), &peer, now).response().await;
                 let (answer, body) = answer.into_response().into_parts();
                 // A slow body is stored only if somebody reads it.
                 let mut body = Gatherer::new(body);

@@ -25,7 +25,7 @@ use crate::proxy::read::Read;
 use crate::proxy::read::fill::{Fetched, Fill};
 use crate::proxy::read::lookup::Found;
 use crate::proxy::respond::Answer;
-use crate::upstream::{Failure, Retry};
+use crate::upstream::Failure;
 
 /// In a copy: a digest of whoever fetched it. A copy made from an answer that lacked its body has none.
 const FETCHED_BY: HeaderName = HeaderName::from_static("seawall-shadow-caller");
@@ -43,7 +43,7 @@ impl Read {
 
     async fn rehearse(self: &Arc<Self>, found: Found) -> Result<Response<Body>, Failure> {
         let fill = Fill::shadow(self.clone(), &found);
-        let sent = self.proxy.send(self.route.tally, self.original(), Retry::Allowed).await?;
+        let sent = self.send(&|| self.original()).await?;
         let (head, mut body) = sent.into_parts();
         let is_partial = self.head.method == Method::HEAD || matches!(head.status.as_u16(), 206 | 304);
         let status = if matches!(head.status.as_u16(), 206 | 304) { StatusCode::OK } else { head.status };

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use http::request::Parts;
-use http::{HeaderValue, Method, Request, Response, StatusCode};
+use http::{HeaderValue, Method, Response, StatusCode};
 
 use crate::metrics::tally::{Counter, Counts, Tally, code};
 use crate::model::body::Body;
@@ -14,12 +14,13 @@ use crate::proxy::Proxy;
 use crate::proxy::respond::Answer;
 use crate::proxy::routes::{Kind, Routes};
 use crate::server::{Peer, Reply};
-use crate::upstream::{Failure, Retry};
+use crate::upstream::{Failure, Head, Retry};
 
 const MAX_LOGGED_PATH: usize = 1024;
 
 pub struct Visit {
     pub tally: &'static Tally,
+    pub arrived: Moment,
     is_write: bool,
     line: Option<Box<Line>>,
 }
@@ -30,13 +31,11 @@ struct Line {
     path: String,
     client: Option<HeaderValue>,
     trace_id: Option<String>,
-    arrived: Moment,
 }
 
 /// A visit that waits for its answer. It is dropped without one if the client leaves.
 struct Waiting {
     visit: Visit,
-    since: Moment,
     is_answered: bool,
 }
 
@@ -49,7 +48,7 @@ impl Visit {
             Kind::Write(None) => routes.route_of_get(request.uri.path()).tally,
         };
         let line = routes.access_log.then(|| Line::new(request, peer));
-        Visit { tally, is_write: matches!(kind, Kind::Write(_)), line }
+        Visit { tally, arrived: Moment::now(), is_write: matches!(kind, Kind::Write(_)), line }
     }
 
     #[inline]
@@ -61,7 +60,7 @@ impl Visit {
                 Reply::Now(answer.into_response())
             }
             Reply::Later(answer) => {
-                let mut waiting = Waiting { visit: self, since: Moment::now(), is_answered: false };
+                let mut waiting = Waiting { visit: self, is_answered: false };
                 Reply::Later(Box::pin(futures_util::FutureExt::map(answer, move |answer| waiting.answered(answer))))
             }
         }
@@ -81,7 +80,7 @@ impl Visit {
             counts.not_stored[reason as usize].add(1);
         }
         if let Some(line) = &self.line {
-            line.log(self.tally, class, Some(status), answer.outcome);
+            line.log(self, class, Some(status), answer.outcome);
         }
         counts
     }
@@ -97,12 +96,12 @@ impl Waiting {
 
 impl Drop for Waiting {
     fn drop(&mut self) {
-        let Visit { tally, line, .. } = &self.visit;
+        let Visit { tally, arrived, line, .. } = &self.visit;
         if !self.is_answered {
             tally.mine().requests[Class::Abandoned as usize].add(1);
-            line.iter().for_each(|line| line.log(tally, Class::Abandoned, None, None));
+            line.iter().for_each(|line| line.log(&self.visit, Class::Abandoned, None, None));
         }
-        tally.mine().waits.observe(Moment::now().since(self.since));
+        tally.mine().waits.observe(Moment::now().since(*arrived));
     }
 }
 
@@ -125,21 +124,20 @@ impl Line {
             path: path[..path.floor_char_boundary(MAX_LOGGED_PATH)].to_owned(),
             client: peer.address.clone(),
             trace_id: trace_id.filter(|id| id.len() == 32 && u128::from_str_radix(id, 16).is_ok()).map(str::to_owned),
-            arrived: Moment::now(),
         })
     }
 
     #[cold]
-    fn log(&self, tally: &Tally, class: Class, status: Option<StatusCode>, outcome: Option<Outcome>) {
+    fn log(&self, visit: &Visit, class: Class, status: Option<StatusCode>, outcome: Option<Outcome>) {
         tracing::info!(
             target: "seawall::access",
             method = self.method.as_str(),
             path = self.path,
-            route = tally.route,
+            route = visit.tally.route,
             status = status.map(|status| status.as_u16()),
             outcome = class.name(),
             detail = outcome.and_then(Outcome::detail).map(|detail| detail.name()),
-            millis = Moment::now().since(self.arrived).div_duration_f64(Duration::from_millis(1)),
+            millis = Moment::now().since(visit.arrived).div_duration_f64(Duration::from_millis(1)),
             client = self.client.as_ref().and_then(|client| client.to_str().ok()),
             trace_id = self.trace_id,
             "request"
@@ -152,11 +150,12 @@ impl Proxy {
     pub(in crate::proxy) async fn send(
         &self,
         tally: &'static Tally,
-        request: Request<Body>,
+        head: Head<'_>,
+        body: Body,
         retry: Retry,
     ) -> Result<Response<Body>, Failure> {
         let mut call = Call { tally, began: Moment::now(), status: None };
-        let result = self.upstream.send(request, retry).await;
+        let result = self.upstream.send(head, body, retry).await;
         call.status = result.as_ref().ok().map(Response::status);
         result
     }

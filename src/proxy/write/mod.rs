@@ -12,13 +12,14 @@ use http::{HeaderMap, Response};
 
 use self::effects::{Ending, Findings, Write};
 use self::lock::{FENCING_TOKEN, Held, may_still_commit};
+use super::finish::to_the_end;
 use super::inspect::inspect;
 use super::limit::Rule;
 use super::read::admit::Refusal;
 use super::read::fill::BODY_PATIENCE;
 use super::respond::Answer;
 use super::routes::Routes;
-use super::{Proxy, detached, outgoing};
+use super::{Proxy, outgoing};
 use crate::config;
 use crate::metrics::tally::Tally;
 use crate::model::body::{Body, Gatherer};
@@ -58,12 +59,12 @@ impl Proxy {
             },
             None => None,
         };
-        let mut request = outgoing(head, body, peer.address.as_ref());
-        request.headers_mut().extend(held.as_ref().map(|held| (FENCING_TOKEN, held.token.into())));
+        let mut head = outgoing(head, peer.address.as_ref());
+        head.headers.extend(held.as_ref().map(|held| (FENCING_TOKEN, held.token.into())));
         let in_flight = self.writes.subscribe();
         let exchange = async move {
             let _in_flight = in_flight;
-            let result = self.send(tally, request, Retry::Never).await;
+            let result = self.send(tally, &|| head.clone(), body, Retry::Never).await;
             let may_still_commit = may_still_commit(&result);
             let response = self.settle(Arc::new(write), result).await;
             if let Some(held) = held {
@@ -71,7 +72,7 @@ impl Proxy {
             }
             response
         };
-        Answer::new(detached(exchange).await.unwrap_or_else(|failure| *failure), Outcome::passed(Cause::Method, None))
+        Answer::new(to_the_end(exchange).await, Outcome::passed(Cause::Method, None))
     }
 
     /// The limit comes first, so that a caller who is over it takes no place in a lock's queue.
