@@ -127,12 +127,7 @@ impl Gate {
     pub fn health(&self) -> Health {
         let State { known, trust, .. } = &*self.state.read();
         let loaded = known.is_loaded() || self.settings.source.is_none();
-        Health {
-            loaded,
-            doubted: trust.is_doubted() || self.is_cut_off(),
-            ids: trust.size(),
-            failed_loads: trust.failures(),
-        }
+        Health { loaded, doubted: self.is_doubted(trust), ids: trust.size(), failed_loads: trust.failures() }
     }
 
     /// Whether a value that a create answers with could be its id. Among numbers, `ok` and `new` could not.
@@ -219,9 +214,10 @@ impl Gate {
         self.nudge.send_replace(());
     }
 
-    /// Whether other instances may be creating ids that this one cannot hear of.
-    fn is_cut_off(&self) -> bool {
-        self.settings.source.is_some() && self.sharing.get().is_some_and(|sharing| sharing.heard.borrow().is_none())
+    /// While Redis is out of reach, other instances may be creating ids that this one cannot hear of.
+    fn is_doubted(&self, trust: &Trust) -> bool {
+        let is_cut_off = |sharing: &&Sharing| sharing.heard.borrow().is_none();
+        trust.is_doubted() || (self.settings.source.is_some() && self.sharing.get().is_some_and(is_cut_off))
     }
 
     fn read(&self, id: &str) -> Id {
@@ -252,7 +248,7 @@ impl Gate {
         if self.judge(&state.known, &id) != Verdict::Suspect {
             return Admission::Pass;
         }
-        let doubted = state.trust.is_doubted() || self.is_cut_off();
+        let doubted = self.is_doubted(&state.trust);
         drop(state);
 
         let verify = |turn| Admission::Verify(Check { gate: self.clone(), id, _turn: turn });

@@ -106,17 +106,13 @@ impl Proxy {
         arrived: Moment,
     ) -> Answer {
         let key = route.keying.key(&head, &body);
-        let is_suspect = || {
-            let gated = route.gate.as_ref().zip(route.gate_id(&head));
-            gated.is_some_and(|(gate, id)| gate.verdict(&id) == Verdict::Suspect)
-        };
         let is_unstorable = || {
             route.rules.shadow
                 || route.rules.ttl == Some(Duration::ZERO)
                 || matches!(self.hints.get(hint_key(&key), arrived), Some(Hint::Unstorable(_)))
         };
         if let Found::Miss(miss) = self.look_up(&key, &head.headers, arrived)
-            && !is_suspect()
+            && route.verdict(&head) != Some(Verdict::Suspect)
             && !is_unstorable()
             && let Role::Lead(permit) = self.flights.join(miss.key, self.tags.position(), |_| false)
         {

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use http::request::Parts;
 use http::{HeaderMap, Response};
 
-use crate::gate::{Admission, Gate};
+use crate::gate::{Admission, Gate, Verdict};
 use crate::model::body::Body;
 use crate::model::outcome::{Detail, Fate, Outcome};
 use crate::model::template::Scope;
@@ -23,7 +23,7 @@ pub struct Suspect {
 impl Route {
     /// An error is the gate's own reply.
     pub fn screen(&self, request: &Parts) -> Result<Option<Box<Suspect>>, Box<Response<Body>>> {
-        let Some((gate, id)) = self.gate.as_ref().zip(self.gate_id(request)) else { return Ok(None) };
+        let Some((gate, id)) = self.gated_id(request) else { return Ok(None) };
         match gate.admit(&id, &request.headers) {
             Admission::Pass => Ok(None),
             Admission::Refuse(reply) => Err(Box::new(reply)),
@@ -31,13 +31,18 @@ impl Route {
         }
     }
 
-    /// `None` unless the request names exactly one id.
-    pub fn gate_id(&self, request: &Parts) -> Option<String> {
-        let template = self.rules.gate.as_ref()?.id.as_ref()?;
+    /// What the gate makes of a request. Unlike `screen`, it takes no check.
+    pub fn verdict(&self, request: &Parts) -> Option<Verdict> {
+        self.gated_id(request).map(|(gate, id)| gate.verdict(&id))
+    }
+
+    /// `None` unless there is a gate, and the request names exactly one id.
+    fn gated_id(&self, request: &Parts) -> Option<(&Arc<Gate>, String)> {
+        let (gate, template) = (self.gate.as_ref()?, self.rules.gate.as_ref()?.id.as_ref()?);
         let parameters = self.rules.path.capture(&segments(request.uri.path()).collect::<Vec<_>>());
         let scope = Scope::new(&parameters, request.uri.query(), &request.headers);
         let [id] = template.expand(&scope).ok()?.try_into().ok()?;
-        Some(id)
+        Some((gate, id))
     }
 
     /// The gate takes its CORS headers from the upstream's own nulls.

@@ -135,7 +135,7 @@ impl Proxy {
             }
         };
         let (parts, not_in_key) = key_parts(route, request, held.as_deref());
-        let no_ttl = (state != "fresh" && held.is_none() && route.rules.ttl.is_none()).then_some(Reason::NoLifetime);
+        let needs_lifetime = held.is_none() && route.rules.ttl.is_none();
         Explanation {
             route: route.configured.then(|| route.label().to_owned()),
             decision,
@@ -154,7 +154,7 @@ impl Proxy {
             reason: reason.map(Reason::name),
             fix: match reason {
                 Some(reason) => fix(route, reason),
-                None => no_ttl.map(|_| "if it states none, set ttl on a route, or pass --ttl".to_owned()),
+                None => needs_lifetime.then(|| "if it states none, set ttl on a route, or pass --ttl".to_owned()),
             },
             advice: route.advice.notes(route),
         }
@@ -224,7 +224,7 @@ fn without_secrets(query: &str) -> String {
 
 fn gate_finding(route: &Route, request: &Parts) -> Option<Finding> {
     let gate = route.gate.as_ref()?;
-    let (verdict, summary) = match route.gate_id(request).map(|id| gate.verdict(&id)) {
+    let (verdict, summary) = match route.verdict(request) {
         None => ("no-id", "The request names no single id, so it passes."),
         Some(Verdict::Present) => ("present", "The id is known, so it passes."),
         Some(Verdict::NotLoaded) => ("not-loaded", "The gate has not loaded, so everything passes."),
