@@ -9,6 +9,7 @@ use tokio::sync::Semaphore;
 use tokio::task::JoinSet;
 
 use crate::config::Warm;
+use crate::coordination::backoff::jittered;
 use crate::coordination::hot::Schedule;
 use crate::model::time::Moment;
 use crate::proxy::{Proxy, Warmth};
@@ -64,7 +65,7 @@ impl Keeper {
         }
         let rest = longest.min(CHECK_INTERVAL * (1 << self.failures.min(8)));
         self.failures = self.failures.saturating_add(1);
-        rest.mul_f64(1.0 - fastrand::f64() / 2.0)
+        jittered(rest)
     }
 }
 

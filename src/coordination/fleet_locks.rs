@@ -10,6 +10,7 @@ use tokio::runtime::Handle;
 use tokio::task::AbortHandle;
 use tokio::time::{Instant, sleep};
 
+use super::backoff::jittered;
 use crate::model::digest::Key;
 use crate::redis_tier::locks::{Attempt, LockNodes, Owner};
 
@@ -92,7 +93,7 @@ impl Tenure {
                 Attempt::Taken(token) => return Ok(token),
                 Attempt::Unreachable if arrived.elapsed() > OUTAGE_GRACE => return Err(Unreachable),
                 // A share of the wait so far, so that a handover is late by little beside the write before it.
-                _ => sleep(LONGEST_POLL.min(began.elapsed() / 16).mul_f64(1.0 - fastrand::f64() / 2.0)).await,
+                _ => sleep(jittered(LONGEST_POLL.min(began.elapsed() / 16))).await,
             }
         }
     }

@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use tokio::task::AbortHandle;
 
+use super::backoff::jittered;
 use crate::model::digest::Key;
 use crate::model::time::Moment;
 use crate::redis_tier::log::Cursor;
@@ -21,7 +22,7 @@ pub struct Contest<'a> {
     shelf: &'a Shelf,
     pub key: Key,
     /// The id of a value that is of no use.
-    pub seen: Vec<u8>,
+    seen: Vec<u8>,
     pub follows_signposts: bool,
     /// Another instance has held the lease.
     pub has_waited: bool,
@@ -78,7 +79,7 @@ impl Contest<'_> {
             }
             // So waiting adds a fraction of what the fetch takes.
             let now = Moment::now();
-            let pause = (now.since(began) / 4).clamp(FIRST_PAUSE, LONGEST_PAUSE).mul_f64(0.5 + fastrand::f64() / 2.0);
+            let pause = jittered((now.since(began) / 4).clamp(FIRST_PAUSE, LONGEST_PAUSE));
             tokio::time::sleep(pause.min(self.until.since(now))).await;
         }
     }

@@ -55,16 +55,14 @@ struct Grant {
 
 impl Replies {
     pub fn new(reply: Option<&config::Reply>) -> Replies {
-        let problem = |status, detail| Problem::new(status, "proxy_internal_response", detail).from_part("gate");
-        let absent = problem(StatusCode::NOT_FOUND, "There is nothing with this id.");
+        let absent = Problem::own(StatusCode::NOT_FOUND, "gate", "There is nothing with this id.");
         let absent = match reply {
             Some(reply) => reply.in_place_of(absent, StatusCode::NOT_FOUND),
             None => absent.response(),
         };
-        let unsure =
-            problem(StatusCode::SERVICE_UNAVAILABLE, "Too many unknown ids are being asked for to check this one.");
-        let unsure = unsure.retry_after(Duration::from_secs(2)).response();
-        Replies { absent: absent.into(), unsure: unsure.into(), grants: RwLock::default() }
+        let why = "Too many unknown ids are being asked for to check this one.";
+        let unsure = Problem::own(StatusCode::SERVICE_UNAVAILABLE, "gate", why).retry_after(Duration::from_secs(2));
+        Replies { absent: absent.into(), unsure: unsure.response().into(), grants: RwLock::default() }
     }
 
     pub fn absent(&self, request: &HeaderMap, now: Moment) -> Response<Body> {

@@ -29,6 +29,11 @@ impl Problem {
         Problem::new(status, "http_request_error", detail)
     }
 
+    /// A part of seawall answers in the upstream's place.
+    pub fn own(status: StatusCode, part: &'static str, detail: &str) -> Problem {
+        Problem::new(status, "proxy_internal_response", detail).from_part(part)
+    }
+
     pub fn from_part(self, details: &'static str) -> Problem {
         Problem { details: Some(details), ..self }
     }

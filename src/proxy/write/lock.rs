@@ -93,8 +93,7 @@ pub fn remove_token(request: &mut HeaderMap) {
 }
 
 fn unavailable(detail: &str) -> Problem {
-    let problem = Problem::new(StatusCode::SERVICE_UNAVAILABLE, "proxy_internal_response", detail);
-    problem.from_part("lock").retry_after(Duration::from_secs(1))
+    Problem::own(StatusCode::SERVICE_UNAVAILABLE, "lock", detail).retry_after(Duration::from_secs(1))
 }
 
 /// Folded, hashed and sorted.
