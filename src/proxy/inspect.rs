@@ -1,16 +1,28 @@
-//! Reads a body as JSON, away from the workers when it is large.
+//! Looks into a body on its way through: gathers it, and reads it as JSON, away from the workers when it is large.
 
 use bytes::Bytes;
 use http::{HeaderMap, header};
 use tokio::sync::Semaphore;
 
+use super::read::fill::BODY_PATIENCE;
+use crate::model::body::{Body, Gatherer};
 use crate::model::coding::{decode, is_encoded};
 use crate::model::json::Document;
+use crate::upstream::Failure;
 
 /// Parsing this much takes about as long as ten hits.
 const INLINE_LIMIT: usize = 16 << 10;
 /// A parsed body takes many times its size, so few are parsed at once.
 static PARSERS: Semaphore = Semaphore::const_new(4);
+
+/// The body comes back whole unless it is too large or too slow.
+pub async fn gather_briefly(body: Body, limit: usize) -> Result<Body, Failure> {
+    let mut gatherer = Gatherer::new(body);
+    match tokio::time::timeout(BODY_PATIENCE, gatherer.gather(limit)).await {
+        Ok(Err(error)) => Err(Failure::from_body_error(error)),
+        _ => Ok(gatherer.into_body(0)),
+    }
+}
 
 /// Gives `reader` the decoded body, or `None` if that is not JSON. The result is `None` if it cannot be decoded.
 pub async fn inspect<T: Send + 'static>(

@@ -52,7 +52,7 @@ use crate::upstream::{self, Failure, Upstream};
 pub use self::read::refresh::Warmth;
 pub use self::report::stats::{RouteState, Stats};
 pub use self::report::suggest::Suggestion;
-pub use self::write::effects::Purge;
+pub use self::write::purge::Purge;
 
 pub struct Proxy {
     routes: ArcSwap<Routes>,

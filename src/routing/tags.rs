@@ -1,17 +1,23 @@
-//! The tags that headers and templates give an entry.
+//! The tags that paths, headers and templates give an entry.
 
 use http::{HeaderMap, HeaderName};
 
 use super::key::Fields;
 use crate::model::fields::members;
+use crate::model::fold::fold_path;
 use crate::model::outcome::Reason;
-use crate::model::tag::Tag;
+use crate::model::tag::{Place, Tag};
 use crate::model::template::{MAX_LENGTH, MAX_VALUES};
 
 pub const CACHE_GROUP_INVALIDATION: HeaderName = HeaderName::from_static("cache-group-invalidation");
 const CACHE_GROUPS: HeaderName = HeaderName::from_static("cache-groups");
 const PLAIN_TAG_HEADERS: [HeaderName; 3] =
     [HeaderName::from_static("surrogate-key"), HeaderName::from_static("cache-tag"), HeaderName::from_static("xkey")];
+
+/// The place of a target, however it is spelled.
+pub fn place_of(target: &str) -> Place {
+    Place::of(&fold_path(target))
+}
 
 /// One tag for each credential by itself, since a write often carries more of them than the reads did.
 pub fn of_credentials<'a>(fields: &'a Fields) -> impl Iterator<Item = Tag> + 'a {

@@ -21,6 +21,7 @@ use crate::model::outcome::{Cause, Class, Detail, Fate, Outcome, Reason};
 use crate::policy::roles::{Role, role};
 use crate::policy::storing::{is_null, is_trouble};
 use crate::proxy::Proxy;
+use crate::proxy::inspect::gather_briefly;
 use crate::proxy::read::Read;
 use crate::proxy::read::fill::{Fetched, Fill};
 use crate::proxy::read::lookup::Found;
@@ -45,12 +46,12 @@ impl Read {
         let fill = Fill::shadow(self.clone(), &found);
         let sent = self.proxy.send(self.route.tally, self.original(), Retry::Allowed).await?;
         let (head, mut body) = sent.into_parts();
-        let is_partial = self.head.method == Method::HEAD || matches!(head.status.as_u16(), 206 | 304);
         let status = if matches!(head.status.as_u16(), 206 | 304) { StatusCode::OK } else { head.status };
+        let is_partial = self.head.method == Method::HEAD || status != head.status;
         let terms = fill.judge(status, &head.headers, is_null(status));
         let is_wanted = terms.is_ok() || self.route.rules.has_json_rules() || !matches!(found, Found::Miss(_));
         if is_wanted && !is_partial && !is_event_stream(&head.headers) {
-            body = self.proxy.gather_briefly(body).await?;
+            body = gather_briefly(body, self.proxy.max_body).await?;
         }
         let whole = match &body {
             Body::Whole(bytes) if !is_partial && bytes.len() <= self.proxy.max_body => Some(bytes.clone()),

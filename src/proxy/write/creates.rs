@@ -5,13 +5,13 @@ use std::sync::Arc;
 use http::HeaderMap;
 
 use crate::gate::Gate;
-use crate::model::fold::{fold, fold_path};
+use crate::model::fold::fold;
 use crate::model::json::{Document, elements, scalar_text};
 use crate::model::pattern::{Pattern, Segment};
 use crate::model::record::{Created, Record};
-use crate::model::tag::Place;
 use crate::model::template::{Scope, Source, Template};
 use crate::proxy::routes::Route;
+use crate::routing::tags::place_of;
 use crate::routing::tree::segments;
 
 /// A gate, with the shape of the paths that name its rows.
@@ -108,7 +108,7 @@ impl<'a> Rows<'a> {
     pub fn add_path(&mut self, target: &str, is_new: bool) {
         self.add_to_gates(target, is_new);
         if is_new {
-            self.found.tags.push(Place::of(&fold_path(target)).nulls());
+            self.found.tags.push(place_of(target).nulls());
         }
     }
 
@@ -133,7 +133,7 @@ impl<'a> Rows<'a> {
                 };
                 for id in spelled {
                     self.learn(gated, id);
-                    self.found.tags.push(Place::of(&fold_path(if gated.id_is_in_path { &row } else { path })).nulls());
+                    self.found.tags.push(place_of(if gated.id_is_in_path { &row } else { path }).nulls());
                 }
             }
         }

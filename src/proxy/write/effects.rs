@@ -1,11 +1,10 @@
-//! What a write or a purge invalidates. docs/writes.md gives the rules.
+//! What a write invalidates. docs/writes.md gives the rules.
 
 use std::sync::Arc;
 use std::time::Duration;
 
 use http::request::Parts;
 use http::{HeaderMap, Method, StatusCode, Uri, header};
-use serde::Deserialize;
 
 use super::creates::{self, Rows};
 use crate::config::{self, DEFAULT_SETTLE, Origin};
@@ -17,9 +16,8 @@ use crate::model::pattern::{Pattern, Segment};
 use crate::model::record::Record;
 use crate::model::tag::{Place, Tag};
 use crate::model::template::{Scope, Template};
-use crate::proxy::Proxy;
 use crate::proxy::routes::{Kind, Routes, overriding_method};
-use crate::routing::tags::{self, CACHE_GROUP_INVALIDATION};
+use crate::routing::tags::{self, CACHE_GROUP_INVALIDATION, place_of};
 
 /// An app that has not answered may still commit.
 const UNKNOWN_SETTLE: Duration = Duration::from_secs(10);
@@ -146,7 +144,7 @@ impl Write {
             _ if self.method == Method::POST && !self.is_to_a_row() => tags.push(place.nulls()),
             _ => tags.push(place.subtree()),
         }
-        tags.extend(locations.iter().map(|location| Place::of(&fold_path(location)).here()));
+        tags.extend(locations.iter().map(|location| place_of(location).here()));
         tags.extend(tags::of_credentials(&self.routes.unrouted.keying.fields(&self.headers)));
     }
 
@@ -194,7 +192,7 @@ impl Write {
         if let (Some(rule), Ending::Done { .. }) = (&self.rule, ending) {
             self.routes.unrouted.advice.found_nothing(rule, template);
         }
-        if template.prefix().starts_with('/') { beneath(Place::of(&fold_path(fixed_part(template)))) } else { Tag::ALL }
+        if template.prefix().starts_with('/') { beneath(place_of(fixed_part(template))) } else { Tag::ALL }
     }
 
     /// The same-origin targets that `Location` and `Content-Location` name.
@@ -231,8 +229,8 @@ impl Write {
 /// One value of `invalidates`: a prefix, a path or a tag.
 fn named_tag(template: &Template, value: &str) -> Tag {
     match value.strip_suffix("/*").filter(|_| template.as_str().ends_with("/*")) {
-        Some(prefix) => Place::of(&fold_path(prefix)).subtree(),
-        None if value.starts_with('/') => Place::of(&fold_path(value)).here(),
+        Some(prefix) => place_of(prefix).subtree(),
+        None if value.starts_with('/') => place_of(value).here(),
         None => Tag::named(value),
     }
 }
@@ -241,40 +239,4 @@ fn named_tag(template: &Template, value: &str) -> Tag {
 fn fixed_part(template: &Template) -> &str {
     let prefix = template.prefix();
     prefix.split_once('?').or_else(|| prefix.rsplit_once('/')).map_or("", |(fixed, _)| fixed)
-}
-
-#[derive(Debug, Default, Deserialize, serde::Serialize)]
-#[serde(default, deny_unknown_fields)]
-pub struct Purge {
-    pub paths: Vec<String>,
-    pub prefixes: Vec<String>,
-    pub tags: Vec<String>,
-    pub all: bool,
-    pub soft: bool,
-}
-
-impl Proxy {
-    pub async fn purge(&self, purge: &Purge) {
-        let place = |path: &str| Place::of(&fold_path(path));
-        let paths = purge.paths.iter().map(|path| place(path).here());
-        let prefixes = purge.prefixes.iter().map(|prefix| place(prefix.trim_end_matches('*')).subtree());
-        let named = purge.tags.iter().map(|name| Tag::named(name));
-        let tags = paths.chain(prefixes).chain(named).chain(purge.all.then_some(Tag::ALL)).collect();
-        self.publish(Record { tags, soft: purge.soft, ..Record::default() }).await;
-    }
-
-    /// Announces rows that were made behind seawall's back.
-    pub async fn created(&self, paths: &[String]) {
-        let (routes, headers) = (self.routes.load_full(), HeaderMap::new());
-        let mut record = Record { settle: DEFAULT_SETTLE, ..Record::default() };
-        let mut rows = Rows::new(routes.gated(), &headers);
-        for path in paths {
-            rows.add_path(path, true);
-            record.tags.extend(Place::lineage(&fold_path(path)).map(Place::here));
-        }
-        rows.finish(&mut record);
-        record.tags.sort_unstable();
-        record.tags.dedup();
-        self.publish(record).await;
-    }
 }

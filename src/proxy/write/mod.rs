@@ -3,6 +3,7 @@
 pub mod creates;
 pub mod effects;
 pub mod lock;
+pub mod purge;
 
 use std::sync::Arc;
 
@@ -12,16 +13,15 @@ use http::{HeaderMap, Response};
 
 use self::effects::{Ending, Findings, Write};
 use self::lock::{FENCING_TOKEN, Held, may_still_commit};
-use super::inspect::inspect;
+use super::inspect::{gather_briefly, inspect};
 use super::limit::Rule;
 use super::read::admit::Refusal;
-use super::read::fill::BODY_PATIENCE;
 use super::respond::Answer;
 use super::routes::Routes;
 use super::{Proxy, detached, outgoing};
 use crate::config;
 use crate::metrics::tally::Tally;
-use crate::model::body::{Body, Gatherer};
+use crate::model::body::Body;
 use crate::model::fields::is_event_stream;
 use crate::model::json::Document;
 use crate::model::outcome::{Cause, Outcome};
@@ -121,7 +121,7 @@ impl Proxy {
         };
         let Some(ending) = Ending::of(head.status) else { return Ok(Response::from_parts(head, body)) };
         let wanted = head.status.is_success() && write.reads_response() && !is_event_stream(&head.headers);
-        let body = if wanted { self.gather_briefly(body).await } else { Ok(body) };
+        let body = if wanted { gather_briefly(body, self.max_body).await } else { Ok(body) };
         let findings = match &body {
             Ok(Body::Whole(bytes)) if wanted => self.findings(write, &head.headers, bytes).await,
             _ => write.findings(None),
@@ -130,15 +130,6 @@ impl Proxy {
             self.publish(write.record(ending, &head.headers, findings)).await;
         }
         body.map(|body| Response::from_parts(head, body))
-    }
-
-    /// The body comes back whole unless it is too large or too slow.
-    pub(super) async fn gather_briefly(&self, body: Body) -> Result<Body, Failure> {
-        let mut gatherer = Gatherer::new(body);
-        match tokio::time::timeout(BODY_PATIENCE, gatherer.gather(self.max_body)).await {
-            Ok(Err(error)) => Err(Failure::from_body_error(error)),
-            _ => Ok(gatherer.into_body(0)),
-        }
     }
 
     async fn findings(&self, write: &Arc<Write>, headers: &HeaderMap, body: &Bytes) -> Findings {
