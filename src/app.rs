@@ -89,8 +89,7 @@ impl App {
         tracing::info!("sending clients elsewhere");
     }
 
-    /// Logs what shadow mode has found.
-    pub fn report(&self) {
+    pub fn report_shadow(&self) {
         self.proxy.report_shadow();
     }
 

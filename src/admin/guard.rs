@@ -22,7 +22,7 @@ pub enum Guard {
 impl Guard {
     pub fn new(settings: &config::Admin) -> Guard {
         match (&settings.token, &settings.listen) {
-            (Some(token), _) => Guard::Token(Key::of(token.trim())),
+            (Some(token), _) => Guard::Token(Key::of(token)),
             (None, Address::Tcp(address)) if !address.ip().to_canonical().is_loopback() => Guard::Off,
             (None, _) => Guard::Local,
         }

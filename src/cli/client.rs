@@ -27,7 +27,7 @@ pub async fn call(target: &AdminTarget, method: Method, path: &str, body: Body) 
         Upstream::new(&config::Upstream { url, timeout: TIMEOUT, ca: None, max_fills: 1 }).map_err(Exit::failure)?;
     let mut request = Request::builder().method(method).uri(path);
     if let Some(token) = &admin.token {
-        request = request.header(header::AUTHORIZATION, format!("Bearer {}", token.trim()));
+        request = request.header(header::AUTHORIZATION, format!("Bearer {token}"));
     }
     let unreachable = |cause| {
         let listen = &admin.listen;

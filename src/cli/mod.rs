@@ -52,13 +52,9 @@ pub fn main() -> ExitCode {
         runtime.shutdown_background();
         result
     });
-    result.map_or_else(
-        |exit| {
-            eprintln!("seawall: {}", exit.message);
-            ExitCode::from(exit.code)
-        },
-        |()| ExitCode::SUCCESS,
-    )
+    let Err(exit) = result else { return ExitCode::SUCCESS };
+    eprintln!("seawall: {}", exit.message);
+    ExitCode::from(exit.code)
 }
 
 async fn run(arguments: Arguments) -> Result<(), Exit> {
@@ -116,13 +112,13 @@ async fn serve(arguments: &Arguments) -> Result<(), Exit> {
     let mut interrupt = signal(SignalKind::interrupt()).map_err(Exit::failure)?;
     let app = App::start(config).map_err(Exit::failure)?;
     tokio::select! {
-           _ = async { tokio::join!(source.follow(&app, hangup), app.leave_when_asked()) } => {}
-           _ = terminate.recv() => tracing::info!("draining"),
-           _ = interrupt.recv() => {
-    app.report();
-    return Ok(());
+        _ = async { tokio::join!(source.follow(&app, hangup), app.leave_when_asked()) } => {}
+        _ = terminate.recv() => tracing::info!("draining"),
+        _ = interrupt.recv() => {
+            app.report_shadow();
+            return Ok(());
+        }
     }
-       }
     tokio::select! {
         () = app.drain() => {}
         _ = interrupt.recv() => {}

@@ -42,7 +42,18 @@ pub fn load(file: Option<&Path>, overrides: &Overrides) -> Result<Config, Error>
 
 /// Loads what was read from `file`.
 pub fn load_text(file: Option<&Path>, text: &str, overrides: &Overrides) -> Result<Config, Error> {
-    build(Document::parse(file, text)?, overrides)
+    let mut document = Document::parse(file, text)?;
+    document.set::<Origin>("upstream.url", "--upstream", overrides.upstream.as_deref())?;
+    document.set::<Address>("listen", "--listen", overrides.listen.as_deref())?;
+    document.set::<Address>("admin.listen", "--admin", overrides.admin.as_deref())?;
+    let mut config: Config = document.deserialize()?;
+    override_catch_all(&mut config.routes, overrides)?;
+    complete(&mut config, document.directory());
+    check::config(&config).map_err(|fault| document.error(&fault.key, &fault.message))?;
+    config.access_log |= overrides.access_log;
+    config.shadow |= overrides.shadow;
+    cast_shadow(&mut config);
+    Ok(config)
 }
 
 /// Loads text that is in no file.
@@ -61,20 +72,6 @@ pub fn load_admin(file: Option<&Path>, address: Option<&str>, token: Option<&str
     document.set::<Address>("listen", "--admin", address)?;
     document.set::<values::Token>("token", "--token", token)?;
     document.deserialize()
-}
-
-fn build(mut document: Document, overrides: &Overrides) -> Result<Config, Error> {
-    document.set::<Origin>("upstream.url", "--upstream", overrides.upstream.as_deref())?;
-    document.set::<Address>("listen", "--listen", overrides.listen.as_deref())?;
-    document.set::<Address>("admin.listen", "--admin", overrides.admin.as_deref())?;
-    let mut config: Config = document.deserialize()?;
-    override_catch_all(&mut config.routes, overrides)?;
-    complete(&mut config, document.directory());
-    check::config(&config).map_err(|fault| document.error(&fault.key, &fault.message))?;
-    config.access_log |= overrides.access_log;
-    config.shadow |= overrides.shadow;
-    cast_shadow(&mut config);
-    Ok(config)
 }
 
 /// What is in shadow mode is forwarded whatever its limit says.

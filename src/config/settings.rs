@@ -7,7 +7,7 @@ use std::time::Duration;
 use http::{HeaderMap, HeaderName, Method, StatusCode};
 use serde::Deserialize;
 
-pub use super::redis::{Password, Redis, RedisUrl};
+pub use super::redis::{Redis, RedisUrl};
 use super::{machine, text, values};
 use crate::model::json::{JsonPath, JsonRule};
 use crate::model::pattern::Pattern;

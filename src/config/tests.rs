@@ -103,7 +103,7 @@ fn a_file_as_editors_save_it_reads_the_same() {
 
 #[test]
 fn flags_override_the_file() {
-    let build = |text: &str, overrides: &Overrides| build(Document::parse(None, text).unwrap(), overrides);
+    let build = |text: &str, overrides: &Overrides| load_text(None, text, overrides);
     let (upstream, ttl) = (Some("http://flag".to_owned()), Some("7s".to_owned()));
     let overrides = Overrides {
         upstream,
@@ -268,8 +268,7 @@ proptest! {
 #[test]
 fn relative_paths_start_from_the_file() {
     let text = format!("{GATE}source = 'file:ids.txt'{UPSTREAM}ca = 'ca.pem'");
-    let document = Document::parse(Some(Path::new("/etc/seawall/seawall.toml")), &text).unwrap();
-    let mut config = build(document, &Overrides::default()).unwrap();
+    let mut config = load_text(Some(Path::new("/etc/seawall/seawall.toml")), &text, &Overrides::default()).unwrap();
     assert_eq!(config.upstream.ca.unwrap(), Path::new("/etc/seawall/ca.pem"));
     assert_eq!(config.routes.remove(0).gate.unwrap().source, Some(GateSource::File("/etc/seawall/ids.txt".into())));
 }

@@ -96,10 +96,6 @@ impl JsonRule {
     pub fn matches(&self, document: &Document) -> bool {
         !self.0.query.query(&document.0).is_empty()
     }
-
-    pub fn as_str(&self) -> &str {
-        self.0.as_str()
-    }
 }
 
 impl FromStr for JsonRule {

@@ -26,7 +26,6 @@ pub struct LockNodes {
 }
 
 /// Names one write. Owners sort by their arrival, so every node favours the same waiter.
-#[derive(Clone)]
 pub struct Owner(String);
 
 #[derive(Debug, PartialEq, Eq)]
