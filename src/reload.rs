@@ -59,8 +59,6 @@ impl Source {
                 let result = self.apply(app, &file, &seen);
                 HAS_RELOAD_FAILED.store(result.is_err(), Ordering::Relaxed);
                 if let Err(cause) = result {
-                    // What follows the first line quotes the file, which may hold a password.
-                    let cause = cause.lines().next().unwrap_or_default();
                     tracing::error!("not reloaded, and the old settings stay: {cause}");
                 }
             }
@@ -73,12 +71,12 @@ impl Source {
     }
 
     fn apply(&mut self, app: &App, file: &Path, content: &Content) -> Result<(), String> {
-        let text = content.as_ref().map_err(config::Error::to_string)?;
+        let text = content.as_ref().map_err(config::Error::for_log)?;
         // With --upstream, it would pass for a file without routes.
         if text.trim_start_matches('\u{feff}').trim().is_empty() {
             return Err(format!("{}: the file is empty", file.display()));
         }
-        app.reload(&config::load_text(Some(file), text, &self.overrides).map_err(|error| error.to_string())?)?;
+        app.reload(&config::load_text(Some(file), text, &self.overrides).map_err(|error| error.for_log())?)?;
         self.running.clone_from(text);
         Ok(())
     }

@@ -2,6 +2,8 @@
 
 use std::fmt;
 
+use super::hints::NEEDS_QUOTES;
+
 /// The whole message, ready to print.
 #[derive(Clone, PartialEq, Eq)]
 pub struct Error(String);
@@ -19,6 +21,12 @@ impl Error {
         let visible = |c: char| if c.is_control() { ' ' } else { c };
         let line: String = line.trim().chars().take(MAX_QUOTED).map(visible).collect();
         Error(format!("{file}:{number}: {message}\n  {number} | {line}"))
+    }
+
+    /// Without the parts that quote the file, which may hold a password.
+    pub fn for_log(&self) -> String {
+        let cause = self.0.lines().next().unwrap_or_default();
+        cause.split_inclusive(NEEDS_QUOTES).next().unwrap_or_default().to_owned()
     }
 }
 

@@ -5,6 +5,9 @@ use serde::de::value::{self, MapDeserializer};
 
 use super::settings::*;
 
+/// What follows it in a message repeats the value.
+pub const NEEDS_QUOTES: &str = "text needs quotes";
+
 /// Each table's heading, and its keys.
 pub fn tables() -> [(&'static str, Vec<String>); 11] {
     [
@@ -53,7 +56,7 @@ pub fn syntax(message: &str, line: &str) -> String {
         }
         _ if ["true", "false"].contains(&&*bare.to_lowercase()) => format!("write `{key} = {}`", bare.to_lowercase()),
         _ if !bare.is_empty() && !bare.starts_with(['"', '\'', '[', '{']) => {
-            format!("text needs quotes: write `{key} = \"{bare}\"`")
+            format!("{NEEDS_QUOTES}: write `{key} = \"{bare}\"`")
         }
         _ if line.starts_with("//") || line.starts_with(';') => "a comment starts with #".to_owned(),
         _ => "the file is TOML: write `key = \"value\"`, and close every quote and bracket".to_owned(),

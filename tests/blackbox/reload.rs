@@ -118,6 +118,8 @@ async fn a_bad_file_leaves_the_old_settings_and_says_why() {
         ("workers = 7\ncache.memory = '1MiB'", "workers, cache.memory needs a restart"),
         ("upstream.timeout = '1s'", "upstream.timeout needs a restart"),
         ("admin.token = 'hunter2", "seawall.toml:1"),
+        ("admin.token = hunter2", "text needs quotes"),
+        ("[redis]\nurl = redis://:hunter2@127.0.0.1:1", "text needs quotes"),
         ("upstream.max_fills = 1", "upstream.max_fills needs a restart"),
         ("redis = { url = 'redis://:hunter2@127.0.0.1:1', namespace = 'a' }", "[redis] needs a restart"),
         ("admin.token = 'hunter2'", "admin.token needs a restart"),
