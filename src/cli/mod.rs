@@ -63,20 +63,14 @@ async fn run(arguments: Arguments) -> Result<(), Exit> {
         Some(Command::Check { file }) => {
             let file = file.or(arguments.config).ok_or(Exit::usage("name the file: seawall check FILE"))?;
             let config = config::load(Some(&file), &Overrides::default())?;
-            println!(
-                "{} is valid: routes {}, write rules {}",
-                file.display(),
-                config.routes.len(),
-                config.writes.len()
-            );
-            Ok(())
+            let (routes, writes) = (config.routes.len(), config.writes.len());
+            print(format!("{} is valid: routes {routes}, write rules {writes}\n", file.display()))
         }
         Some(Command::Explain(arguments)) => explain::run(arguments).await,
         Some(Command::Purge(PurgeArguments { path, prefix, tag, all, soft, admin })) => {
             let purge = Purge { paths: path, prefixes: prefix, tags: tag, all, soft };
             client::call(&admin, Method::POST, "/purge", serde_json::json!(purge).to_string().into()).await?;
-            println!("purged");
-            Ok(())
+            print("purged\n")
         }
         Some(Command::Health { live, admin }) => {
             let (path, state) = if live { ("/healthz", "up") } else { ("/readyz", "ready") };

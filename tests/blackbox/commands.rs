@@ -37,6 +37,19 @@ async fn health_fails_where_nothing_listens() {
 }
 
 #[tokio::test]
+async fn a_reader_that_has_left_fails_no_command() {
+    let upstream = Upstream::answering(|_| Reply::ok("")).await;
+    let seawall = Seawall::start(&upstream, "").await;
+    let (file, admin) = (seawall.directory.path().join("other.toml"), seawall.admin_address.to_string());
+    std::fs::write(&file, format!("upstream.url = '{}'", upstream.url())).unwrap();
+    for args in [&["check", file.to_str().unwrap()][..], &["purge", "--all", "--admin", &admin], &["schema"]] {
+        let (_, closed) = std::io::pipe().unwrap();
+        let status = tokio::process::Command::from(command()).args(args).stdout(closed).status().await.unwrap();
+        assert_eq!(status.code(), Some(0), "{args:?}");
+    }
+}
+
+#[tokio::test]
 async fn completions_name_the_commands_and_flags() {
     for shell in ["bash", "zsh", "fish"] {
         let (code, script) = run(&["completions", shell]).await;
