@@ -2,17 +2,16 @@
 
 use http::request::Parts;
 use http::{HeaderName, HeaderValue, Request, Response, StatusCode, Uri, header};
-use percent_encoding::{AsciiSet, CONTROLS, utf8_percent_encode};
+use percent_encoding::utf8_percent_encode;
 
 use super::json;
 use crate::config::Address;
 use crate::model::body::Body;
 use crate::model::problem::Problem;
+use crate::model::target::UNSENDABLE;
 use crate::proxy::Proxy;
 
 const MAX_HEADERS: usize = 100;
-/// What a browser encodes in an address that is typed.
-const UNSENDABLE: &AsciiSet = &CONTROLS.add(b' ').add(b'"').add(b'<').add(b'>').add(b'`');
 
 pub fn explain(proxy: &Proxy, listen: &Address, query: &str) -> Result<Response<Body>, Problem> {
     let request = described(query).map_err(|fault| Problem::refusal(StatusCode::BAD_REQUEST, fault))?;

@@ -7,6 +7,7 @@ use parking_lot::Mutex;
 use serde::Serialize;
 
 use crate::model::entry::{Entry, Life};
+use crate::model::target::without_session;
 use crate::model::time::Moment;
 
 /// Each thread counts one hit in this time, for all since the last. The others touch nothing that is shared.
@@ -123,7 +124,7 @@ impl Table {
     }
 
     fn admit(&mut self, key: u64, path: &str) -> usize {
-        let path = path[..path.floor_char_boundary(MAX_PATH)].split(';').next().unwrap_or_default().to_owned();
+        let path = without_session(&path[..path.floor_char_boundary(MAX_PATH)]).to_owned();
         let counter = Counter { rank: 0, samples: 0, hits: 0, path, schedule: Schedule::default() };
         let least = self.counters.iter().enumerate().min_by_key(|(_, counter)| counter.rank);
         match least.filter(|_| self.keys.len() == COUNTERS) {

@@ -13,5 +13,6 @@ pub mod pattern;
 pub mod problem;
 pub mod record;
 pub mod tag;
+pub mod target;
 pub mod template;
 pub mod time;

@@ -61,6 +61,24 @@ async fn each_means_of_naming_the_row_teaches_the_gate() {
 }
 
 #[tokio::test]
+async fn a_location_is_resolved_as_a_client_would() {
+    let (_upstream, seawall, _loads) = start("").await;
+    let mut unknown = Vec::new();
+    for (id, target, location) in [
+        (10, "/signup", "shops/10"),
+        (11, "/signup", "./shops/11"),
+        (12, "/forms/shop", "../shops/12"),
+        (13, "/signup", "../../shops/13#top"),
+        (14, "/signup", "HTTP://API.test/shops/14"),
+        (15, "/signup", "http://elsewhere.test/shops/15"),
+    ] {
+        post(&seawall, target, "201", "").header("reply-with", format!("location: {location}")).await;
+        unknown.extend((shop(&seawall, id).await != 200).then_some(id));
+    }
+    assert_eq!(unknown, [15]);
+}
+
+#[tokio::test]
 async fn a_refused_create_teaches_nothing_and_raises_no_doubt() {
     let (_upstream, seawall, _loads) = start("[[write]]\npath = '/shops'\nrejected_when = '@.code == 400'").await;
     post(&seawall, "/shops", "422", r#"{"id":10}"#).await;

@@ -4,10 +4,11 @@ use std::collections::HashSet;
 use std::fmt::Display;
 
 use http::{HeaderMap, StatusCode, header};
-use percent_encoding::{AsciiSet, CONTROLS, NON_ALPHANUMERIC, utf8_percent_encode};
+use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
 
 use super::page::Page;
 use crate::model::digest::Key;
+use crate::model::target::{UNSENDABLE, resolve};
 
 const PAGE: &str = "{page}";
 const OFFSET: &str = "{offset}";
@@ -19,7 +20,6 @@ const MAX_PAGES: u64 = 200_000;
 /// Some sources link onwards for ever, and others have empty pages in the middle.
 const MAX_EMPTY_PAGES: u64 = 20;
 const RESERVED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'_').remove(b'.').remove(b'~');
-const NOT_IN_A_TARGET: &AsciiSet = &CONTROLS.add(b' ').add(b'"').add(b'<').add(b'>').add(b'`');
 
 pub struct Paging<'a> {
     template: &'a str,
@@ -112,7 +112,8 @@ impl<'a> Paging<'a> {
                 false => Ok(false),
             };
         };
-        let next = resolve(&self.target, link);
+        // The link's host is dropped, so the source's headers go to no other server.
+        let next = utf8_percent_encode(&resolve(&self.target, link).1, UNSENDABLE).to_string();
         self.seen.insert(Key::of(&self.target).short());
         match self.seen.contains(&Key::of(&next).short()) {
             true if page.rows > 0 => Err("its links to the next page go in a circle".to_owned()),
@@ -145,23 +146,6 @@ impl<'a> Paging<'a> {
         let numbered = self.template.replace(PAGE, &self.page.to_string()).replace(OFFSET, &self.offset.to_string());
         numbered.replace(LAST_ID, &utf8_percent_encode(&self.last_id, RESERVED).to_string())
     }
-}
-
-/// The path and query of a link. Its host is dropped, so the source's headers go to no other server.
-fn resolve(current: &str, link: &str) -> String {
-    let link = link.trim().split('#').next().unwrap_or_default();
-    let path = current.split('?').next().unwrap_or_default();
-    let is_scheme = |text: &str| text.is_empty() || text.ends_with(':') && !text.contains(['/', '?']);
-    let target = match link.split_once("//") {
-        Some((scheme, rest)) if is_scheme(scheme) => {
-            let target = &rest[rest.find(['/', '?']).unwrap_or(rest.len())..];
-            format!("/{}", target.strip_prefix('/').unwrap_or(target))
-        }
-        _ if link.starts_with('/') => link.to_owned(),
-        _ if link.starts_with('?') => format!("{path}{link}"),
-        _ => format!("{}/{}", path.rsplit_once('/').unwrap_or_default().0, link.trim_start_matches("./")),
-    };
-    utf8_percent_encode(&target, NOT_IN_A_TARGET).to_string()
 }
 
 /// The target of `Link: <...>; rel="next"` (RFC 8288 3). A target may hold commas, so links are split at `<`.

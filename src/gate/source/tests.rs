@@ -167,6 +167,7 @@ fn a_link_gives_only_a_path_and_a_query() {
         ("//elsewhere.test?page=2", "/?page=2"),
         ("/ids?from=http://a/b c", "/ids?from=http://a/b%20c"),
         ("?from=http://a", "/v1/ids?from=http://a"),
+        ("../v2/ids", "/v2/ids"),
         ("more?page=2", "/v1/more?page=2"),
     ] {
         let mut paging = Paging::new("/v1/ids?page=1", 0, true);

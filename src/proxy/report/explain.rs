@@ -11,6 +11,7 @@ use crate::model::body::Body;
 use crate::model::entry::Entry;
 use crate::model::fields::split_pair;
 use crate::model::outcome::{Cause, Reason};
+use crate::model::target::without_session;
 use crate::model::time::Moment;
 use crate::policy::roles::{Role, role};
 use crate::proxy::Proxy;
@@ -188,7 +189,7 @@ fn key_parts(route: &Route, request: &Parts, entry: Option<&Entry>) -> (Vec<KeyP
         _ if name == header::PROXY_AUTHORIZATION => HIDDEN.into(),
         _ => without_secrets(&String::from_utf8_lossy(value)),
     };
-    let mut parts = vec![part("path", request.uri.path().split(';').next().unwrap_or_default())];
+    let mut parts = vec![part("path", without_session(request.uri.path()))];
     parts.extend(request.uri.query().map(|query| part("query", &without_secrets(&route.keying.kept_query(query)))));
     // Until an answer says that it is public, it is stored for its credentials alone.
     let by_credential = entry.map_or(route.rules.ttl.is_none() && !route.rules.shared, |it| it.selector.by_credential);

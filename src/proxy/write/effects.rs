@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use http::request::Parts;
-use http::{HeaderMap, Method, StatusCode, Uri, header};
+use http::{HeaderMap, HeaderValue, Method, StatusCode, Uri, header};
 
 use super::creates::{self, Rows};
 use crate::config::{self, DEFAULT_SETTLE, Origin};
@@ -15,6 +15,7 @@ use crate::model::json::Document;
 use crate::model::pattern::{Pattern, Segment};
 use crate::model::record::Record;
 use crate::model::tag::{Place, Tag};
+use crate::model::target::resolve;
 use crate::model::template::{Scope, Template};
 use crate::proxy::routes::{Kind, Routes, overriding_method};
 use crate::routing::tags::{self, CACHE_GROUP_INVALIDATION, place_of};
@@ -198,19 +199,12 @@ impl Write {
     /// The same-origin targets that `Location` and `Content-Location` name.
     fn locations(&self, response: &HeaderMap) -> Vec<String> {
         let values = [header::LOCATION, header::CONTENT_LOCATION].into_iter().filter_map(|name| response.get(name));
-        values.filter_map(|value| self.resolve(&String::from_utf8_lossy(value.as_bytes()))).collect()
-    }
-
-    fn resolve(&self, reference: &str) -> Option<String> {
-        let reference = reference.split('#').next().unwrap_or_default();
-        let schemeless =
-            ["http:", "https:"].iter().find_map(|scheme| reference.strip_prefix(scheme)).unwrap_or(reference);
-        if let Some(absolute) = schemeless.strip_prefix("//") {
-            let (authority, target) = absolute.split_at(absolute.find(['/', '?']).unwrap_or(absolute.len()));
-            return self.is_own_host(authority).then(|| target.to_owned());
-        }
-        let directory = self.uri.path().rsplit_once('/').map_or("", |(directory, _)| directory);
-        Some(if reference.starts_with('/') { reference.to_owned() } else { format!("{directory}/{reference}") })
+        let own_target = |value: &HeaderValue| {
+            let reference = String::from_utf8_lossy(value.as_bytes());
+            let (authority, target) = resolve(self.uri.path(), &reference);
+            authority.is_none_or(|authority| self.is_own_host(authority)).then_some(target)
+        };
+        values.filter_map(own_target).collect()
     }
 
     /// Ports are not compared: an app behind a sidecar often names its own.
