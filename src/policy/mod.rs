@@ -3,6 +3,7 @@
 pub mod breaker;
 pub mod budget;
 pub mod conditional;
+pub mod cors;
 pub mod directives;
 pub mod roles;
 pub mod storing;

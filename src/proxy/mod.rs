@@ -1,5 +1,6 @@
 //! A request's journey, one file a step.
 
+mod cors;
 mod inspect;
 mod janitor;
 mod limit;

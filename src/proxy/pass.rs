@@ -35,7 +35,7 @@ impl Proxy {
             if self.is_limited(&head)
                 && let Err(refusal) = self.charge_read(&head, &Bytes::new()).await
             {
-                return Answer::own(refusal.problem().response());
+                return self.refusal(route.tally, &head.headers, refusal.problem().response());
             }
             self.pass(&route, outgoing(head, body, peer.address.as_ref()), Cause::Bypass, Some(reason)).await
         };

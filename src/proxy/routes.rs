@@ -18,6 +18,7 @@ use crate::model::fields::{members, split_pair};
 use crate::model::fold::{fold_path, fold_segments};
 use crate::model::record::Created;
 use crate::policy::breaker::Breaker;
+use crate::policy::cors::Grants;
 use crate::routing::key::Keying;
 use crate::routing::tree::{Tree, segments};
 
@@ -56,6 +57,7 @@ pub struct Routes {
     pub configured: Vec<Arc<Route>>,
     pub unrouted: Arc<Route>,
     pub upstream: config::Origin,
+    pub grants: Grants,
 }
 
 pub enum Kind<'a> {
@@ -112,6 +114,7 @@ impl Routes {
             configured: Vec::new(),
             unrouted,
             upstream: config.upstream.url.clone(),
+            grants: Grants::default(),
         };
         for rules in &config.routes {
             let route = Route::new(rules.clone(), config, previous, true);

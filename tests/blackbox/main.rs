@@ -5,6 +5,7 @@ mod commands;
 mod compression;
 mod conditionals;
 mod config;
+mod cors;
 mod creates;
 mod dashboard;
 mod differential;

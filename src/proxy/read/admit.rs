@@ -187,10 +187,11 @@ impl Read {
             return self.serve(cover, Outcome::Hit { ttl, detail: Some(Detail::Stale) }).unconfirmed();
         }
         let problem = refusal.problem();
-        Answer::own(match self.route.rules.fallback.as_ref().filter(|_| problem.status.is_server_error()) {
+        let response = match self.route.rules.fallback.as_ref().filter(|_| problem.status.is_server_error()) {
             Some(fallback) => fallback.in_place_of(problem, StatusCode::OK),
             None => problem.response(),
-        })
+        };
+        self.proxy.refusal(self.route.tally, &self.head.headers, response)
     }
 }
 

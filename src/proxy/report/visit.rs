@@ -156,7 +156,9 @@ impl Proxy {
         retry: Retry,
     ) -> Result<Response<Body>, Failure> {
         let mut call = Call { tally, began: Moment::now(), status: None };
+        let asker = Proxy::asker_of(tally, &request);
         let result = self.upstream.send(request, retry).await;
+        self.learn_grant(asker, &result);
         call.status = result.as_ref().ok().map(Response::status);
         result
     }

@@ -54,7 +54,7 @@ impl Proxy {
         let held = match rule.as_deref().filter(|rule| locking.is_some() || rule.limit.is_some()) {
             Some(rule) => match Box::pin(self.admit_write(rule, &head, write.request.as_ref())).await {
                 Ok(held) => held,
-                Err(problem) => return Answer::own(problem.response()),
+                Err(problem) => return self.refusal(tally, &head.headers, problem.response()),
             },
             None => None,
         };
