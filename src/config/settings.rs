@@ -290,6 +290,13 @@ pub struct Write {
     pub limit: Option<Limit>,
 }
 
+impl Write {
+    /// Those that say what it invalidates and creates.
+    pub fn templates(&self) -> impl Iterator<Item = &Template> {
+        self.invalidates.iter().chain(&self.creates)
+    }
+}
+
 #[derive(Clone, Debug, Deserialize)]
 #[serde(deny_unknown_fields, expecting = "a table such as { rate = \"100/s\" }")]
 pub struct Limit {

@@ -72,6 +72,7 @@ impl Proxy {
         let new = Arc::new(Routes::new(config, &Previous::of(&old)));
         self.routes.store(new.clone());
         drop(swapping);
+        new.unrouted.advice.keep_templates_of(&config.writes);
 
         // Were the old settings to come back, their entries would have missed the writes in between.
         let [before, after] = [&old, &new].map(|routes| routes.all().map(|route| route.keying.tag()));

@@ -328,3 +328,16 @@ async fn a_hundred_reloads_under_load_fail_no_request() {
     tokio::join!(futures_util::future::join_all(clients.map(client)), reloads);
     assert_eq!((upstream.count_of("/shops/1"), upstream.count_of("/ids")), (1, 1));
 }
+
+#[tokio::test]
+async fn advice_on_a_template_ends_once_it_is_corrected() {
+    let upstream = Upstream::answering(obliging).await;
+    let rule = |name| format!("[[write]]\npath = '/shops'\ninvalidates = ['shop:{{query:{name}}}']\n");
+    let seawall = start(&upstream, &rule("di")).await;
+    let is_advised = async || seawall.admin("GET", "/stats").await.text().contains("found nothing");
+    seawall.request("POST", "/shops?id=1").await;
+    reload(&seawall, &(rule("di") + SHOPS)).await;
+    assert!(is_advised().await);
+    reload(&seawall, &rule("id")).await;
+    assert!(!is_advised().await);
+}

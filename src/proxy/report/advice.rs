@@ -101,6 +101,14 @@ impl Advice {
         }
     }
 
+    /// Forgets the templates that a reload has corrected or removed.
+    pub fn keep_templates_of(&self, rules: &[config::Write]) {
+        self.templates_told.lock().retain(|(write, told)| {
+            let rules = rules.iter().filter(|rule| rule.path.as_str() == write);
+            rules.flat_map(config::Write::templates).any(|template| template.as_str() == told)
+        });
+    }
+
     pub fn differed_for_another_caller(&self, route: &Route) {
         if !self.caller_told.load(Ordering::Relaxed) && !self.caller_told.swap(true, Ordering::Relaxed) {
             tracing::warn!(route = route.label(), "{}", depends_on_caller(route));

@@ -83,7 +83,7 @@ impl Write {
     }
 
     fn templates(&self) -> impl Iterator<Item = &Template> {
-        self.rule.iter().flat_map(|rule| rule.invalidates.iter().chain(&rule.creates))
+        self.rule.iter().flat_map(|rule| rule.templates())
     }
 
     pub fn reads_request(&self) -> bool {
