@@ -27,7 +27,7 @@ pub async fn call(target: &AdminTarget, method: Method, path: &str, body: Body) 
         Upstream::new(&config::Upstream { url, timeout: TIMEOUT, ca: None, max_fills: 1 }).map_err(Exit::failure)?;
     let mut request = Request::builder().method(method).uri(path);
     if let Some(token) = &admin.token {
-        request = request.header(header::AUTHORIZATION, format!("Bearer {}", token.trim()));
+        request = request.header(header::AUTHORIZATION, format!("Bearer {token}"));
     }
     let unreachable = |cause| {
         let listen = &admin.listen;
@@ -36,7 +36,7 @@ pub async fn call(target: &AdminTarget, method: Method, path: &str, body: Body) 
         ))
     };
     let (head, body) = request.body(body).map_err(Exit::usage)?.into_parts();
-    let response = client.send(&|| head.clone(), body, Retry::Never).await.map_err(unreachable)?;
+    let response = client.send(&head, &|_| {}, body, Retry::Never).await.map_err(unreachable)?;
     let status = response.status();
     let mut reply = Gatherer::new(response.into_body());
     reply.gather(MAX_REPLY).await.map_err(Exit::failure)?;

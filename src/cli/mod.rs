@@ -52,13 +52,9 @@ pub fn main() -> ExitCode {
         runtime.shutdown_background();
         result
     });
-    result.map_or_else(
-        |exit| {
-            eprintln!("seawall: {}", exit.message);
-            ExitCode::from(exit.code)
-        },
-        |()| ExitCode::SUCCESS,
-    )
+    let Err(exit) = result else { return ExitCode::SUCCESS };
+    eprintln!("seawall: {}", exit.message);
+    ExitCode::from(exit.code)
 }
 
 async fn run(arguments: Arguments) -> Result<(), Exit> {
@@ -67,20 +63,14 @@ async fn run(arguments: Arguments) -> Result<(), Exit> {
         Some(Command::Check { file }) => {
             let file = file.or(arguments.config).ok_or(Exit::usage("name the file: seawall check FILE"))?;
             let config = config::load(Some(&file), &Overrides::default())?;
-            println!(
-                "{} is valid: routes {}, write rules {}",
-                file.display(),
-                config.routes.len(),
-                config.writes.len()
-            );
-            Ok(())
+            let (routes, writes) = (config.routes.len(), config.writes.len());
+            print(format!("{} is valid: routes {routes}, write rules {writes}\n", file.display()))
         }
         Some(Command::Explain(arguments)) => explain::run(arguments).await,
         Some(Command::Purge(PurgeArguments { path, prefix, tag, all, soft, admin })) => {
             let purge = Purge { paths: path, prefixes: prefix, tags: tag, all, soft };
             client::call(&admin, Method::POST, "/purge", serde_json::json!(purge).to_string().into()).await?;
-            println!("purged");
-            Ok(())
+            print("purged\n")
         }
         Some(Command::Health { live, admin }) => {
             let (path, state) = if live { ("/healthz", "up") } else { ("/readyz", "ready") };
@@ -116,13 +106,13 @@ async fn serve(arguments: &Arguments) -> Result<(), Exit> {
     let mut interrupt = signal(SignalKind::interrupt()).map_err(Exit::failure)?;
     let app = App::start(config).map_err(Exit::failure)?;
     tokio::select! {
-           _ = async { tokio::join!(source.follow(&app, hangup), app.leave_when_asked()) } => {}
-           _ = terminate.recv() => tracing::info!("draining"),
-           _ = interrupt.recv() => {
-    app.report();
-    return Ok(());
+        _ = async { tokio::join!(source.follow(&app, hangup), app.leave_when_asked()) } => {}
+        _ = terminate.recv() => tracing::info!("draining"),
+        _ = interrupt.recv() => {
+            app.report_shadow();
+            return Ok(());
+        }
     }
-       }
     tokio::select! {
         () = app.drain() => {}
         _ = interrupt.recv() => {}

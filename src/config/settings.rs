@@ -7,7 +7,7 @@ use std::time::Duration;
 use http::{HeaderMap, HeaderName, Method, StatusCode};
 use serde::Deserialize;
 
-pub use super::redis::{Password, Redis, RedisUrl};
+pub use super::redis::{Redis, RedisUrl};
 use super::{machine, text, values};
 use crate::model::json::{JsonPath, JsonRule};
 use crate::model::pattern::Pattern;
@@ -288,6 +288,13 @@ pub struct Write {
     #[serde(default = "defaults::seconds::<10>", with = "text")]
     pub lock_hold: Duration,
     pub limit: Option<Limit>,
+}
+
+impl Write {
+    /// Those that say what it invalidates and creates.
+    pub fn templates(&self) -> impl Iterator<Item = &Template> {
+        self.invalidates.iter().chain(&self.creates)
+    }
 }
 
 #[derive(Clone, Debug, Deserialize)]

@@ -1,5 +1,6 @@
 //! A request's journey, one file a step.
 
+mod cors;
 mod finish;
 mod inspect;
 mod janitor;
@@ -16,8 +17,8 @@ use std::sync::Arc;
 
 use arc_swap::ArcSwap;
 use bytes::Bytes;
+use http::Request;
 use http::request::Parts;
-use http::{HeaderValue, Request};
 
 use self::read::Read;
 use self::read::fill::Landed;
@@ -53,7 +54,7 @@ use crate::upstream::{self, Failure, Upstream};
 pub use self::read::refresh::Warmth;
 pub use self::report::stats::{RouteState, Stats};
 pub use self::report::suggest::Suggestion;
-pub use self::write::effects::Purge;
+pub use self::write::purge::Purge;
 
 pub struct Proxy {
     routes: ArcSwap<Routes>,
@@ -92,8 +93,8 @@ impl Service for Proxy {
             Kind::Write(rule) => later(self.write(tally, Arc::clone(&routes), rule.cloned(), head, body, peer.clone())),
             Kind::Bypass(route) => later(self.bypass(route.clone(), head, body, peer.clone(), Reason::Request)),
             Kind::Pass(route) => {
-                let (route, head) = (route.clone(), outgoing(head, peer.address.as_ref()));
-                later(async move { self.pass(&route, &|| head.clone(), body, Cause::Method, None).await })
+                let (route, peer) = (route.clone(), peer.clone());
+                later(async move { self.pass(&route, &head, body, &peer, Outcome::passed(Cause::Method, None)).await })
             }
         })
     }
@@ -219,10 +220,9 @@ fn later(answer: impl Future<Output = Answer> + Send + 'static) -> Reply<Answer>
     Reply::Later(Box::pin(answer))
 }
 
-/// A client's request, as the upstream gets it.
-fn outgoing(mut head: Parts, client: Option<&HeaderValue>) -> Parts {
+/// Makes a client's head into the one that the upstream gets.
+fn send_on(head: &mut Parts, peer: &Peer) {
     restore_etags(&mut head.headers);
     write::lock::remove_token(&mut head.headers);
-    upstream::prepare(&mut head, client);
-    head
+    upstream::prepare(head, peer.address.as_ref());
 }

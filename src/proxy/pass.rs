@@ -7,11 +7,11 @@ use http::request::Parts;
 
 use super::respond::{Answer, Row};
 use super::routes::Route;
-use super::{Proxy, outgoing};
+use super::{Proxy, send_on};
 use crate::model::body::Body;
 use crate::model::outcome::{Cause, Outcome, Reason};
 use crate::server::Peer;
-use crate::upstream::{Head, Retry};
+use crate::upstream::Retry;
 
 impl Proxy {
     /// A read that the cache cannot key is no way round its route's gate and limit.
@@ -27,37 +27,26 @@ impl Proxy {
             self.catch_up().await;
         }
         let suspect = match if route.rules.shadow { Ok(None) } else { route.screen(&head) } {
-            Ok(suspect) => suspect.map(|suspect| (suspect, head.headers.clone())),
+            Ok(suspect) => suspect,
             Err(refusal) => return Answer::own(*refusal),
         };
         let fetch = async {
             if self.is_limited(&head)
                 && let Err(refusal) = self.charge_read(&head, &Bytes::new()).await
             {
-                return Answer::own(refusal.problem().response());
+                return self.refusal(route.tally, &head.headers, refusal.problem().response());
             }
-            let head = outgoing(head, peer.address.as_ref());
-            self.pass(&route, &|| head.clone(), body, Cause::Bypass, Some(reason)).await
+            self.pass(&route, &head, body, &peer, Outcome::passed(Cause::Bypass, Some(reason))).await
         };
         match suspect {
-            Some((suspect, headers)) => Box::pin(suspect.verify(&headers, fetch)).await,
+            Some(suspect) => Box::pin(suspect.verify(&head.headers, fetch)).await,
             None => fetch.await,
         }
     }
 
-    pub(super) async fn pass(
-        &self,
-        route: &Route,
-        head: Head<'_>,
-        body: Body,
-        cause: Cause,
-        reason: Option<Reason>,
-    ) -> Answer {
-        let result = self.send(route.tally, head, body, Retry::Allowed).await;
+    pub(super) async fn pass(&self, route: &Route, head: &Parts, body: Body, peer: &Peer, outcome: Outcome) -> Answer {
+        let result = self.send(route.tally, head, &|head| send_on(head, peer), body, Retry::Allowed).await;
         let response = result.unwrap_or_else(|failure| failure.problem().response());
-        Answer {
-            row: Row::unread(&route.rules, response.status()),
-            ..Answer::new(response, Outcome::passed(cause, reason))
-        }
+        Answer { row: Row::unread(&route.rules, response.status()), ..Answer::new(response, outcome) }
     }
 }

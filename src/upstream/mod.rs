@@ -32,8 +32,8 @@ pub use self::failure::Failure;
 pub use self::hop::prepare;
 pub use self::stall::{STALL_LIMIT, Stall};
 
-/// hyper uses up a request's head, so this makes one for each try.
-pub type Head<'a> = &'a (dyn Fn() -> Parts + Sync);
+/// hyper uses up a request's head, so each try gets a copy. This makes the changes that the copy needs.
+pub type Adapt<'a> = &'a (dyn Fn(&mut Parts) + Sync);
 
 /// Whether a request may be sent again when a reused connection drops before it is answered.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -65,10 +65,16 @@ impl Upstream {
     }
 
     /// Resolves at the response's head. Dropping the future, or the response's body, abandons the request.
-    pub async fn send(&self, head: Head<'_>, body: Body, retry: Retry) -> Result<Response<Body>, Failure> {
+    pub async fn send(
+        &self,
+        head: &Parts,
+        adapt: Adapt<'_>,
+        body: Body,
+        retry: Retry,
+    ) -> Result<Response<Body>, Failure> {
         let now = Instant::now();
         let spare = body.whole().filter(|_| retry == Retry::Allowed);
-        let mut request = self.request(head, body);
+        let mut request = self.request(head, adapt, body);
         let upload = Upload::watch(&mut request);
         let mut patience = Patience { until: now + self.timeout, timeout: self.timeout, upload };
         // The rare ways are boxed, since each move of a future copies all of it.
@@ -79,7 +85,7 @@ impl Upstream {
             match link.send(request, &mut patience).await {
                 Ok(Ok(response)) => self.receive(response, link, client, &patience),
                 Ok(Err(error)) => {
-                    let again = spare.map(|body| self.request(head, body.into()));
+                    let again = spare.map(|body| self.request(head, adapt, body.into()));
                     Box::pin(self.send_again(error, again, client, &mut patience)).await
                 }
                 Err(failure) => Err(failure),
@@ -91,8 +97,10 @@ impl Upstream {
         result.map_err(|failure| patience.blame(failure))
     }
 
-    fn request(&self, head: Head, body: Body) -> Request<Body> {
-        let mut request = Request::from_parts(head(), body);
+    fn request(&self, head: &Parts, adapt: Adapt, body: Body) -> Request<Body> {
+        let mut head = head.clone();
+        adapt(&mut head);
+        let mut request = Request::from_parts(head, body);
         hop::complete(&mut request, self.connector.host());
         request
     }

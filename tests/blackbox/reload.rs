@@ -118,6 +118,8 @@ async fn a_bad_file_leaves_the_old_settings_and_says_why() {
         ("workers = 7\ncache.memory = '1MiB'", "workers, cache.memory needs a restart"),
         ("upstream.timeout = '1s'", "upstream.timeout needs a restart"),
         ("admin.token = 'hunter2", "seawall.toml:1"),
+        ("admin.token = hunter2", "text needs quotes"),
+        ("[redis]\nurl = redis://:hunter2@127.0.0.1:1", "text needs quotes"),
         ("upstream.max_fills = 1", "upstream.max_fills needs a restart"),
         ("redis = { url = 'redis://:hunter2@127.0.0.1:1', namespace = 'a' }", "[redis] needs a restart"),
         ("admin.token = 'hunter2'", "admin.token needs a restart"),
@@ -325,4 +327,17 @@ async fn a_hundred_reloads_under_load_fail_no_request() {
     let clients = [("GET", "/shops/1"), ("GET", "/items/1"), ("GET", "/items/2"), ("PUT", "/items/2"), ("GET", "/a")];
     tokio::join!(futures_util::future::join_all(clients.map(client)), reloads);
     assert_eq!((upstream.count_of("/shops/1"), upstream.count_of("/ids")), (1, 1));
+}
+
+#[tokio::test]
+async fn advice_on_a_template_ends_once_it_is_corrected() {
+    let upstream = Upstream::answering(obliging).await;
+    let rule = |name| format!("[[write]]\npath = '/shops'\ninvalidates = ['shop:{{query:{name}}}']\n");
+    let seawall = start(&upstream, &rule("di")).await;
+    let is_advised = async || seawall.admin("GET", "/stats").await.text().contains("found nothing");
+    seawall.request("POST", "/shops?id=1").await;
+    reload(&seawall, &(rule("di") + SHOPS)).await;
+    assert!(is_advised().await);
+    reload(&seawall, &rule("id")).await;
+    assert!(!is_advised().await);
 }

@@ -117,7 +117,7 @@ async fn read_pages(
     loop {
         let (head, body) = request(paging.target(), settings)?.into_parts();
         let response =
-            client.send(&|| head.clone(), body, Retry::Allowed).await.map_err(|failure| paging.blame(failure))?;
+            client.send(&head, &|_| {}, body, Retry::Allowed).await.map_err(|failure| paging.blame(failure))?;
         let (head, body) = response.into_parts();
         let more = if head.status.is_success() {
             let mut page;

@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
 use http::response::Parts;
-use http::{HeaderMap, HeaderName, HeaderValue, Method, Response, StatusCode, header};
+use http::{HeaderMap, HeaderName, HeaderValue, Method, Response, StatusCode, header, request};
 
 use super::Read;
 use super::admit::Refusal;
@@ -187,14 +187,13 @@ impl Fill {
     /// Sends the request. A 304 to seawall's own validators comes back as the full response that it stands for.
     async fn exchange(&mut self) -> Result<Response<Body>, Failure> {
         let conditions = self.conditions();
-        let head = || {
-            let mut head = self.read.for_fill(self.whole);
+        let adapt = |head: &mut request::Parts| {
+            self.read.adapt_for_fill(head, self.whole);
             for (name, value) in &conditions {
                 head.headers.insert(name, value.clone());
             }
-            head
         };
-        let mut response = self.read.send(&head).await?;
+        let mut response = self.read.send(adapt).await?;
         let is_confirmed = !conditions.is_empty() && response.status() == StatusCode::NOT_MODIFIED;
         if let Some(previous) = self.previous.as_ref().filter(|_| is_confirmed) {
             let mut headers = previous.content.headers().collect();

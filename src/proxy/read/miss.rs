@@ -162,8 +162,8 @@ impl Read {
 
     /// Sends the request as it came, credentials and all, and stores nothing.
     pub async fn pass(&self, miss: &Miss, reason: Reason) -> Answer {
-        let (head, body) = (|| self.original(), self.body.clone().into());
-        Box::pin(self.proxy.pass(&self.route, &head, body, miss.cause, Some(reason))).await
+        let outcome = Outcome::passed(miss.cause, Some(reason));
+        Box::pin(self.proxy.pass(&self.route, &self.head, self.body.clone().into(), &self.peer, outcome)).await
     }
 
     /// Turns the result of this request's own fetch into its answer.

@@ -14,12 +14,12 @@ use std::sync::{Arc, OnceLock};
 
 use bytes::Bytes;
 use http::request::Parts;
-use http::{HeaderMap, HeaderName, HeaderValue, Method, Response, header};
+use http::{HeaderMap, HeaderName, Method, Response, header};
 use tokio::sync::SetOnce;
 
 use super::respond::{Answer, Fields, Row, Selection};
 use super::routes::Route;
-use super::{Proxy, outgoing};
+use super::{Proxy, send_on};
 use crate::model::body::Body;
 use crate::model::digest::{Digest, Key};
 use crate::model::entry::Entry;
@@ -32,7 +32,7 @@ use crate::model::time::Moment;
 use crate::policy::conditional::PARTIAL_HEADERS;
 use crate::routing::key::RequestKey;
 use crate::server::Peer;
-use crate::upstream::{Failure, Head, Retry};
+use crate::upstream::{Failure, Retry};
 
 pub struct Read {
     pub proxy: &'static Proxy,
@@ -45,7 +45,7 @@ pub struct Read {
     pub body: Bytes,
     /// Set if the client leaves while a fill that it began goes on.
     pub left: SetOnce<()>,
-    client: Option<HeaderValue>,
+    peer: Peer,
     location: OnceLock<Location>,
 }
 
@@ -65,9 +65,9 @@ impl Read {
         key: RequestKey,
         arrived: Moment,
     ) -> Arc<Read> {
-        let (position, client) = (proxy.tags.position(), peer.address.clone());
+        let (position, peer) = (proxy.tags.position(), peer.clone());
         let (left, location) = (SetOnce::new(), OnceLock::new());
-        Arc::new(Read { proxy, route, head, key, arrived, position, body, left, client, location })
+        Arc::new(Read { proxy, route, head, key, arrived, position, body, left, peer, location })
     }
 
     pub fn location(&self) -> &Location {
@@ -100,14 +100,8 @@ impl Read {
         self.key.caller.has_credentials && entry.selector.by_credential
     }
 
-    /// The head as the client sent it.
-    pub fn original(&self) -> Parts {
-        outgoing(self.head.clone(), self.client.as_ref())
-    }
-
-    /// The head for a fill. With `whole`, it asks for all of the answer, whatever the client wanted.
-    pub fn for_fill(&self, whole: bool) -> Parts {
-        let mut head = self.original();
+    /// Makes the head that of a fill. With `whole`, it asks for all of the answer, whatever the client wanted.
+    pub fn adapt_for_fill(&self, head: &mut Parts, whole: bool) {
         for name in self.head.headers.keys() {
             if self.route.keying.strips(name) || (whole && PARTIAL_HEADERS.contains(name)) {
                 head.headers.remove(name);
@@ -116,11 +110,15 @@ impl Read {
         if whole && head.method == Method::HEAD {
             head.method = Method::GET;
         }
-        head
     }
 
-    pub fn send(&self, head: Head) -> impl Future<Output = Result<Response<Body>, Failure>> {
-        self.proxy.send(self.route.tally, head, self.body.clone().into(), Retry::Allowed)
+    /// Sends the request as it came, apart from what `adapt` changes.
+    pub async fn send(&self, adapt: impl Fn(&mut Parts) + Sync) -> Result<Response<Body>, Failure> {
+        let adapt = |head: &mut Parts| {
+            send_on(head, &self.peer);
+            adapt(head);
+        };
+        self.proxy.send(self.route.tally, &self.head, &adapt, self.body.clone().into(), Retry::Allowed).await
     }
 
     pub fn serve(&self, entry: &Arc<Entry>, outcome: Outcome) -> Answer {

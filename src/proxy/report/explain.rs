@@ -11,6 +11,7 @@ use crate::model::body::Body;
 use crate::model::entry::Entry;
 use crate::model::fields::split_pair;
 use crate::model::outcome::{Cause, Reason};
+use crate::model::target::without_session;
 use crate::model::time::Moment;
 use crate::policy::roles::{Role, role};
 use crate::proxy::Proxy;
@@ -135,7 +136,7 @@ impl Proxy {
             }
         };
         let (parts, not_in_key) = key_parts(route, request, held.as_deref());
-        let no_ttl = (state != "fresh" && held.is_none() && route.rules.ttl.is_none()).then_some(Reason::NoLifetime);
+        let needs_lifetime = held.is_none() && route.rules.ttl.is_none();
         Explanation {
             route: route.configured.then(|| route.label().to_owned()),
             decision,
@@ -154,7 +155,7 @@ impl Proxy {
             reason: reason.map(Reason::name),
             fix: match reason {
                 Some(reason) => fix(route, reason),
-                None => no_ttl.map(|_| "if it states none, set ttl on a route, or pass --ttl".to_owned()),
+                None => needs_lifetime.then(|| "if it states none, set ttl on a route, or pass --ttl".to_owned()),
             },
             advice: route.advice.notes(route),
         }
@@ -188,7 +189,7 @@ fn key_parts(route: &Route, request: &Parts, entry: Option<&Entry>) -> (Vec<KeyP
         _ if name == header::PROXY_AUTHORIZATION => HIDDEN.into(),
         _ => without_secrets(&String::from_utf8_lossy(value)),
     };
-    let mut parts = vec![part("path", request.uri.path().split(';').next().unwrap_or_default())];
+    let mut parts = vec![part("path", without_session(request.uri.path()))];
     parts.extend(request.uri.query().map(|query| part("query", &without_secrets(&route.keying.kept_query(query)))));
     // Until an answer says that it is public, it is stored for its credentials alone.
     let by_credential = entry.map_or(route.rules.ttl.is_none() && !route.rules.shared, |it| it.selector.by_credential);
@@ -224,7 +225,7 @@ fn without_secrets(query: &str) -> String {
 
 fn gate_finding(route: &Route, request: &Parts) -> Option<Finding> {
     let gate = route.gate.as_ref()?;
-    let (verdict, summary) = match route.gate_id(request).map(|id| gate.verdict(&id)) {
+    let (verdict, summary) = match route.verdict(request) {
         None => ("no-id", "The request names no single id, so it passes."),
         Some(Verdict::Present) => ("present", "The id is known, so it passes."),
         Some(Verdict::NotLoaded) => ("not-loaded", "The gate has not loaded, so everything passes."),

@@ -21,6 +21,7 @@ use crate::model::outcome::{Cause, Class, Detail, Fate, Outcome, Reason};
 use crate::policy::roles::{Role, role};
 use crate::policy::storing::{is_null, is_trouble};
 use crate::proxy::Proxy;
+use crate::proxy::inspect::gather_briefly;
 use crate::proxy::read::Read;
 use crate::proxy::read::fill::{Fetched, Fill};
 use crate::proxy::read::lookup::Found;
@@ -43,14 +44,14 @@ impl Read {
 
     async fn rehearse(self: &Arc<Self>, found: Found) -> Result<Response<Body>, Failure> {
         let fill = Fill::shadow(self.clone(), &found);
-        let sent = self.send(&|| self.original()).await?;
+        let sent = self.send(|_| {}).await?;
         let (head, mut body) = sent.into_parts();
-        let is_partial = self.head.method == Method::HEAD || matches!(head.status.as_u16(), 206 | 304);
         let status = if matches!(head.status.as_u16(), 206 | 304) { StatusCode::OK } else { head.status };
+        let is_partial = self.head.method == Method::HEAD || status != head.status;
         let terms = fill.judge(status, &head.headers, is_null(status));
         let is_wanted = terms.is_ok() || self.route.rules.has_json_rules() || !matches!(found, Found::Miss(_));
         if is_wanted && !is_partial && !is_event_stream(&head.headers) {
-            body = self.proxy.gather_briefly(body).await?;
+            body = gather_briefly(body, self.proxy.max_body).await?;
         }
         let whole = match &body {
             Body::Whole(bytes) if !is_partial && bytes.len() <= self.proxy.max_body => Some(bytes.clone()),

@@ -14,7 +14,7 @@ use crate::proxy::Proxy;
 use crate::proxy::respond::Answer;
 use crate::proxy::routes::{Kind, Routes};
 use crate::server::{Peer, Reply};
-use crate::upstream::{Failure, Head, Retry};
+use crate::upstream::{Adapt, Failure, Retry};
 
 const MAX_LOGGED_PATH: usize = 1024;
 
@@ -150,12 +150,16 @@ impl Proxy {
     pub(in crate::proxy) async fn send(
         &self,
         tally: &'static Tally,
-        head: Head<'_>,
+        head: &Parts,
+        adapt: Adapt<'_>,
         body: Body,
         retry: Retry,
     ) -> Result<Response<Body>, Failure> {
         let mut call = Call { tally, began: Moment::now(), status: None };
-        let result = self.upstream.send(head, body, retry).await;
+        let result = self.upstream.send(head, adapt, body, retry).await;
+        if let Ok(response) = &result {
+            self.learn_grant(tally, head, response);
+        }
         call.status = result.as_ref().ok().map(Response::status);
         result
     }

@@ -3,6 +3,7 @@
 pub mod creates;
 pub mod effects;
 pub mod lock;
+pub mod purge;
 
 use std::sync::Arc;
 
@@ -13,16 +14,15 @@ use http::{HeaderMap, Response};
 use self::effects::{Ending, Findings, Write};
 use self::lock::{FENCING_TOKEN, Held, may_still_commit};
 use super::finish::to_the_end;
-use super::inspect::inspect;
+use super::inspect::{gather_briefly, inspect};
 use super::limit::Rule;
 use super::read::admit::Refusal;
-use super::read::fill::BODY_PATIENCE;
 use super::respond::Answer;
 use super::routes::Routes;
-use super::{Proxy, outgoing};
+use super::{Proxy, send_on};
 use crate::config;
 use crate::metrics::tally::Tally;
-use crate::model::body::{Body, Gatherer};
+use crate::model::body::Body;
 use crate::model::fields::is_event_stream;
 use crate::model::json::Document;
 use crate::model::outcome::{Cause, Outcome};
@@ -55,16 +55,19 @@ impl Proxy {
         let held = match rule.as_deref().filter(|rule| locking.is_some() || rule.limit.is_some()) {
             Some(rule) => match Box::pin(self.admit_write(rule, &head, write.request.as_ref())).await {
                 Ok(held) => held,
-                Err(problem) => return Answer::own(problem.response()),
+                Err(problem) => return self.refusal(tally, &head.headers, problem.response()),
             },
             None => None,
         };
-        let mut head = outgoing(head, peer.address.as_ref());
-        head.headers.extend(held.as_ref().map(|held| (FENCING_TOKEN, held.token.into())));
         let in_flight = self.writes.subscribe();
         let exchange = async move {
             let _in_flight = in_flight;
-            let result = self.send(tally, &|| head.clone(), body, Retry::Never).await;
+            let token = held.as_ref().map(|held| held.token);
+            let adapt = |head: &mut Parts| {
+                send_on(head, &peer);
+                head.headers.extend(token.map(|token| (FENCING_TOKEN, token.into())));
+            };
+            let result = self.send(tally, &head, &adapt, body, Retry::Never).await;
             let may_still_commit = may_still_commit(&result);
             let response = self.settle(Arc::new(write), result).await;
             if let Some(held) = held {
@@ -122,7 +125,7 @@ impl Proxy {
         };
         let Some(ending) = Ending::of(head.status) else { return Ok(Response::from_parts(head, body)) };
         let wanted = head.status.is_success() && write.reads_response() && !is_event_stream(&head.headers);
-        let body = if wanted { self.gather_briefly(body).await } else { Ok(body) };
+        let body = if wanted { gather_briefly(body, self.max_body).await } else { Ok(body) };
         let findings = match &body {
             Ok(Body::Whole(bytes)) if wanted => self.findings(write, &head.headers, bytes).await,
             _ => write.findings(None),
@@ -131,15 +134,6 @@ impl Proxy {
             self.publish(write.record(ending, &head.headers, findings)).await;
         }
         body.map(|body| Response::from_parts(head, body))
-    }
-
-    /// The body comes back whole unless it is too large or too slow.
-    pub(super) async fn gather_briefly(&self, body: Body) -> Result<Body, Failure> {
-        let mut gatherer = Gatherer::new(body);
-        match tokio::time::timeout(BODY_PATIENCE, gatherer.gather(self.max_body)).await {
-            Ok(Err(error)) => Err(Failure::from_body_error(error)),
-            _ => Ok(gatherer.into_body(0)),
-        }
     }
 
     async fn findings(&self, write: &Arc<Write>, headers: &HeaderMap, body: &Bytes) -> Findings {

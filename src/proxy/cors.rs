@@ -1,0 +1,36 @@
+//! Lets a browser app read a refusal, if the upstream lets it read the answers on that route and host.
+
+use http::request::Parts;
+use http::{HeaderMap, Method, Response, StatusCode, header};
+
+use super::Proxy;
+use super::respond::Answer;
+use crate::metrics::tally::Tally;
+use crate::model::body::Body;
+use crate::model::fields::has_any;
+use crate::model::time::Moment;
+use crate::policy::cors::Asker;
+
+impl Proxy {
+    /// A preflight's answer speaks of another request, and a 304 or a server error often leaves the headers out.
+    pub(super) fn learn_grant(&self, tally: &Tally, request: &Parts, response: &Response<Body>) {
+        if let Some(asker) = asker(tally, &request.headers)
+            && request.method != Method::OPTIONS
+            && response.status() != StatusCode::NOT_MODIFIED
+            && !response.status().is_server_error()
+        {
+            self.routes.load().grants.learn(asker, response.headers(), Moment::now());
+        }
+    }
+
+    pub(super) fn refusal(&self, tally: &Tally, request: &HeaderMap, mut response: Response<Body>) -> Answer {
+        if let Some(asker) = asker(tally, request) {
+            self.routes.load().grants.apply(asker, response.headers_mut(), Moment::now());
+        }
+        Answer::own(response)
+    }
+}
+
+fn asker(tally: &Tally, request: &HeaderMap) -> Option<Asker> {
+    has_any(request, &[header::ORIGIN]).then(|| Asker::of(request).within((tally.route, request.get(header::HOST))))
+}
