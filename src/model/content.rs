@@ -72,9 +72,12 @@ impl Content {
         self.lend().body()
     }
 
-    pub fn lend(&self) -> Loan<'_> {
-        // Asked for together, these cache lines cost one wait for memory and not several.
+    /// Asked for together, these cache lines cost one wait for memory and not several.
+    pub fn preload(&self) {
         std::hint::black_box(self.packed.iter().step_by(64).take(32).fold(0, |any, byte| any | byte));
+    }
+
+    pub fn lend(&self) -> Loan<'_> {
         Loan { content: self, shared: Bytes::from_owner(self.packed.clone()) }
     }
 

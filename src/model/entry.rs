@@ -32,6 +32,18 @@ pub struct Entry {
 }
 
 impl Entry {
+    /// Reads enough fields to bring all of it from memory in one wait.
+    pub fn preload(&self) {
+        std::hint::black_box((
+            self.key.0[0],
+            self.life.born,
+            self.tags.len(),
+            self.null,
+            self.stamp.read(),
+            self.selector.by_credential,
+        ));
+    }
+
     /// The bytes of memory that it holds.
     pub fn weight(&self) -> usize {
         let compressed =

@@ -2,7 +2,6 @@
 
 use http::header::{self, AsHeaderName, Entry};
 use http::{HeaderMap, HeaderName, HeaderValue};
-use smallvec::SmallVec;
 
 pub const CACHE_STATUS: HeaderName = HeaderName::from_static("cache-status");
 pub const PROXY_STATUS: HeaderName = HeaderName::from_static("proxy-status");
@@ -16,6 +15,11 @@ pub fn has_any(headers: &HeaderMap, names: &[HeaderName]) -> bool {
 /// The members of a comma-separated field, over all of its lines. A comma inside quotes does not separate.
 pub fn members(headers: &HeaderMap, name: impl AsHeaderName) -> impl Iterator<Item = &[u8]> {
     headers.get_all(name).into_iter().flat_map(|line| split_list(line.as_bytes()))
+}
+
+/// Whether a field has this member, in any letter case.
+pub fn lists(headers: &HeaderMap, name: HeaderName, token: &[u8]) -> bool {
+    members(headers, name).any(|member| member.eq_ignore_ascii_case(token))
 }
 
 pub fn split_list(line: &[u8]) -> impl Iterator<Item = &[u8]> {
@@ -46,7 +50,7 @@ pub fn append_member(headers: &mut HeaderMap, name: HeaderName, member: HeaderVa
 
 /// Splits at the first `separator`, and trims both sides. Without one, the second side is empty.
 pub fn split_pair(text: &[u8], separator: u8) -> (&[u8], &[u8]) {
-    match memchr::memchr(separator, text) {
+    match text.iter().position(|byte| *byte == separator) {
         Some(at) => (text[..at].trim_ascii(), text[at + 1..].trim_ascii()),
         None => (text.trim_ascii(), &[]),
     }
@@ -58,23 +62,20 @@ pub fn cookies(headers: &HeaderMap) -> impl Iterator<Item = (&[u8], &[u8])> {
     pairs.filter(|pair| !pair.trim_ascii().is_empty()).map(|pair| split_pair(pair, b'='))
 }
 
-/// The `Content-Type` without its parameters, in lower case; empty if there is none.
-pub fn media_type(headers: &HeaderMap) -> SmallVec<[u8; 32]> {
-    let value = headers.get(header::CONTENT_TYPE).map_or(&[][..], |value| value.as_bytes());
-    let mut media_type = SmallVec::from_slice(split_pair(value, b';').0);
-    media_type.make_ascii_lowercase();
-    media_type
+/// The `Content-Type` without its parameters; empty if there is none.
+pub fn media_type(headers: &HeaderMap) -> &[u8] {
+    split_pair(headers.get(header::CONTENT_TYPE).map_or(&[], HeaderValue::as_bytes), b';').0
 }
 
 pub fn is_json(headers: &HeaderMap) -> bool {
     let media_type = media_type(headers);
-    *media_type == *b"application/json" || media_type.ends_with(b"+json")
+    media_type.eq_ignore_ascii_case(b"application/json")
+        || media_type.last_chunk::<5>().is_some_and(|suffix| suffix.eq_ignore_ascii_case(b"+json"))
 }
 
 /// A reply that is meant to be read as it arrives, and may never end.
 pub fn is_event_stream(headers: &HeaderMap) -> bool {
     let media_type = media_type(headers);
-    [&b"text/event-stream"[..], b"multipart/x-mixed-replace", b"application/grpc"]
-        .iter()
-        .any(|t| media_type.starts_with(t))
+    let begins = |kind: &[u8]| media_type.get(..kind.len()).is_some_and(|start| start.eq_ignore_ascii_case(kind));
+    begins(b"text/event-stream") || begins(b"multipart/x-mixed-replace") || begins(b"application/grpc")
 }

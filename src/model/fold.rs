@@ -35,10 +35,10 @@ fn is_plainly_folded(text: &[u8]) -> bool {
 
 /// Folds a request target into its segments, without query, empty segments, dot segments or `;parameters`.
 pub fn fold_path(target: &str) -> Vec<String> {
-    let path = target.split(['?', '#']).next().unwrap_or_default();
+    let path = &target[..memchr::memchr2(b'?', b'#', target.as_bytes()).unwrap_or(target.len())];
     let mut segments = Vec::new();
     for segment in fold(path).split(['/']) {
-        match segment.split([';']).next().unwrap_or_default() {
+        match &segment[..segment.bytes().position(|byte| byte == b';').unwrap_or(segment.len())] {
             "" | "." => {}
             ".." => drop(segments.pop()),
             name => segments.push(name.to_owned()),

@@ -8,7 +8,7 @@ use foldhash::HashMap;
 use http::{HeaderMap, HeaderName, HeaderValue, header};
 use parking_lot::RwLock;
 
-use crate::model::fields::members;
+use crate::model::fields::lists;
 use crate::model::time::Moment;
 
 const MAX_GRANTS: usize = 1024;
@@ -16,6 +16,7 @@ const MAX_GRANTS: usize = 1024;
 const MAX_ORIGIN_LENGTH: usize = 300;
 /// An origin that the upstream stops allowing is granted for no longer than this.
 const GRANT_LIFE: Duration = Duration::from_secs(300);
+const RENEWAL: Duration = Duration::from_secs(1);
 const CORS: [HeaderName; 4] = [
     header::ACCESS_CONTROL_ALLOW_ORIGIN,
     header::ACCESS_CONTROL_ALLOW_CREDENTIALS,
@@ -81,15 +82,22 @@ fn hashed(value: impl Hash) -> u64 {
 
 impl Grants {
     pub fn learn(&self, asker: Asker, response: &HeaderMap, now: Moment) {
-        if asker.is_too_long {
+        let said = || response.iter().filter(|(name, _)| CORS.contains(name));
+        // A busy origin is told the same with every response, and need not take the lock for each.
+        let is_known = |held: &Grant| {
+            let mut said = said();
+            held.until + RENEWAL > now + GRANT_LIFE
+                && held.headers.iter().all(|(name, value)| said.next() == Some((name, value)))
+                && said.next().is_none()
+        };
+        if asker.is_too_long || self.0.read().get(&asker.grantees()[0]).is_some_and(is_known) {
             return;
         }
         // Copied, so as not to pin the connection's buffer.
-        let copies = response.iter().filter(|(name, _)| CORS.contains(name));
-        let copies = copies.filter_map(|(name, value)| Some((name.clone(), value.as_bytes().try_into().ok()?)));
+        let copies = said().filter_map(|(name, value)| Some((name.clone(), value.as_bytes().try_into().ok()?)));
         let grant = Grant { headers: copies.collect(), until: now + GRANT_LIFE };
         let universal = response.get(header::ACCESS_CONTROL_ALLOW_ORIGIN).is_some_and(|allowed| allowed == "*")
-            && !members(response, header::VARY).any(|name| name.eq_ignore_ascii_case(b"origin"));
+            && !lists(response, header::VARY, b"origin");
 
         let ([itself, everyone], mut grants) = (asker.grantees(), self.0.write());
         if universal {

@@ -5,7 +5,7 @@ use std::time::{Duration, SystemTime};
 use http::{HeaderMap, HeaderName, header};
 use sfv::{BareItem, Dictionary, ListEntry};
 
-use crate::model::fields::{has_any, members, split_pair};
+use crate::model::fields::{has_any, lists, members, split_pair};
 
 const CDN_CACHE_CONTROL: HeaderName = HeaderName::from_static("cdn-cache-control");
 /// RFC 9111 1.2.2: a greater number of seconds counts as this.
@@ -37,7 +37,7 @@ impl Directives {
                 directives.set(name, seconds(unquoted.unwrap_or(argument)));
             }
             if !has_any(response, &[header::CACHE_CONTROL, header::EXPIRES]) {
-                directives.no_cache = members(response, header::PRAGMA).any(|p| p.eq_ignore_ascii_case(b"no-cache"));
+                directives.no_cache = lists(response, header::PRAGMA, b"no-cache");
             }
             directives
         })
@@ -100,7 +100,7 @@ pub fn initial_age(response: &HeaderMap, now: SystemTime, delay: Duration) -> Du
 }
 
 pub fn forbids_transforming(headers: &HeaderMap) -> bool {
-    members(headers, header::CACHE_CONTROL).any(|directive| directive.eq_ignore_ascii_case(b"no-transform"))
+    lists(headers, header::CACHE_CONTROL, b"no-transform")
 }
 
 pub fn date(value: &[u8]) -> Option<SystemTime> {

@@ -1,5 +1,8 @@
 //! What each request header means for a key. docs/privacy.md lists them for users.
 
+use std::sync::LazyLock;
+
+use aho_corasick::AhoCorasick;
 use http::HeaderName;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -24,6 +27,9 @@ const CREDENTIAL_HINTS: &[&str] = &[
     "subject", "email", "login", "role", "group", "-org", "org-", "organi", "workspace", "company", "team", "project",
     "ticket", "oidc", "cookie",
 ];
+
+static HAS_HINT: LazyLock<AhoCorasick> =
+    LazyLock::new(|| AhoCorasick::new(CREDENTIAL_HINTS).expect("a few short words"));
 
 pub fn role(name: &HeaderName) -> Role {
     match name.as_str() {
@@ -56,7 +62,7 @@ pub fn role(name: &HeaderName) -> Role {
         | "http2-settings" | "transfer-encoding" | "content-length" | "expect" => Role::Neutral,
 
         name if NEUTRAL_PREFIXES.iter().any(|prefix| name.starts_with(prefix)) => Role::Neutral,
-        name if CREDENTIAL_HINTS.iter().any(|hint| name.contains(hint)) => Role::Credential,
+        name if HAS_HINT.is_match(name) => Role::Credential,
         // CGI-style servers read `x_forwarded_host` as `x-forwarded-host`.
         name if name.contains('_') => match name.replace('_', "-").parse().as_ref().map(role) {
             Ok(role @ (Role::Rewriting | Role::Credential)) => role,

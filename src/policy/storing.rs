@@ -7,7 +7,7 @@ use http::{HeaderMap, StatusCode, header};
 use super::directives::{Directives, initial_age};
 use crate::config::Route;
 use crate::model::entry::Life;
-use crate::model::fields::{is_event_stream, members};
+use crate::model::fields::{has_any, is_event_stream, members};
 use crate::model::outcome::Reason;
 use crate::model::time::Moment;
 
@@ -87,7 +87,7 @@ pub fn judge(route: &Route, caller: Caller, arrival: &Arrival, chance: f64) -> R
     if serve_until.max(expires + said.stale_if_error.unwrap_or_default()) <= now {
         return Err(Reason::Expired);
     }
-    let has_validator = headers.contains_key(header::ETAG) || headers.contains_key(header::LAST_MODIFIED);
+    let has_validator = has_any(headers, &[header::ETAG, header::LAST_MODIFIED]);
     let grace = if has_validator { VALIDATOR_GRACE } else { Duration::ZERO };
     let life = Life {
         born: now - age,
@@ -103,6 +103,11 @@ pub fn judge(route: &Route, caller: Caller, arrival: &Arrival, chance: f64) -> R
 /// The statuses that a stale copy covers for.
 pub fn is_trouble(status: StatusCode) -> bool {
     matches!(status.as_u16(), 429 | 500 | 502 | 503 | 504)
+}
+
+/// The status of the whole answer that a 206 or a 304 stands for.
+pub fn whole_status(status: StatusCode) -> StatusCode {
+    if matches!(status.as_u16(), 206 | 304) { StatusCode::OK } else { status }
 }
 
 pub fn is_null(status: StatusCode) -> bool {
@@ -147,9 +152,9 @@ fn check_permission(said: &Directives, status: StatusCode) -> Result<(), Reason>
 
 /// What not even `force_ttl` overrides.
 fn check_sharing(route: &Route, headers: &HeaderMap) -> Result<(), Reason> {
-    if is_event_stream(headers) || headers.contains_key(header::TRAILER) {
+    if is_event_stream(headers) || has_any(headers, &[header::TRAILER]) {
         Err(Reason::Stream)
-    } else if !route.drop_set_cookie && headers.contains_key(header::SET_COOKIE) {
+    } else if !route.drop_set_cookie && has_any(headers, &[header::SET_COOKIE]) {
         Err(Reason::SetCookie)
     } else if members(headers, header::VARY).any(|name| name == b"*") {
         Err(Reason::VaryStar)

@@ -258,7 +258,10 @@ pub fn is_probe(path: &str) -> bool {
 
 /// `/public/../private` is not beneath `/public` to an upstream that resolves it.
 fn climbs(path: &str) -> bool {
-    path.contains("..") && segments(path).any(|segment| segment.starts_with(".."))
+    if memchr::memchr2(b'.', b'%', path.as_bytes()).is_none() {
+        return false;
+    }
+    segments(path).any(|segment| segment.starts_with(".."))
         || path.contains('%') && {
             let decoded: Vec<u8> = percent_encoding::percent_decode_str(path).collect();
             decoded.split(|byte| b"/\\".contains(byte)).any(|segment| segment.starts_with(b".."))

@@ -124,7 +124,7 @@ impl Keying {
                 Breadth::AsStated => credentials.get_or_insert_default(),
                 _ => continue,
             };
-            digest.part(field.header).part(field.part).part(field.value);
+            digest.part(field.header).part(field.part).recurring_part(field.value);
         }
         RequestKey { base: base.finish(), credentials: credentials.as_mut().map(Digest::finish), caller }
     }
@@ -224,7 +224,7 @@ impl RequestKey {
         let mut digest = Digest::default();
         digest.part(self.base.0).part([u8::from(selector.by_credential)]).part(credentials.unwrap_or_default().0);
         for name in selector.vary() {
-            digest.part(name).part(normalised(name, request));
+            digest.part(name).recurring_part(&normalised(name, request));
         }
         digest.finish()
     }

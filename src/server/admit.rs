@@ -7,7 +7,7 @@ use hyper::upgrade::OnUpgrade;
 
 use super::activity::Activity;
 use super::serving::MAX_CONNECTIONS;
-use crate::model::fields::members;
+use crate::model::fields::{lists, members};
 use crate::model::problem::Problem;
 
 pub const MAX_HEAD: usize = 64 * 1024;
@@ -66,7 +66,7 @@ fn join_cookies(headers: &mut HeaderMap) {
 
 /// Java's client and `curl --http2` offer this upgrade. In a tunnel, their requests would pass the service unseen.
 fn decline_h2c(request: &mut Request<Incoming>) {
-    if members(request.headers(), header::UPGRADE).any(|protocol| protocol.eq_ignore_ascii_case(b"h2c")) {
+    if lists(request.headers(), header::UPGRADE, b"h2c") {
         request.extensions_mut().remove::<OnUpgrade>();
         request.headers_mut().remove(header::UPGRADE);
         request.headers_mut().remove("http2-settings");

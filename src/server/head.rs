@@ -16,6 +16,10 @@ pub struct HeadScanner {
 impl HeadScanner {
     /// Reads heads up to the first that has a body. True if that one's framing is ambiguous.
     pub fn scan(&mut self, mut bytes: &[u8]) -> bool {
+        // Most reads are one whole head that cannot be ambiguous, so its lines need not be looked at one by one.
+        if !self.is_in_head() && bytes.ends_with(b"\r\n\r\n") && !may_be_chunked(bytes) {
+            return false;
+        }
         while let Some(end) = memchr::memchr(b'\n', bytes) {
             let mut line = &bytes[..end];
             bytes = &bytes[end + 1..];
@@ -44,6 +48,12 @@ impl HeadScanner {
     fn carry(&mut self, bytes: &[u8]) {
         self.carried.extend(bytes.iter().take(CODING.len() - self.carried.len()));
     }
+}
+
+/// Whether `r-e` occurs in any letter case, as it does in `Transfer-Encoding`. Having no branch, this is vectorised.
+fn may_be_chunked(bytes: &[u8]) -> bool {
+    let triples = bytes.iter().zip(&bytes[1..]).zip(&bytes[2..]);
+    triples.fold(false, |found, ((r, dash), e)| found | (r | 0x20 == b'r') & (*dash == b'-') & (e | 0x20 == b'e'))
 }
 
 fn starts_with(line: &[u8], name: &[u8]) -> bool {

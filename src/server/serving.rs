@@ -21,7 +21,6 @@ const MAX_DRAIN: Duration = Duration::from_secs(15);
 const MAX_FINISH: Duration = Duration::from_secs(30);
 const DRAIN_STEP: Duration = Duration::from_millis(20);
 const ACCEPT_PAUSE: Duration = Duration::from_millis(50);
-const COMPLAINT_INTERVAL: Duration = Duration::from_secs(10);
 
 /// Three quarters of the file descriptors, once their limit is raised. The rest are left for the upstream.
 pub(super) static MAX_CONNECTIONS: LazyLock<usize> = LazyLock::new(|| {
@@ -138,7 +137,6 @@ async fn accept(listener: Listener, site: Arc<Site>, runtimes: Vec<Handle>) {
         Ok(listener) => listener,
         Err(error) => return tracing::error!(%error, "cannot accept connections"),
     };
-    let mut next_complaint = Instant::now();
     for (number, runtime) in runtimes.iter().enumerate().cycle() {
         match listener.accept().await {
             Ok((socket, from)) => {
@@ -152,10 +150,7 @@ async fn accept(listener: Listener, site: Arc<Site>, runtimes: Vec<Handle>) {
             Err(error) if error.kind() == std::io::ErrorKind::ConnectionAborted => {}
             // Out of file descriptors, most likely. The backlog holds new clients until some are free.
             Err(error) => {
-                if Instant::now() >= next_complaint {
-                    tracing::warn!(%error, "cannot accept connections for now");
-                    next_complaint = Instant::now() + COMPLAINT_INTERVAL;
-                }
+                tracing::warn!(%error, "cannot accept connections for now");
                 sleep(ACCEPT_PAUSE).await;
             }
         }

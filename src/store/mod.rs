@@ -14,7 +14,7 @@ use quick_cache::sync::{Cache, DefaultLifecycle, EntryAction};
 use quick_cache::{DefaultHashBuilder, OptionsBuilder, Weighter};
 
 use crate::model::digest::Key;
-use crate::model::entry::{Entry, Selector};
+use crate::model::entry::{Content, Entry, Selector};
 use crate::model::time::Moment;
 
 /// Nulls have this share of the memory to themselves, so a flood of them cannot push out the working set.
@@ -48,10 +48,25 @@ struct Slot {
     weight: usize,
 }
 
-#[derive(Clone)]
 enum Item {
-    Entry(Arc<Entry>),
+    /// The entry's content is named here too, so that the two can be fetched from memory side by side.
+    Entry(Arc<Entry>, Content),
     Signpost(Arc<Signpost>),
+}
+
+/// The cache hands out clones, so this is a hit's first touch of an entry. Counting a reference stalls all later loads,
+/// so they come first.
+impl Clone for Item {
+    fn clone(&self) -> Item {
+        match self {
+            Item::Entry(entry, content) => {
+                entry.preload();
+                content.preload();
+                Item::Entry(entry.clone(), content.clone())
+            }
+            Item::Signpost(signpost) => Item::Signpost(signpost.clone()),
+        }
+    }
 }
 
 struct Signpost {
@@ -76,20 +91,20 @@ impl Weighter<Key, Slot> for BySlot {
 impl Item {
     fn selector(&self) -> &Selector {
         match self {
-            Item::Entry(entry) => &entry.selector,
+            Item::Entry(entry, _) => &entry.selector,
             Item::Signpost(signpost) => &signpost.selector,
         }
     }
 
     fn into_entry(self) -> Option<Arc<Entry>> {
         match self {
-            Item::Entry(entry) => Some(entry),
+            Item::Entry(entry, _) => Some(entry),
             Item::Signpost(_) => None,
         }
     }
 
     fn is(&self, entry: &Arc<Entry>) -> bool {
-        matches!(self, Item::Entry(held) if Arc::ptr_eq(held, entry))
+        matches!(self, Item::Entry(held, _) if Arc::ptr_eq(held, entry))
     }
 }
 
@@ -129,7 +144,7 @@ impl Store {
         if weight as u64 > self.shelves(entry.null).0.shard_capacity() / 4 * 3 {
             return false;
         }
-        self.put(entry.key, Slot { item: Item::Entry(entry.clone()), weight }, entry.null);
+        self.put(entry.key, Slot { item: Item::Entry(entry.clone(), entry.content.clone()), weight }, entry.null);
         if entry.key != base {
             self.post(base, entry, personal);
         }
@@ -144,7 +159,7 @@ impl Store {
     /// Drops the entries that `is_dead` names, and the signposts to nothing. It holds no lock for long.
     pub fn sweep(&self, now: Moment, is_dead: impl Fn(&Entry) -> bool) {
         let is_spent = |slot: &Slot| match &slot.item {
-            Item::Entry(entry) => is_dead(entry),
+            Item::Entry(entry, _) => is_dead(entry),
             Item::Signpost(signpost) => signpost.variants.lock().keep_until <= now,
         };
         for shelf in [&self.rows, &self.nulls] {
@@ -169,7 +184,7 @@ impl Store {
         // A signpost among the nulls would not last through a flood, so a row needs one of its own.
         let held = if entry.null { self.item(base) } else { self.rows.get(&base).map(|slot| slot.item) };
         let signpost = match held.filter(|item| *item.selector() == entry.selector) {
-            Some(Item::Entry(_)) => return,
+            Some(Item::Entry(..)) => return,
             Some(Item::Signpost(signpost)) => signpost,
             None => {
                 let variants = Mutex::new(Variants { counted: VecDeque::new(), keep_until });

@@ -55,7 +55,7 @@ impl Channel {
 /// gRPC-Web is not one: it is made for HTTP/1.1.
 pub fn is_call(request: &Request<Body>) -> bool {
     request.version() == Version::HTTP_2
-        && fields::split_pair(&fields::media_type(request.headers()), b'+').0 == b"application/grpc"
+        && fields::split_pair(fields::media_type(request.headers()), b'+').0.eq_ignore_ascii_case(b"application/grpc")
 }
 
 pub async fn send(

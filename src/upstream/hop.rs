@@ -11,7 +11,7 @@ use smallvec::SmallVec;
 use super::CloseDelimited;
 use super::failure::{Failure, Kind};
 use crate::model::body::Body;
-use crate::model::fields::{append_member, has_any, members, split_list, split_pair};
+use crate::model::fields::{append_member, has_any, lists, members, split_list, split_pair};
 
 const X_FORWARDED_FOR: HeaderName = HeaderName::from_static("x-forwarded-for");
 
@@ -97,8 +97,4 @@ fn strip(headers: &mut HeaderMap) -> Option<HeaderValue> {
         keep_alive = headers.remove(&name).filter(|_| name.as_str() == "keep-alive").or(keep_alive);
     }
     keep_alive
-}
-
-fn lists(headers: &HeaderMap, name: HeaderName, token: &[u8]) -> bool {
-    members(headers, name).any(|member| member.eq_ignore_ascii_case(token))
 }

@@ -55,14 +55,14 @@ impl Drop for Presence<'_> {
 
 impl Refusal {
     pub fn problem(self) -> Problem {
-        let own = |status, part, detail| Problem::new(status, "proxy_internal_response", detail).from_part(part);
-        let unavailable =
-            |part, detail| own(StatusCode::SERVICE_UNAVAILABLE, part, detail).retry_after(Duration::from_secs(1));
+        let unavailable = |part, detail| {
+            Problem::own(StatusCode::SERVICE_UNAVAILABLE, part, detail).retry_after(Duration::from_secs(1))
+        };
         match self {
             Refusal::Busy => unavailable("overload", "The upstream has as many requests as it can take."),
             Refusal::Failing => unavailable("breaker", "The upstream is failing, and is being given time to recover."),
             Refusal::Limited(wait) => {
-                own(StatusCode::TOO_MANY_REQUESTS, "limit", "The rate limit is used up.").retry_after(wait)
+                Problem::own(StatusCode::TOO_MANY_REQUESTS, "limit", "The rate limit is used up.").retry_after(wait)
             }
             Refusal::Unkeyed => {
                 Problem::refusal(StatusCode::BAD_REQUEST, "The rate limit's key is too long, or has too many values.")

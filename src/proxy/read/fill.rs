@@ -239,7 +239,7 @@ impl Fill {
     /// The answer lacks some or all of its body, but shows whether the next request should ask for it.
     fn pass_partial(self, head: Parts, body: Body) -> Fetched {
         let (hints, key, now) = (&self.read.proxy.hints, self.read.hint_key(), Moment::now());
-        let status = if matches!(head.status.as_u16(), 206 | 304) { StatusCode::OK } else { head.status };
+        let status = storing::whole_status(head.status);
         let terms = self.judge(status, &head.headers, is_null(status));
         if terms.is_ok() && hints.get(key, now).is_none() {
             hints.set(key, Hint::Storable, now);

@@ -12,7 +12,7 @@ use super::fill::{Fetched, Fill, Landed};
 use super::{Location, Read};
 use crate::invalidation::Validity;
 use crate::model::entry::{Content, Entry, Life, Selector, Stamp};
-use crate::model::fields::{append_member, has_any, is_json, members};
+use crate::model::fields::{append_member, has_any, is_json, lists};
 use crate::model::json::Document;
 use crate::model::outcome::Reason;
 use crate::model::tag::{Tag, Tags};
@@ -227,7 +227,7 @@ fn prepare_for_reuse(headers: &mut HeaderMap, compressible: bool) {
         headers
             .extend(HeaderValue::try_from(httpdate::fmt_http_date(SystemTime::now())).map(|date| (header::DATE, date)));
     }
-    if compressible && !members(headers, header::VARY).any(|name| name.eq_ignore_ascii_case(b"accept-encoding")) {
+    if compressible && !lists(headers, header::VARY, b"accept-encoding") {
         append_member(headers, header::VARY, const { HeaderValue::from_static("Accept-Encoding") });
     }
 }

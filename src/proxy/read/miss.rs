@@ -16,7 +16,6 @@ use crate::invalidation::Validity;
 use crate::model::body::Body;
 use crate::model::digest::Key;
 use crate::model::entry::{Entry, Stamp};
-use crate::model::fields::members;
 use crate::model::outcome::{Detail, Fate, Outcome, Reason};
 use crate::model::record::Position;
 use crate::model::time::Moment;
@@ -146,7 +145,9 @@ impl Read {
     }
 
     fn wants_events(&self) -> bool {
-        members(&self.head.headers, header::ACCEPT).any(|accepted| accepted.starts_with(b"text/event-stream"))
+        const EVENTS: &[u8] = b"text/event-stream";
+        let mut accepted = self.head.headers.get_all(header::ACCEPT).iter();
+        accepted.any(|line| line.as_bytes().windows(EVENTS.len()).any(|text| text == EVENTS))
     }
 
     pub fn look_again(&self) -> Found {

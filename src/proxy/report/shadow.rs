@@ -19,7 +19,7 @@ use crate::model::entry::Entry;
 use crate::model::fields::is_event_stream;
 use crate::model::outcome::{Cause, Class, Detail, Fate, Outcome, Reason};
 use crate::policy::roles::{Role, role};
-use crate::policy::storing::{is_null, is_trouble};
+use crate::policy::storing::{is_null, is_trouble, whole_status};
 use crate::proxy::Proxy;
 use crate::proxy::inspect::gather_briefly;
 use crate::proxy::read::Read;
@@ -46,7 +46,7 @@ impl Read {
         let fill = Fill::shadow(self.clone(), &found);
         let sent = self.send(|_| {}).await?;
         let (head, mut body) = sent.into_parts();
-        let status = if matches!(head.status.as_u16(), 206 | 304) { StatusCode::OK } else { head.status };
+        let status = whole_status(head.status);
         let is_partial = self.head.method == Method::HEAD || status != head.status;
         let terms = fill.judge(status, &head.headers, is_null(status));
         let is_wanted = terms.is_ok() || self.route.rules.has_json_rules() || !matches!(found, Found::Miss(_));

@@ -9,6 +9,7 @@ use crate::metrics::tally::{Counter, Counts, Tally, code};
 use crate::model::body::Body;
 use crate::model::fields::PROXY_STATUS;
 use crate::model::outcome::{Class, Outcome};
+use crate::model::target::without_session;
 use crate::model::time::Moment;
 use crate::proxy::Proxy;
 use crate::proxy::respond::Answer;
@@ -116,8 +117,7 @@ fn refusing_part(response: &Response<Body>) -> Class {
 impl Line {
     #[cold]
     fn new(request: &Parts, peer: &Peer) -> Box<Line> {
-        // Java puts a session id after a `;`.
-        let path = request.uri.path().split(';').next().unwrap_or_default();
+        let path = without_session(request.uri.path());
         let trace_id = request.headers.get("traceparent").and_then(|parent| parent.to_str().ok()?.split('-').nth(1));
         Box::new(Line {
             method: request.method.clone(),
