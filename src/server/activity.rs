@@ -62,6 +62,8 @@ pub struct Flags {
     pub ambiguous: Flag,
     /// The client may be sending something that nobody will read.
     pub may_be_sending: Flag,
+    /// A body was not read to its end, so hyper may skip over the rest of it.
+    pub left_a_body: Flag,
     /// The client speaks HTTP/1.0, where a close can be the end of a body.
     pub ends_by_close: Flag,
     /// It no longer speaks HTTP/1.

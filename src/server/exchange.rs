@@ -142,6 +142,20 @@ struct Arriving {
     open: Option<Open>,
 }
 
+impl Arriving {
+    fn give_up(&mut self) {
+        if let Some(open) = self.open.take() {
+            open.0.flags.left_a_body.set(true);
+        }
+    }
+}
+
+impl Drop for Arriving {
+    fn drop(&mut self) {
+        self.give_up();
+    }
+}
+
 impl http_body::Body for Arriving {
     type Data = Bytes;
     type Error = BodyError;
@@ -149,8 +163,10 @@ impl http_body::Body for Arriving {
     fn poll_frame(mut self: Pin<&mut Self>, cx: &mut Context) -> Polled {
         let polled = Pin::new(&mut self.body).poll_frame(cx);
         let frame = ready!(self.stall.check(cx, polled));
-        if !matches!(frame, Some(Ok(_))) || self.body.is_end_stream() {
-            self.open = None;
+        match frame {
+            Some(Err(_)) => self.give_up(),
+            Some(Ok(_)) if !self.body.is_end_stream() => {}
+            _ => self.open = None,
         }
         Poll::Ready(frame)
     }

@@ -9,6 +9,7 @@ mod http1;
 mod http2;
 mod listener;
 mod serving;
+mod target;
 #[cfg(test)]
 mod tests;
 mod wire;

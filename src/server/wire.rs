@@ -12,6 +12,7 @@ use tokio::time::{Sleep, sleep};
 
 use super::activity::Activity;
 use super::head::HeadScanner;
+use super::target;
 use crate::net::Socket;
 
 /// A client that stops sending has usually left, but `nc` and the like still wait for their answer.
@@ -50,6 +51,11 @@ impl Wire {
         self.activity.flags.in_head.set(false);
     }
 
+    /// Never true while a body is due, whose length must not change.
+    fn expects_a_head(&self) -> bool {
+        !(self.activity.has_open() || self.activity.flags.left_a_body.get() || self.scanner.is_in_head())
+    }
+
     fn note_read(&mut self, cx: &mut Context, bytes: &[u8]) -> Poll<()> {
         let flags = &self.activity.flags;
         if !self.activity.has_open() {
@@ -77,6 +83,11 @@ impl AsyncRead for Wire {
         }
         if self.activity.flags.switched.get() {
             return Poll::Ready(Ok(()));
+        }
+        if let Some(escaped) = self.expects_a_head().then(|| target::escaped(&buffer.filled()[before..])).flatten() {
+            buffer.set_filled(before);
+            self.unread(&escaped);
+            return self.poll_read(cx, buffer);
         }
         self.note_read(cx, &buffer.filled()[before..]).map(Ok)
     }

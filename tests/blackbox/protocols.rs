@@ -71,6 +71,30 @@ async fn pipelined_requests_are_answered_in_order() {
 }
 
 #[tokio::test]
+async fn a_target_typed_without_escapes_is_sent_as_a_browser_would_send_it() {
+    let upstream = Upstream::answering(|call| Reply::ok(format!("{} {}", call.target, call.text())).max_age(60)).await;
+    let seawall = Seawall::start(&upstream, "").await;
+    let mut client = seawall.connect().await;
+    let like_a_head = "GET /?a<b HTTP/1.1\r\n\r\n";
+    let cases = [
+        (r#"/shops?where={"open":true}"#, "/shops?where={%22open%22:true}"),
+        ("/`a`?price>=10&price<20", "/%60a%60?price%3E=10&price%3C20"),
+        (r#"/"kept"?`too`"#, r#"/"kept"?`too`"#),
+    ];
+    for (typed, sent) in cases {
+        client.write_raw(format!("GET {typed} HTTP/1.1\r\nHost: a\r\n\r\n")).await;
+        assert_eq!(client.read().await.unwrap().text(), format!("{sent} "));
+        let length = like_a_head.len();
+        let head =
+            format!("POST {typed} HTTP/1.1\r\nHost: a\r\nExpect: 100-continue\r\nContent-Length: {length}\r\n\r\n");
+        client.write_raw(head).await;
+        assert_eq!(client.read_head().await.unwrap().status, 100);
+        client.write_raw(like_a_head).await;
+        assert_eq!(client.read().await.unwrap().text(), format!("{sent} {like_a_head}"));
+    }
+}
+
+#[tokio::test]
 async fn http_2_reaches_an_http_1_upstream_and_shares_its_cache() {
     let upstream = Upstream::answering(|call| Reply::ok(format!("got {}", call.text())).max_age(60)).await;
     let seawall = Seawall::start(&upstream, "").await;
