@@ -8,6 +8,7 @@ use super::read::fill::BODY_PATIENCE;
 use crate::model::body::{Body, Gatherer};
 use crate::model::coding::{decode, is_encoded};
 use crate::model::json::Document;
+use crate::model::problem::Problem;
 use crate::upstream::Failure;
 
 /// Parsing this much takes about as long as ten hits.
@@ -15,7 +16,14 @@ const INLINE_LIMIT: usize = 16 << 10;
 /// A parsed body takes many times its size, so few are parsed at once.
 static PARSERS: Semaphore = Semaphore::const_new(4);
 
-/// The body comes back whole unless it is too large or too slow.
+/// A client's body, which comes back whole unless it is too large or has trailers.
+pub async fn gather_upload(body: Body, limit: usize) -> Result<Body, Problem> {
+    let mut gatherer = Gatherer::new(body);
+    gatherer.gather(limit).await.map_err(|error| Failure::from_upload_error(&error).problem())?;
+    Ok(gatherer.into_body(0))
+}
+
+/// A response's body, which comes back whole unless it is too large or too slow.
 pub async fn gather_briefly(body: Body, limit: usize) -> Result<Body, Failure> {
     let mut gatherer = Gatherer::new(body);
     match tokio::time::timeout(BODY_PATIENCE, gatherer.gather(limit)).await {

@@ -5,13 +5,15 @@ use std::sync::Arc;
 use bytes::Bytes;
 use http::request::Parts;
 
+use super::Proxy;
 use super::respond::{Answer, Row};
 use super::routes::Route;
-use super::{Proxy, send_on};
+use super::write::lock::remove_token;
 use crate::model::body::Body;
 use crate::model::outcome::{Cause, Outcome, Reason};
+use crate::policy::conditional::restore_etags;
 use crate::server::Peer;
-use crate::upstream::Retry;
+use crate::upstream::{self, Retry};
 
 impl Proxy {
     /// A read that the cache cannot key is no way round its route's gate and limit.
@@ -49,4 +51,11 @@ impl Proxy {
         let response = result.unwrap_or_else(|failure| failure.problem().response());
         Answer { row: Row::unread(&route.rules, response.status()), ..Answer::new(response, outcome) }
     }
+}
+
+/// Makes a client's head into the one that the upstream gets.
+pub fn send_on(head: &mut Parts, peer: &Peer) {
+    restore_etags(&mut head.headers);
+    remove_token(&mut head.headers);
+    upstream::prepare(head, peer.address.as_ref());
 }

@@ -17,9 +17,10 @@ use http::request::Parts;
 use http::{HeaderMap, HeaderName, Method, Response, header};
 use tokio::sync::SetOnce;
 
+use super::Proxy;
+use super::pass::send_on;
 use super::respond::{Answer, Fields, Row, Selection};
 use super::routes::Route;
-use super::{Proxy, send_on};
 use crate::model::body::Body;
 use crate::model::digest::{Digest, Key};
 use crate::model::entry::Entry;

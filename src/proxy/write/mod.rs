@@ -3,6 +3,7 @@
 pub mod creates;
 pub mod effects;
 pub mod lock;
+mod publish;
 pub mod purge;
 
 use std::sync::Arc;
@@ -13,13 +14,14 @@ use http::{HeaderMap, Response};
 
 use self::effects::{Ending, Findings, Write};
 use self::lock::{FENCING_TOKEN, Held, may_still_commit};
+use super::Proxy;
 use super::finish::to_the_end;
-use super::inspect::{gather_briefly, inspect};
+use super::inspect::{gather_briefly, gather_upload, inspect};
 use super::limit::Rule;
+use super::pass::send_on;
 use super::read::admit::Refusal;
 use super::respond::Answer;
 use super::routes::Routes;
-use super::{Proxy, send_on};
 use crate::config;
 use crate::metrics::tally::Tally;
 use crate::model::body::Body;
@@ -44,7 +46,7 @@ impl Proxy {
         let locking = rule.as_deref().filter(|rule| !rule.lock.is_empty());
         // With its body read, a slow upload holds no lock, and a waiter's hanging up is noticed.
         if write.reads_request() || locking.is_some() {
-            body = match self.gather_upload(body).await {
+            body = match gather_upload(body, self.max_body).await {
                 Ok(body) => body,
                 Err(problem) => return Answer::own(problem.response()),
             };
