@@ -26,8 +26,6 @@ const MAX_BURST: usize = 64;
 
 thread_local! {
     static DUE: RefCell<Vec<Socket>> = const { RefCell::new(Vec::new()) };
-    /// Emptied buffers. The last one used is still in the processor's cache, as one from the allocator would not be.
-    static SPARE: RefCell<Vec<Vec<u8>>> = const { RefCell::new(Vec::new()) };
 }
 
 /// To its user, what it holds is as good as in the kernel. But a reader that has no room for it must be awaited with
@@ -137,11 +135,7 @@ impl State {
             Ok(_) => {}
             Err(error) => self.failure = Some(error.kind()),
         }
-        let mut buffer = std::mem::take(&mut self.held);
-        buffer.clear();
-        SPARE.with_borrow_mut(|spare| {
-            spare.extend((spare.len() < MAX_BURST && buffer.capacity() <= SMALL_WRITE).then_some(buffer))
-        });
+        self.held = Vec::new();
         self.straggler.take().inspect(AbortHandle::abort);
         self.writer.take().inspect(Waker::wake_by_ref);
     }
@@ -175,9 +169,6 @@ impl AsyncWrite for Socket {
         }
         if size > SMALL_WRITE {
             return state.stream.writer().poll_write_vectored(cx, pieces);
-        }
-        if state.held.is_empty() {
-            state.held = SPARE.with_borrow_mut(Vec::pop).unwrap_or_default();
         }
         state.held.reserve(size);
         pieces.iter().for_each(|piece| state.held.extend_from_slice(piece));

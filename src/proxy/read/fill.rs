@@ -48,7 +48,7 @@ pub struct Fill {
     /// A refresh comes with its own.
     pub slot: Option<Slot>,
     /// Other instances wait on this fetch.
-    pub lease: Option<Box<Lease>>,
+    pub lease: Option<Lease>,
 }
 
 /// What the request that made the fetch gets.

@@ -46,7 +46,7 @@ pub struct Fleet {
 pub enum Consulted {
     /// Another instance's entry, and whether it had to be waited for.
     Entry(Arc<Entry>, bool),
-    Fetch(Option<Box<Lease>>),
+    Fetch(Option<Lease>),
 }
 
 impl Fleet {
@@ -175,7 +175,7 @@ impl Read {
             // A fetch from a position that is out of date would be of no use to the others.
             fleet.log.catch_up(if contest.has_waited || due.is_some() { Moment::now() } else { self.arrived }).await;
             let selector = match turn {
-                Turn::Lead(lease) => return Consulted::Fetch(Some(Box::new(lease))),
+                Turn::Lead(lease) => return Consulted::Fetch(Some(lease)),
                 Turn::Alone => break,
                 Turn::Signpost(directions) => entries::selector(&directions),
                 Turn::Value(stored) => match fleet.unpack(&stored, contest.key) {

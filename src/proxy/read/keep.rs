@@ -79,9 +79,7 @@ impl Fill {
         let may_be_cut = has_content && head.extensions.get::<CloseDelimited>().is_some() && is_json(&head.headers);
         let reading = if tags_need_it || may_be_cut || (has_content && read.route.rules.has_json_rules()) {
             let read = read.clone();
-            Box::pin(inspect(&head.headers, body, move |body| read.reading(&tagging, body)))
-                .await
-                .ok_or(Reason::Unreadable)?
+            inspect(&head.headers, body, move |body| read.reading(&tagging, body)).await.ok_or(Reason::Unreadable)?
         } else {
             read.reading(&tagging, None)
         };
