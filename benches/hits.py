@@ -34,13 +34,18 @@ BROWSER = {
     "X-Forwarded-For": "203.0.113.7",
     "X-Forwarded-Proto": "https",
 }  # twenty, with Host and X-Request-Id
-TOKEN = {"Authorization": "Bearer " + base64.urlsafe_b64encode(random.Random(0).randbytes(1536)).decode()}
 LANGUAGES = [{"Accept-Language": language} for language in ("en", "de", "fr", "ja")]
 TTL = route("/{kind}/{id}")
 
 
 def with_headers(prefix: str, keys: int, *variants: dict[str, str]) -> Traffic:
     return Traffic([request(f"{prefix}/{KEY}", headers) for headers in variants], keys // len(variants))
+
+
+def logged_in(prefix: str, keys: int, callers: int) -> Load:
+    """Browsers that each have a 2 KB token of their own."""
+    tokens = [base64.urlsafe_b64encode(random.Random(caller).randbytes(1536)).decode() for caller in range(callers)]
+    return Load(with_headers(prefix, keys, *[BROWSER | {"Authorization": f"Bearer {token}"} for token in tokens]), TTL)
 
 
 def routed(count: int) -> Load:
@@ -68,8 +73,9 @@ KINDS = {
     "ttl_route": Hit(Load(gets("/bare", KEYS), TTL)),
     "browser": Hit(Load(with_headers("/item", KEYS, BROWSER)), PEERS),
     "browser_ttl_route": Hit(Load(with_headers("/bare", KEYS, BROWSER), TTL)),
-    "browser_token": Hit(Load(with_headers("/bare", KEYS, BROWSER | TOKEN), TTL)),
-    "browser_token_100k": Hit(Load(with_headers("/large", LARGE_KEYS, BROWSER | TOKEN), TTL), base=LARGE),
+    "browser_token": Hit(logged_in("/bare", KEYS, 50)),
+    "browser_token_5000_callers": Hit(logged_in("/bare", KEYS, 5000)),
+    "browser_token_100k": Hit(logged_in("/large", LARGE_KEYS, 50), base=LARGE),
     # HAProxy stores neither a 404 nor what varies by language, and wrk waits for a body after its 304's Content-Length.
     "vary": Hit(Load(with_headers("/vary", KEYS, *LANGUAGES)), ["nginx", "varnish"]),
     "not_modified": Hit(Load(CONDITIONAL, status=304, warm_with=PLAIN.traffic), ["nginx", "varnish"]),

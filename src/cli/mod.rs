@@ -100,7 +100,8 @@ fn print(output: impl AsRef<[u8]>) -> Result<(), Exit> {
 
 async fn serve(arguments: &Arguments) -> Result<(), Exit> {
     let hangup = signal(SignalKind::hangup()).map_err(Exit::failure)?;
-    let (source, config) = Source::load(arguments.config.clone(), arguments.overrides())?;
+    let (source, config) =
+        Source::load(arguments.config.clone(), arguments.overrides()).map_err(config::Error::for_start)?;
     let _logs = logging::start().map_err(Exit::failure)?;
     let mut terminate = signal(SignalKind::terminate()).map_err(Exit::failure)?;
     let mut interrupt = signal(SignalKind::interrupt()).map_err(Exit::failure)?;

@@ -23,6 +23,14 @@ impl Error {
         Error(format!("{file}:{number}: {message}\n  {number} | {line}"))
     }
 
+    /// A start that fails is logged too, so it quotes only a line that does not look secret.
+    pub fn for_start(self) -> Error {
+        let line = self.0.lines().nth(1).unwrap_or_default().to_lowercase();
+        let is_secret = (line.contains("://") && line.contains('@'))
+            || ["token", "auth", "key", "secret", "cookie", "pass"].iter().any(|word| line.contains(word));
+        if is_secret { Error(self.for_log()) } else { self }
+    }
+
     /// Without the parts that quote the file, which may hold a password.
     pub fn for_log(&self) -> String {
         let cause = self.0.lines().next().unwrap_or_default();

@@ -84,6 +84,21 @@ fn no_message_repeats_a_variable() {
 }
 
 #[tokio::test]
+async fn a_failed_start_quotes_no_line_that_looks_secret() {
+    let file = tempfile::NamedTempFile::new().unwrap();
+    for (line, is_quoted) in [
+        ("admin.token = hunter2", false),
+        ("redis.url = 'redis://:hunter2@127.0.0.1:1", false),
+        ("warm = [{ headers = { X-Api-Key = 'hunter2' } }]", false),
+        ("listen = hunter2", true),
+    ] {
+        fs::write(&file, format!("{line}\n{UPSTREAM}")).unwrap();
+        let (code, printed) = run(&["--config", file.path().to_str().unwrap()]).await;
+        assert_eq!((code, printed.contains(":1: "), printed.contains("hunter2")), (2, true, is_quoted), "{printed}");
+    }
+}
+
+#[tokio::test]
 async fn a_file_that_is_no_configuration_is_refused() {
     let (code, printed) = run(&["--config", "missing.toml"]).await;
     assert!(code == 2 && printed.contains("missing.toml: cannot be read"), "{printed}");
