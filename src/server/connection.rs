@@ -35,7 +35,9 @@ pub async fn serve(stream: Stream, from: Option<IpAddr>, seat: Seat) {
 
 /// The end of the last answer may still be waiting for a slow reader.
 async fn close(wire: Wire) {
-    _ = timeout(STALL_LIMIT, wire.socket.sent()).await;
+    if timeout(STALL_LIMIT, wire.socket.sent()).await.is_err() {
+        wire.socket.reset_on_close().ok();
+    }
 }
 
 async fn has_request(wire: &Wire) -> bool {

@@ -1,11 +1,12 @@
 //! The limits that take minutes, on a paused clock.
 
+use std::io::ErrorKind;
 use std::time::Duration;
 
 use http::{Request, Response};
 use http_body_util::BodyExt as _;
 use tokio::io::{AsyncReadExt as _, AsyncWriteExt as _};
-use tokio::net::UnixStream;
+use tokio::net::{TcpSocket, UnixStream};
 use tokio::time::{Instant, sleep};
 
 use super::serving::{Seat, Site};
@@ -17,6 +18,8 @@ use crate::upstream::Failure;
 
 const GET: &str = "GET / HTTP/1.1\r\nHost: a\r\n\r\n";
 const LARGE: usize = 8 << 20;
+/// A socket holds this as one small write, but the kernel's smallest buffers do not.
+const MEDIUM: usize = 16_000;
 
 struct Sample;
 
@@ -25,6 +28,7 @@ impl Service for Sample {
         Reply::Later(Box::pin(async move {
             match request.uri().path() {
                 "/large" => return Response::new(vec![0; LARGE].into()),
+                "/medium" => return Response::new(vec![b'x'; MEDIUM].into()),
                 "/page" => return Response::new(vec![0; 2000].into()),
                 "/slow" => sleep(Duration::from_mins(20)).await,
                 _ => {}
@@ -128,6 +132,24 @@ async fn the_last_answer_is_whole_however_full_the_kernel_is_when_the_connection
         let (answers, _) = rest(&mut client).await;
         assert!(answers.ends_with("fine") && answers.matches("HTTP/1.1 200").count() == count + 1, "{count}");
     }
+}
+
+#[tokio::test(start_paused = true)]
+async fn giving_up_on_the_end_of_an_answer_is_a_reset() {
+    slow_the_clock();
+    let (listener, client) = (TcpSocket::new_v4().unwrap(), TcpSocket::new_v4().unwrap());
+    listener.set_send_buffer_size(1).unwrap();
+    client.set_recv_buffer_size(1).unwrap();
+    listener.bind("127.0.0.1:0".parse().unwrap()).unwrap();
+    let listener = listener.listen(1).unwrap();
+    let mut client = client.connect(listener.local_addr().unwrap()).await.unwrap();
+    client.write_all(b"GET /medium HTTP/1.0\r\n\r\n").await.unwrap();
+    let seat = Seat::take(&Site::new(&Sample, &Address::Unix("a".into())));
+    connection::serve(Stream::Tcp(listener.accept().await.unwrap().0), None, seat).await;
+    assert_eq!(
+        client.read_to_end(&mut Vec::new()).await.map_err(|error| error.kind()),
+        Err(ErrorKind::ConnectionReset)
+    );
 }
 
 #[tokio::test(start_paused = true)]
