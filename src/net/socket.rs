@@ -61,6 +61,11 @@ impl Socket {
         poll_fn(|cx| self.0.lock().poll_sent(cx)).await
     }
 
+    /// Whether it holds bytes that the reader has no room for.
+    pub fn is_backed_up(&self) -> bool {
+        self.0.lock().straggler.is_some()
+    }
+
     /// Makes closing it a reset, which no client takes for the end of a body.
     pub fn reset_on_close(&self) -> io::Result<()> {
         self.0.lock().stream.raw().set_linger(Some(Duration::ZERO))
@@ -211,7 +216,7 @@ mod tests {
     /// Writes until the kernel is full and the socket holds the rest. Returns how much that was.
     async fn overfill(socket: &mut Socket) -> usize {
         let mut written = 0;
-        while socket.0.lock().straggler.is_none() {
+        while !socket.is_backed_up() {
             written += socket.write(&[7; 1000]).await.unwrap();
             yield_now().await;
         }

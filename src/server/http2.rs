@@ -14,6 +14,7 @@ use super::admit::MAX_HEAD;
 use super::connection::woken_by_drain;
 use super::exchange::Handler;
 use super::wire::Wire;
+use crate::upstream::STALL_LIMIT;
 
 const MAX_STREAMS: u32 = 256;
 const STREAM_WINDOW: u32 = 256 * 1024;
@@ -24,7 +25,7 @@ const FAREWELL: Duration = Duration::from_secs(1);
 
 pub async fn serve(wire: Wire) {
     wire.switch();
-    let activity = wire.activity.clone();
+    let (activity, socket) = (wire.activity.clone(), wire.socket.clone());
     let mut connection = pin!(
         Builder::new(Eager)
             .max_concurrent_streams(MAX_STREAMS)
@@ -46,7 +47,13 @@ pub async fn serve(wire: Wire) {
                 return Poll::Ready(());
             }
             let hurried = expired || activity.seat.over_limit || activity.site().closing.load(Relaxed);
-            match watchdog.poll(cx, &activity, if hurried { FAREWELL } else { IDLE_LIMIT }) {
+            let idle_limit = match hurried {
+                // It only looks idle: the end of an answer is waiting for a slow reader.
+                true if socket.is_backed_up() => STALL_LIMIT,
+                true => FAREWELL,
+                false => IDLE_LIMIT,
+            };
+            match watchdog.poll(cx, &activity, idle_limit) {
                 Poll::Ready(State::Idle) if !leaving => expired = true,
                 polled => return polled.map(drop),
             }

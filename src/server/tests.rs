@@ -1,10 +1,12 @@
 //! The limits that take minutes, on a paused clock.
 
 use std::io::ErrorKind;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use http::{Request, Response};
 use http_body_util::BodyExt as _;
+use socket2::SockRef;
 use tokio::io::{AsyncReadExt as _, AsyncWriteExt as _};
 use tokio::net::{TcpSocket, UnixStream};
 use tokio::time::{Instant, sleep};
@@ -182,5 +184,26 @@ async fn a_drain_is_bounded() {
         let began = Instant::now();
         serving.drain().await;
         assert_eq!(began.elapsed().as_secs(), expected);
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_drain_waits_for_a_slow_http_2_reader_but_not_for_one_that_has_stopped() {
+    slow_the_clock();
+    for (pause, is_complete) in [(20, true), (70, false)] {
+        let (mut client, server) = UnixStream::pair().unwrap();
+        SockRef::from(&server).set_send_buffer_size(1).unwrap();
+        let site = Site::new(&Sample, &Address::Unix("a".into()));
+        tokio::spawn(connection::serve(Stream::Unix(server), None, Seat::take(&site)));
+        client.write_all(b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n\0\0\0\x04\0\0\0\0\0").await.unwrap();
+        // A HEADERS frame. In HPACK: GET, http, the path and the authority a.
+        client.write_all(b"\0\0\x0e\x01\x05\0\0\0\x01\x82\x86\x04\x07/medium\x01\x01a").await.unwrap();
+        sleep(Duration::from_secs(1)).await;
+        site.draining.store(true, Relaxed);
+        site.closing.store(true, Relaxed);
+        sleep(Duration::from_secs(pause)).await;
+        let (answer, seconds) = rest(&mut client).await;
+        assert_eq!(answer.contains(&"x".repeat(MEDIUM)), is_complete);
+        assert!(seconds < 3, "{seconds}");
     }
 }
