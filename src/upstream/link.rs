@@ -93,6 +93,7 @@ impl Link {
             if let Poll::Ready(answer) = self.drive(cx, |cx| answer.as_mut().poll(cx)) {
                 return Poll::Ready(Ok(answer));
             }
+            // Also the wake-up for an answer that has come, but that tokio withholds from a task that is over its budget.
             while self.alarm.as_mut().poll(&mut Context::from_waker(&self.waker)).is_ready() {
                 self.alarm.as_mut().reset(patience.extend()?);
             }
