@@ -30,7 +30,7 @@ pub enum Next {
     Wait(Wire),
     Http2(Wire),
     Close(Wire),
-    /// It has become a tunnel, or has been cut off.
+    /// It has become a tunnel, or its client has stopped reading.
     Nothing,
 }
 
@@ -77,7 +77,8 @@ pub async fn serve(wire: Wire) -> Next {
             if activity.flags.ends_by_close.get() {
                 wire.socket.reset_on_close().ok();
             }
-            return Next::Nothing;
+            // An earlier, complete answer may still be on its way.
+            return if matches!(end, End::Failed(_)) { Next::Close(wire) } else { Next::Nothing };
         }
     };
     if refusal.is_some() || activity.flags.may_be_sending.get() {

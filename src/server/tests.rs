@@ -4,8 +4,9 @@ use std::io::ErrorKind;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
+use futures_util::stream::iter;
 use http::{Request, Response};
-use http_body_util::BodyExt as _;
+use http_body_util::{BodyExt as _, StreamBody};
 use socket2::SockRef;
 use tokio::io::{AsyncReadExt as _, AsyncWriteExt as _};
 use tokio::net::{TcpSocket, UnixStream};
@@ -31,6 +32,7 @@ impl Service for Sample {
             match request.uri().path() {
                 "/large" => return Response::new(vec![0; LARGE].into()),
                 "/medium" => return Response::new(vec![b'x'; MEDIUM].into()),
+                "/cut" => return Response::new(Body::stream(StreamBody::new(iter([Err("cut".into())])))),
                 "/page" => return Response::new(vec![0; 2000].into()),
                 "/slow" => sleep(Duration::from_mins(20)).await,
                 _ => {}
@@ -133,6 +135,16 @@ async fn the_last_answer_is_whole_however_full_the_kernel_is_when_the_connection
         sleep(Duration::from_secs(10)).await;
         let (answers, _) = rest(&mut client).await;
         assert!(answers.ends_with("fine") && answers.matches("HTTP/1.1 200").count() == count + 1, "{count}");
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_cut_off_answer_takes_nothing_from_those_before_it() {
+    let last = "GET /cut HTTP/1.1\r\nHost: a\r\n\r\n";
+    for count in (10..200).step_by(10) {
+        let mut client = connect(&("GET /page HTTP/1.1\r\nHost: a\r\n\r\n".repeat(count) + last), false).await;
+        sleep(Duration::from_secs(10)).await;
+        assert_eq!(rest(&mut client).await.0.matches('\0').count(), count * 2000);
     }
 }
 
