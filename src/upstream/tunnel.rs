@@ -3,7 +3,10 @@
 use http::{HeaderValue, Request, Response, header, response};
 use hyper::upgrade::OnUpgrade;
 use hyper_util::rt::TokioIo;
+use tokio::io::{AsyncRead, AsyncWrite, AsyncWriteExt as _, copy_bidirectional_with_sizes};
+use tokio::time::timeout;
 
+use super::STALL_LIMIT;
 use super::failure::{Failure, Kind};
 use crate::model::body::Body;
 
@@ -19,12 +22,43 @@ pub fn open(client: Option<OnUpgrade>, mut head: response::Parts) -> Result<Resp
         return Err(Failure::new(Kind::Malformed, "it switched protocols unasked"));
     };
     tokio::spawn(async move {
-        let Ok((client, upstream)) = tokio::try_join!(client, upstream) else { return };
-        let (mut client, mut upstream) = (TokioIo::new(client), TokioIo::new(upstream));
-        if let Err(error) = tokio::io::copy_bidirectional_with_sizes(&mut client, &mut upstream, BUFFER, BUFFER).await {
-            tracing::debug!(%error, "a tunnel broke");
+        if let Ok((client, upstream)) = tokio::try_join!(client, upstream) {
+            relay(TokioIo::new(client), TokioIo::new(upstream)).await;
         }
     });
     head.headers.insert(header::CONNECTION, HeaderValue::from_static("upgrade"));
     Ok(Response::from_parts(head, Body::empty()))
+}
+
+async fn relay<T: AsyncRead + AsyncWrite + Unpin>(mut client: T, mut upstream: T) {
+    if let Err(error) = copy_bidirectional_with_sizes(&mut client, &mut upstream, BUFFER, BUFFER).await {
+        tracing::debug!(%error, "a tunnel broke");
+        // The last words of the side that broke may still be waiting for the other to read.
+        _ = timeout(STALL_LIMIT, async { tokio::join!(client.shutdown(), upstream.shutdown()) }).await;
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::time::Duration;
+
+    use socket2::SockRef;
+    use tokio::io::AsyncReadExt as _;
+    use tokio::net::UnixStream;
+
+    use super::*;
+    use crate::net::{Socket, Stream};
+
+    #[tokio::test]
+    async fn a_slow_reader_gets_what_was_sent_before_a_reset() {
+        let ((mut client, front), (mut back, mut app)) = (UnixStream::pair().unwrap(), UnixStream::pair().unwrap());
+        SockRef::from(&front).set_send_buffer_size(1).unwrap();
+        back.write_all(b"unread, so that closing is a reset").await.unwrap();
+        app.write_all(&[7; BUFFER]).await.unwrap();
+        drop(app);
+        let [front, back] = [front, back].map(|stream| Socket::new(Stream::Unix(stream)));
+        tokio::spawn(relay(front, back));
+        tokio::time::sleep(Duration::from_millis(50)).await;
+        assert_eq!(client.read_to_end(&mut Vec::new()).await.unwrap(), BUFFER);
+    }
 }
