@@ -15,6 +15,7 @@ use http::{Request, Response, Version};
 use hyper::body::Incoming;
 use hyper::client::conn::{TrySendError, http1};
 use hyper_util::rt::TokioIo;
+use tokio::task::unconstrained;
 use tokio::time::{Instant, Sleep, sleep};
 
 use super::Patience;
@@ -87,13 +88,13 @@ impl Link {
         patience: &mut Patience,
     ) -> impl Future<Output = Result<Answer, Failure>> {
         *request.version_mut() = Version::HTTP_11;
-        let mut answer = Box::pin(self.sender.try_send_request(request));
+        // tokio would withhold it from a task that is over its budget, and then wake nobody.
+        let mut answer = Box::pin(unconstrained(self.sender.try_send_request(request)));
         self.alarm.as_mut().reset(patience.until);
         poll_fn(move |cx| {
             if let Poll::Ready(answer) = self.drive(cx, |cx| answer.as_mut().poll(cx)) {
                 return Poll::Ready(Ok(answer));
             }
-            // Also the wake-up for an answer that has come, but that tokio withholds from a task that is over its budget.
             while self.alarm.as_mut().poll(&mut Context::from_waker(&self.waker)).is_ready() {
                 self.alarm.as_mut().reset(patience.extend()?);
             }

@@ -40,8 +40,6 @@ async fn relay<T: AsyncRead + AsyncWrite + Unpin>(mut client: T, mut upstream: T
 
 #[cfg(test)]
 mod tests {
-    use std::time::Duration;
-
     use socket2::SockRef;
     use tokio::io::AsyncReadExt as _;
     use tokio::net::UnixStream;
@@ -57,8 +55,11 @@ mod tests {
         app.write_all(&[7; BUFFER]).await.unwrap();
         drop(app);
         let [front, back] = [front, back].map(|stream| Socket::new(Stream::Unix(stream)));
-        tokio::spawn(relay(front, back));
-        tokio::time::sleep(Duration::from_millis(50)).await;
+        tokio::spawn(relay(front.clone(), back));
+        while !front.is_backed_up() {
+            tokio::task::yield_now().await;
+        }
+        drop(front);
         assert_eq!(client.read_to_end(&mut Vec::new()).await.unwrap(), BUFFER);
     }
 }
