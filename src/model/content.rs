@@ -90,8 +90,9 @@ impl Content {
         found.map(|(_, value)| &self.packed[value])
     }
 
+    /// The allocator rounds a size up by as much as a quarter.
     pub fn weight(&self) -> usize {
-        self.packed.len()
+        mimalloc::good_size(self.packed.len())
     }
 
     fn body_start(&self) -> usize {

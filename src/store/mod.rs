@@ -22,7 +22,7 @@ const NULL_SHARE: usize = 10;
 /// The most variants that `Vary` may make of one key. The oldest gives way.
 pub const MAX_VARIANTS: usize = 128;
 /// What the table and the allocator spend on each item.
-const OVERHEAD: usize = 160;
+const OVERHEAD: usize = 192;
 const TYPICAL_WEIGHT: usize = 2048;
 
 pub struct Store {
