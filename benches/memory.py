@@ -95,6 +95,7 @@ TABLE = Table(
         "per_entry": per_entry,
         "flood": partial(flood, "/item", "1 KB", 300_000, 128),
         "flood_100k": partial(flood, "/large", "100 KB", 10_000, 128),
+        "flood_100k_small_store": partial(flood, "/large", "100 KB", 10_000, 32),
         "flood_tiny": partial(flood, "/tiny", "8 bytes", 300_000, 32),
         "ids": ids,
     },
