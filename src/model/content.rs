@@ -74,7 +74,9 @@ impl Content {
 
     /// Asked for together, these cache lines cost one wait for memory and not several.
     pub fn preload(&self) {
-        std::hint::black_box(self.packed.iter().step_by(64).take(32).fold(0, |any, byte| any | byte));
+        // Of a large one, only the headers: its body is often sent compressed.
+        let lines = if self.packed.len() <= 2048 { 32 } else { 4 };
+        std::hint::black_box(self.packed.iter().step_by(64).take(lines).fold(0, |any, byte| any | byte));
     }
 
     pub fn lend(&self) -> Loan<'_> {
