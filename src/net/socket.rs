@@ -13,7 +13,7 @@ use std::time::Duration;
 
 use parking_lot::Mutex;
 use rustix::net::SendFlags;
-use tokio::io::{AsyncRead, AsyncReadExt as _, AsyncWrite, ReadBuf};
+use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 use tokio::task::AbortHandle;
 
 use super::Stream;
@@ -23,9 +23,6 @@ const SMALL_WRITE: usize = 17 * 1024;
 const MAX_HELD: usize = 64 * 1024;
 /// A turn with this many sockets to send on ends early, which bounds the wait of the first.
 const MAX_BURST: usize = 64;
-/// hyper doubles a buffer that a read has filled, up to 400 KB a connection. Just short of 32 KiB it stops there, and
-/// large bodies pass no slower, since what is read is still in the processor's cache when it is sent.
-const MAX_READ: u64 = 32 * 1024 - 1;
 
 thread_local! {
     static DUE: RefCell<Vec<Socket>> = const { RefCell::new(Vec::new()) };
@@ -160,7 +157,7 @@ impl State {
 
 impl AsyncRead for Socket {
     fn poll_read(self: Pin<&mut Self>, cx: &mut Context, buffer: &mut ReadBuf) -> Poll<io::Result<()>> {
-        Pin::new(&mut self.0.lock().stream.reader().take(MAX_READ)).poll_read(cx, buffer)
+        self.0.lock().stream.reader().poll_read(cx, buffer)
     }
 }
 
@@ -204,7 +201,7 @@ impl AsyncWrite for Socket {
 
 #[cfg(test)]
 mod tests {
-    use tokio::io::AsyncWriteExt as _;
+    use tokio::io::{AsyncReadExt as _, AsyncWriteExt as _};
     use tokio::net::UnixStream;
     use tokio::runtime::Handle;
     use tokio::task::yield_now;

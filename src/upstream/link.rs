@@ -20,8 +20,8 @@ use tokio::time::{Instant, Sleep, sleep};
 
 use super::Patience;
 use super::connect::Stream;
-use super::early::EarlyAnswers;
 use super::failure::Failure;
+use super::wire::Wire;
 use crate::model::body::Body;
 
 const MAX_HEAD: usize = 256 * 1024;
@@ -67,7 +67,7 @@ impl Link {
             // RFC 9112 5.1 and 5.2 ask a proxy to mend these two.
             .allow_spaces_after_header_name_in_responses(true)
             .allow_obsolete_multiline_headers_in_responses(true)
-            .handshake(TokioIo::new(EarlyAnswers(stream)));
+            .handshake(TokioIo::new(Wire(stream)));
         let (sender, connection) = handshake.await.map_err(|error| Failure::of_exchange(&error, false))?;
         let relay = Arc::new(Relay { woken: AtomicBool::new(true), user: AtomicWaker::new() });
         Ok(Box::new(Link {

@@ -2,7 +2,6 @@
 
 mod connect;
 mod download;
-mod early;
 mod failure;
 mod grpc;
 mod hop;
@@ -11,6 +10,7 @@ mod pool;
 mod stall;
 mod tunnel;
 mod upload;
+mod wire;
 
 use std::time::Duration;
 
