@@ -14,12 +14,15 @@ use tokio::sync::{Notify, watch};
 use super::Error;
 use super::link::{Node, answer, connect, patiently};
 use crate::config::{self, RedisUrl};
+use crate::model::time::Moment;
 
 /// How often the servers are asked while calls fail.
 const RETRY: Duration = Duration::from_millis(250);
 /// How often they are asked while all is well. Sentinels announce a change, and Cluster nodes redirect.
 const RECHECK_SENTINEL: Duration = Duration::from_secs(5);
 const RECHECK_CLUSTER: Duration = Duration::from_secs(60);
+/// Sentinels that are set up afresh count from zero again, so a lower epoch is believed after this long.
+const LONGEST_LAG: Duration = Duration::from_secs(15);
 
 /// Ranges of slots by their last slot, in order.
 type Holders = Vec<(u16, Arc<Node>)>;
@@ -35,6 +38,21 @@ pub struct Topology {
     is_cluster: bool,
     doubted: Arc<Notify>,
     runtime: Handle,
+}
+
+/// The latest failover that any Sentinel has told of, and when one last did.
+#[derive(Default)]
+struct Newest(Option<(u64, Moment)>);
+
+impl Newest {
+    /// For seconds after a failover, the other Sentinels still name the old master.
+    fn admits(&mut self, epoch: u64, now: Moment) -> bool {
+        let is_behind = self.0.is_some_and(|(newest, told)| epoch < newest && now < told + LONGEST_LAG);
+        if !is_behind {
+            self.0 = Some((epoch, now));
+        }
+        !is_behind
+    }
 }
 
 impl Topology {
@@ -110,15 +128,15 @@ impl Topology {
     }
 
     async fn follow_sentinels(self: Arc<Self>, sentinels: Vec<Client>, master: String) {
-        let mut warned = false;
+        let (mut warned, mut newest) = (false, Newest::default());
         for (turn, sentinel) in sentinels.iter().cycle().enumerate() {
-            let result = self.follow_sentinel(sentinel, &master).await;
+            let result = self.follow_sentinel(sentinel, &master, &mut newest).await;
             self.report(result, sentinel, turn + 1 >= sentinels.len(), &mut warned).await;
         }
     }
 
     /// Returns when calls fail, since this Sentinel may be cut off from the others and know no better.
-    async fn follow_sentinel(&self, sentinel: &Client, master: &str) -> Result<(), String> {
+    async fn follow_sentinel(&self, sentinel: &Client, master: &str, newest: &mut Newest) -> Result<(), String> {
         let news = Arc::new(Notify::new());
         let mut connection = connect(sentinel, self.timeout, news.clone()).await?;
         // The Sentinel that leads a failover names the new master from the promotion on, well before the switch.
@@ -126,9 +144,15 @@ impl Topology {
         let mut question = redis::cmd("SENTINEL");
         question.arg("GET-MASTER-ADDR-BY-NAME").arg(master);
         loop {
+            let state: Result<HashMap<String, String>, _> =
+                answer(self.timeout, redis::cmd("SENTINEL").arg("MASTER").arg(master).query_async(&mut connection))
+                    .await;
+            let epoch = state.ok().and_then(|state| state.get("config-epoch")?.parse().ok()).unwrap_or_default();
             let named: Option<(String, u16)> = answer(self.timeout, question.query_async(&mut connection)).await?;
             let (host, port) = named.ok_or_else(|| format!("it knows no master named {master:?}"))?;
-            self.hold_all(self.node(&host, port)?);
+            if newest.admits(epoch, Moment::now()) {
+                self.hold_all(self.node(&host, port)?);
+            }
             tokio::select! {
                 _ = tokio::time::timeout(RECHECK_SENTINEL, news.notified()) => {}
                 () = self.doubted.notified() => return Ok(()),
@@ -243,5 +267,18 @@ fn host_of(server: &ConnectionInfo) -> Option<String> {
     match server.addr() {
         ConnectionAddr::Tcp(host, _) | ConnectionAddr::TcpTls { host, .. } => Some(host.clone()),
         _ => None,
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_sentinel_that_has_missed_a_failover_is_not_believed_for_a_while() {
+        let mut newest = Newest::default();
+        let heard = [(0, 0), (1, 1), (0, 2), (1, 10), (0, 24), (0, 25), (0, 26)];
+        let believed = heard.map(|(epoch, second)| newest.admits(epoch, Moment(second * 1_000_000)));
+        assert_eq!(believed, [true, true, false, true, false, true, true]);
     }
 }

@@ -208,3 +208,9 @@ async fn no_read_fails_and_none_is_old_outside_an_outage() {
         run_seed(seed).await;
     }
 }
+
+/// This seed restarts the new master while the other Sentinels still name the old one.
+#[tokio::test]
+async fn a_sentinel_that_lags_causes_no_second_outage() {
+    run_seed(70).await;
+}
