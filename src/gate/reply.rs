@@ -63,7 +63,6 @@ impl Replies {
 impl From<Response<Body>> for Prepared {
     fn from(response: Response<Body>) -> Prepared {
         let (head, body) = response.into_parts();
-        let body = if let Body::Whole(bytes) = body { bytes } else { Bytes::new() };
-        Prepared { status: head.status, headers: head.headers, body }
+        Prepared { status: head.status, headers: head.headers, body: body.whole().unwrap_or_default() }
     }
 }

@@ -18,7 +18,6 @@ use super::admit::{MAX_HEAD, head_too_large};
 use super::connection::woken_by_drain;
 use super::exchange::Handler;
 use super::wire::Wire;
-use crate::model::body::Body;
 use crate::model::problem::Problem;
 
 /// After this long without a request, a connection gives up its buffers.
@@ -106,7 +105,7 @@ async fn close_gently(wire: &mut Wire, refusal: Option<Problem>) -> io::Result<u
 
 fn encode(problem: &Problem) -> Vec<u8> {
     let (head, body) = problem.response().into_parts();
-    let body = if let Body::Whole(bytes) = body { bytes } else { Default::default() };
+    let body = body.whole().unwrap_or_default();
     let (status, date, length) = (head.status, httpdate::fmt_http_date(SystemTime::now()), body.len());
     let mut bytes =
         format!("HTTP/1.1 {status}\r\ndate: {date}\r\nconnection: close\r\ncontent-length: {length}\r\n").into_bytes();

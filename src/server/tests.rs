@@ -71,6 +71,13 @@ async fn rest(client: &mut UnixStream) -> (String, u64) {
     (String::from_utf8_lossy(&bytes).into(), began.elapsed().as_secs())
 }
 
+/// Pipelines that many pages and a last request, and reads nothing until the server has written all that it can.
+async fn read_late(pages: usize, last: &str) -> String {
+    let mut client = connect(&("GET /page HTTP/1.1\r\nHost: a\r\n\r\n".repeat(pages) + last), false).await;
+    sleep(Duration::from_secs(10)).await;
+    rest(&mut client).await.0
+}
+
 #[tokio::test(start_paused = true)]
 async fn an_idle_connection_lasts_15_minutes_from_its_last_request() {
     let mut client = connect(GET, false).await;
@@ -131,9 +138,7 @@ async fn a_reader_may_be_slow_but_may_not_stop() {
 async fn the_last_answer_is_whole_however_full_the_kernel_is_when_the_connection_ends() {
     let last = "GET / HTTP/1.1\r\nHost: a\r\nConnection: close\r\n\r\n";
     for count in (10..200).step_by(10) {
-        let mut client = connect(&("GET /page HTTP/1.1\r\nHost: a\r\n\r\n".repeat(count) + last), false).await;
-        sleep(Duration::from_secs(10)).await;
-        let (answers, _) = rest(&mut client).await;
+        let answers = read_late(count, last).await;
         assert!(answers.ends_with("fine") && answers.matches("HTTP/1.1 200").count() == count + 1, "{count}");
     }
 }
@@ -142,9 +147,7 @@ async fn the_last_answer_is_whole_however_full_the_kernel_is_when_the_connection
 async fn a_cut_off_answer_takes_nothing_from_those_before_it() {
     let last = "GET /cut HTTP/1.1\r\nHost: a\r\n\r\n";
     for count in (10..200).step_by(10) {
-        let mut client = connect(&("GET /page HTTP/1.1\r\nHost: a\r\n\r\n".repeat(count) + last), false).await;
-        sleep(Duration::from_secs(10)).await;
-        assert_eq!(rest(&mut client).await.0.matches('\0').count(), count * 2000);
+        assert_eq!(read_late(count, last).await.matches('\0').count(), count * 2000);
     }
 }
 

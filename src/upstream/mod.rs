@@ -75,13 +75,12 @@ impl Upstream {
         let now = Instant::now();
         let spare = body.whole().filter(|_| retry == Retry::Allowed);
         let mut request = self.request(head, adapt, body);
-        let upload = Upload::watch(&mut request);
+        let (upload, client) = (Upload::watch(&mut request), tunnel::offer(&mut request));
         let mut patience = Patience { until: now + self.timeout, timeout: self.timeout, upload };
         // The rare ways are boxed, since each move of a future copies all of it.
         let result = if grpc::is_call(&request) {
             Box::pin(grpc::send(self, request, &mut patience)).await
         } else if let Some(mut link) = self.pool.take(spare.is_some(), now) {
-            let client = tunnel::offer(&mut request);
             match link.send(request, &mut patience).await {
                 Ok(Ok(response)) => self.receive(response, link, client, &patience),
                 Ok(Err(error)) => {
@@ -91,7 +90,6 @@ impl Upstream {
                 Err(failure) => Err(failure),
             }
         } else {
-            let client = tunnel::offer(&mut request);
             Box::pin(self.send_on_new_link(request, client, &mut patience)).await
         };
         result.map_err(|failure| patience.blame(failure))

@@ -219,9 +219,7 @@ pub fn path_tags(location: &Location, null: bool) -> impl Iterator<Item = Tag> {
 /// Leaves the headers that every hit sends, so that a hit parses none.
 fn prepare_for_reuse(headers: &mut HeaderMap, compressible: bool) {
     for name in [header::AGE, header::CONTENT_LENGTH, header::SET_COOKIE] {
-        if has_any(headers, std::slice::from_ref(&name)) {
-            headers.remove(name);
-        }
+        headers.remove(name);
     }
     if !has_any(headers, &[header::DATE]) {
         headers

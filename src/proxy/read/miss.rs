@@ -145,9 +145,8 @@ impl Read {
     }
 
     fn wants_events(&self) -> bool {
-        const EVENTS: &[u8] = b"text/event-stream";
         let mut accepted = self.head.headers.get_all(header::ACCEPT).iter();
-        accepted.any(|line| line.as_bytes().windows(EVENTS.len()).any(|text| text == EVENTS))
+        accepted.any(|line| memchr::memmem::find(line.as_bytes(), b"text/event-stream").is_some())
     }
 
     pub fn look_again(&self) -> Found {

@@ -53,10 +53,7 @@ impl Read {
         if is_wanted && !is_partial && !is_event_stream(&head.headers) {
             body = gather_briefly(body, self.proxy.max_body).await?;
         }
-        let whole = match &body {
-            Body::Whole(bytes) if !is_partial && bytes.len() <= self.proxy.max_body => Some(bytes.clone()),
-            _ => None,
-        };
+        let whole = body.whole().filter(|bytes| !is_partial && bytes.len() <= self.proxy.max_body);
 
         let (mut class, copy) = match found {
             Found::Fresh(copy) => (Class::Hit, Some(copy)),
