@@ -2,16 +2,16 @@
 //!
 //! Requests only set flags. A slow timer looks at them, so that no request has to read the clock or move a timer.
 
-use std::pin::Pin;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
-use std::task::{Context, Poll, ready};
+use std::task::{Context, Poll, Waker};
 use std::time::Duration;
 
-use tokio::time::{Instant, Sleep, sleep};
+use tokio::time::Instant;
 
 use super::Peer;
 use super::serving::{Seat, Site};
+use crate::net::Alarm;
 use crate::upstream::STALL_LIMIT;
 
 pub const HEAD_LIMIT: Duration = Duration::from_secs(30);
@@ -87,6 +87,12 @@ impl Activity {
         self.has_open() || self.flags.blocked.get()
     }
 
+    /// A request has come since the watchdog last looked, and hyper is done with all of it and of its answer.
+    pub fn has_just_answered(&self) -> bool {
+        let Flags { called, unflushed, left_a_body, .. } = &self.flags;
+        called.get() && !unflushed.get() && !left_a_body.get() && self.state() == State::Idle
+    }
+
     fn state(&self) -> State {
         match self {
             _ if self.flags.blocked.get() || self.unread.load(Relaxed) > 0 => State::Sending,
@@ -124,34 +130,34 @@ pub enum State {
 }
 
 pub struct Watchdog {
-    tick: Pin<Box<Sleep>>,
+    tick: Alarm,
     state: State,
     since: Instant,
 }
 
 impl Watchdog {
-    pub fn new() -> Watchdog {
-        Watchdog { tick: Box::pin(sleep(TICK)), state: State::Idle, since: Instant::now() }
+    /// Only the task of this waker may poll it.
+    pub fn new(waker: &Waker) -> Watchdog {
+        let now = Instant::now();
+        Watchdog { tick: Alarm::new(now + TICK, waker), state: State::Idle, since: now }
     }
 
     /// Ready with the state that has outlasted its limit. The caller gives the limit for `Idle`.
     pub fn poll(&mut self, cx: &mut Context, activity: &Activity, idle_limit: Duration) -> Poll<State> {
-        loop {
-            ready!(self.tick.as_mut().poll(cx));
-            let (now, state) = (Instant::now(), activity.state());
-            if activity.flags.called.take() | activity.flags.wrote.take() || state != self.state {
-                (self.state, self.since) = (state, now);
-            }
-            let limit = match state {
-                State::Idle => idle_limit,
-                State::ReadingHead => HEAD_LIMIT,
-                State::Working => Duration::MAX,
-                State::Sending => STALL_LIMIT,
-            };
-            self.tick.as_mut().reset(now + TICK);
-            if now - self.since >= limit {
-                return Poll::Ready(state);
-            }
+        if !self.tick.has_rung() {
+            return Poll::Pending;
         }
+        let (now, state) = (Instant::now(), activity.state());
+        if activity.flags.called.take() | activity.flags.wrote.take() || state != self.state {
+            (self.state, self.since) = (state, now);
+        }
+        let limit = match state {
+            State::Idle => idle_limit,
+            State::ReadingHead => HEAD_LIMIT,
+            State::Working => Duration::MAX,
+            State::Sending => STALL_LIMIT,
+        };
+        self.tick = Alarm::new(now + TICK, cx.waker());
+        if now - self.since >= limit { Poll::Ready(state) } else { Poll::Pending }
     }
 }

@@ -2,12 +2,12 @@
 
 use std::future::poll_fn;
 use std::net::IpAddr;
-use std::pin::pin;
+use std::pin::{Pin, pin};
 use std::sync::atomic::Ordering::Relaxed;
-use std::task::Poll;
+use std::task::{Context, Poll};
 
 use http::HeaderValue;
-use tokio::time::timeout;
+use tokio::time::{Instant, Sleep, sleep, timeout};
 
 use super::activity::{Activity, IDLE_LIMIT};
 use super::http1::{self, Next};
@@ -21,16 +21,22 @@ pub async fn serve(stream: Stream, from: Option<IpAddr>, seat: Seat) {
     let address = from.and_then(|from| HeaderValue::try_from(from.to_canonical().to_string()).ok());
     // One that will only be refused does not get to hold a descriptor for long.
     let idle_limit = if seat.over_limit { http1::LINGER } else { IDLE_LIMIT };
-    let mut wire = Wire::new(Socket::new(stream), Activity::new(seat, Peer { address }));
-    while timeout(idle_limit, has_request(&wire)).await == Ok(true) {
-        wire = match Box::pin(http1::serve(wire)).await {
-            Next::Wait(wire) => wire,
-            Next::Http2(wire) => return Box::pin(http2::serve(wire)).await,
-            Next::Close(wire) => return close(wire).await,
-            Next::Nothing => return,
-        };
-    }
-    close(wire).await;
+    let activity = Activity::new(seat, Peer { address });
+    let life = pin!(async {
+        let mut wire = Wire::new(Socket::new(stream), activity.clone());
+        let mut idle = pin!(sleep(idle_limit));
+        while poll_fn(|cx| poll_request(&wire, idle.as_mut(), cx)).await {
+            wire = match Box::pin(http1::serve(wire)).await {
+                Next::Wait(wire) => wire,
+                Next::Http2(wire) => return Box::pin(http2::serve(wire)).await,
+                Next::Close(wire) => return close(wire).await,
+                Next::Nothing => return,
+            };
+            idle.as_mut().reset(Instant::now() + idle_limit);
+        }
+        close(wire).await;
+    });
+    woken_by_drain(activity.site(), life).await;
 }
 
 /// The end of the last answer may still be waiting for a slow reader.
@@ -40,18 +46,17 @@ async fn close(wire: Wire) {
     }
 }
 
-async fn has_request(wire: &Wire) -> bool {
-    let site = wire.activity.site();
-    let readable = poll_fn(|cx| match wire.poll_readable(cx) {
-        Poll::Pending if site.closing.load(Relaxed) => Poll::Ready(false),
-        polled => polled.map(|result| result.is_ok()),
-    });
-    woken_by_drain(site, readable).await
+/// False if no request will come.
+fn poll_request(wire: &Wire, idle: Pin<&mut Sleep>, cx: &mut Context) -> Poll<bool> {
+    match wire.poll_readable(cx) {
+        Poll::Ready(result) => Poll::Ready(result.is_ok()),
+        Poll::Pending if wire.activity.site().closing.load(Relaxed) => Poll::Ready(false),
+        Poll::Pending => idle.poll(cx).map(|()| false),
+    }
 }
 
 /// Also polls `work` at each step of a drain. Unlike `select!`, this takes no shared lock on the polls between.
-pub async fn woken_by_drain<T>(site: &Site, work: impl Future<Output = T>) -> T {
-    let mut work = pin!(work);
+async fn woken_by_drain(site: &Site, mut work: Pin<&mut impl Future<Output = ()>>) {
     let mut changed = pin!(site.changed.notified());
     let mut seen = None;
     poll_fn(|cx| {

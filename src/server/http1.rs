@@ -1,5 +1,6 @@
 //! HTTP/1.0 and 1.1, from the first byte of a request until the connection rests, changes protocol or closes.
 
+use std::cell::Cell;
 use std::future::poll_fn;
 use std::io;
 use std::pin::Pin;
@@ -15,13 +16,15 @@ use tokio::time::timeout;
 
 use super::activity::{HEAD_LIMIT, State, Watchdog};
 use super::admit::{MAX_HEAD, head_too_large};
-use super::connection::woken_by_drain;
 use super::exchange::Handler;
 use super::wire::Wire;
 use crate::model::problem::Problem;
 
 /// After this long without a request, a connection gives up its buffers.
 const REST_AFTER: Duration = Duration::from_secs(1);
+/// Among more connections than this on a thread, one gives them up at once. Its own would have left the processor's
+/// cache by its next request, and fetching them back costs more than making new ones.
+pub(super) const CROWD: usize = 256;
 /// How long a closing connection waits for its client to stop sending.
 pub const LINGER: Duration = Duration::from_secs(5);
 
@@ -39,25 +42,51 @@ enum End {
     TooLong(State),
 }
 
+thread_local! {
+    pub(super) static AWAKE: Cell<usize> = const { Cell::new(0) };
+}
+
+/// Counts a connection that has buffers.
+struct Awake;
+
+impl Awake {
+    fn count() -> Awake {
+        AWAKE.set(AWAKE.get() + 1);
+        Awake
+    }
+}
+
+impl Drop for Awake {
+    fn drop(&mut self) {
+        AWAKE.set(AWAKE.get().saturating_sub(1));
+    }
+}
+
 pub async fn serve(wire: Wire) -> Next {
+    let _awake = Awake::count();
     let activity = wire.activity.clone();
     let handler = Handler(activity.clone());
     let mut connection =
         Builder::new().max_header_size(MAX_HEAD).serve_connection(TokioIo::new(wire), handler).with_upgrades();
-    let mut watchdog = Watchdog::new();
-    let work = poll_fn(|cx| match Pin::new(&mut connection).poll(cx) {
+    let mut watchdog = None;
+    activity.flags.called.set(false);
+    let end = poll_fn(|cx| match Pin::new(&mut connection).poll(cx) {
         Poll::Ready(result) => Poll::Ready(result.map_or_else(End::Failed, |()| End::Closed)),
         Poll::Pending if activity.site().closing.load(Relaxed) && !activity.is_busy() => Poll::Ready(End::Closed),
-        Poll::Pending => watchdog.poll(cx, &activity, REST_AFTER).map(End::TooLong),
-    });
-    let end = woken_by_drain(activity.site(), work).await;
+        Poll::Pending if AWAKE.get() > CROWD && activity.has_just_answered() => Poll::Ready(End::TooLong(State::Idle)),
+        Poll::Pending => {
+            watchdog.get_or_insert_with(|| Watchdog::new(cx.waker())).poll(cx, &activity, REST_AFTER).map(End::TooLong)
+        }
+    })
+    .await;
     // After an upgrade there are no parts: the tunnel has the wire.
     let Some((mut wire, unused)) = connection.into_parts().map(|parts| (parts.io.into_inner(), parts.read_buf)) else {
         return Next::Nothing;
     };
     let refusal = match end {
         End::TooLong(State::Idle) => {
-            wire.unread(&unused);
+            // A blank line after a request is no start of another (RFC 9112 2.2).
+            wire.unread(if unused.iter().all(|byte| b"\r\n".contains(byte)) { &[] } else { &unused });
             return Next::Wait(wire);
         }
         End::Failed(error) if error.is_parse() && unused.starts_with(b"PRI * HTTP/2") => {

@@ -11,7 +11,6 @@ use hyper_util::rt::TokioIo;
 
 use super::activity::{IDLE_LIMIT, State, Watchdog};
 use super::admit::MAX_HEAD;
-use super::connection::woken_by_drain;
 use super::exchange::Handler;
 use super::wire::Wire;
 use crate::upstream::STALL_LIMIT;
@@ -34,9 +33,9 @@ pub async fn serve(wire: Wire) {
             .initial_connection_window_size(CONNECTION_WINDOW)
             .serve_connection(TokioIo::new(wire), Handler(activity.clone()))
     );
-    let mut watchdog = Watchdog::new();
+    let mut watchdog = poll_fn(|cx| Poll::Ready(Watchdog::new(cx.waker()))).await;
     let (mut leaving, mut expired) = (false, false);
-    let work = poll_fn(|cx| {
+    poll_fn(|cx| {
         loop {
             let refused = activity.seat.over_limit && activity.flags.called.get();
             if !leaving && (expired || refused || activity.site().draining.load(Relaxed)) {
@@ -58,8 +57,8 @@ pub async fn serve(wire: Wire) {
                 polled => return polled.map(drop),
             }
         }
-    });
-    woken_by_drain(activity.site(), work).await;
+    })
+    .await;
 }
 
 /// Runs a stream at once, and makes it a task only if it has to wait. A reply that is ready costs no task.

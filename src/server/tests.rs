@@ -4,6 +4,7 @@ use std::io::ErrorKind;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
+use futures_util::future::join_all;
 use futures_util::stream::iter;
 use http::{Request, Response};
 use http_body_util::{BodyExt as _, StreamBody};
@@ -12,6 +13,7 @@ use tokio::io::{AsyncReadExt as _, AsyncWriteExt as _};
 use tokio::net::{TcpSocket, UnixStream};
 use tokio::time::{Instant, sleep};
 
+use super::http1::{AWAKE, CROWD};
 use super::serving::{Seat, Site};
 use super::{Listener, Peer, Reply, Service, Serving, connection};
 use crate::config::Address;
@@ -34,6 +36,7 @@ impl Service for Sample {
                 "/medium" => return Response::new(vec![b'x'; MEDIUM].into()),
                 "/cut" => return Response::new(Body::stream(StreamBody::new(iter([Err("cut".into())])))),
                 "/page" => return Response::new(vec![0; 2000].into()),
+                "/deaf" => return Response::new("unheard".into()),
                 "/slow" => sleep(Duration::from_mins(20)).await,
                 _ => {}
             }
@@ -82,10 +85,78 @@ async fn read_late(pages: usize, last: &str) -> String {
 async fn an_idle_connection_lasts_15_minutes_from_its_last_request() {
     let mut client = connect(GET, false).await;
     sleep(Duration::from_mins(14)).await;
-    client.write_all(GET.as_bytes()).await.unwrap();
+    client.write_all(format!("{GET}\r\n").as_bytes()).await.unwrap();
     let (answers, seconds) = rest(&mut client).await;
     assert_eq!((answers.matches("HTTP/1.1").count(), answers.matches("fine").count()), (2, 2));
     assert!((900..905).contains(&seconds), "{seconds}");
+}
+
+/// Sends each piece once the server is done with the one before. Returns the answers without their dates.
+async fn converse(pieces: &[&[u8]]) -> String {
+    let (mut client, server) = UnixStream::pair().unwrap();
+    let seat = Seat::take(&Site::new(&Sample, &Address::Unix("a".into())));
+    tokio::spawn(connection::serve(Stream::Unix(server), None, seat));
+    let (mut reader, mut writer) = client.split();
+    let sending = async {
+        for piece in pieces {
+            writer.write_all(piece).await.ok();
+            sleep(Duration::from_millis(5)).await;
+        }
+        writer.shutdown().await.ok();
+    };
+    let mut answers = Vec::new();
+    _ = tokio::join!(sending, reader.read_to_end(&mut answers));
+    String::from_utf8_lossy(&answers).lines().filter(|line| !line.starts_with("date:")).collect()
+}
+
+async fn gather_a_crowd() -> Vec<UnixStream> {
+    let crowd = join_all((0..CROWD).map(|_| connect("GET /slow HTTP/1.1\r\nHost: a\r\n\r\n", false))).await;
+    while AWAKE.get() < CROWD {
+        sleep(Duration::from_millis(1)).await;
+    }
+    crowd
+}
+
+#[tokio::test(start_paused = true)]
+async fn in_a_crowd_a_connection_gives_up_its_buffers_with_each_answer() {
+    let _crowd = gather_a_crowd().await;
+    let mut client = connect("", false).await;
+    for _ in 0..3 {
+        client.write_all(GET.as_bytes()).await.unwrap();
+        assert!(client.read(&mut [0; 1000]).await.unwrap() > 0);
+        assert_eq!(AWAKE.get(), CROWD);
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_crowd_changes_no_answer_however_the_requests_are_split() {
+    let smuggling = format!("PUT /deaf HTTP/1.1\r\nHost: a\r\nContent-Length: {}\r\n\r\n{GET}", GET.len());
+    let requests = [
+        GET,
+        "\r\n",
+        "GET /medium HTTP/1.1\r\nHost: a\r\n\r\n",
+        "HEAD /page HTTP/1.1\r\nHost: a\r\n\r\n",
+        "GET / HTTP/1.0\r\nConnection: keep-alive\r\n\r\n",
+        "PUT / HTTP/1.1\r\nHost: a\r\nContent-Length: 3\r\n\r\nabc",
+        "PUT / HTTP/1.1\r\nHost: a\r\nTransfer-Encoding: chunked\r\n\r\n1\r\na\r\n0\r\nX: y\r\n\r\n",
+        &smuggling,
+    ];
+    let mut chance = fastrand::Rng::with_seed(1);
+    let scripts: Vec<(String, usize)> = (0..60)
+        .map(|_| (GET.to_owned() + &[(); 5].map(|()| chance.choice(requests).unwrap()).concat(), chance.usize(5..90)))
+        .collect();
+    let answer_all = async || {
+        let mut answers = Vec::new();
+        for (script, size) in &scripts {
+            answers.push(converse(&script.as_bytes().chunks(*size).collect::<Vec<_>>()).await);
+        }
+        answers
+    };
+    let alone = answer_all().await;
+    let _crowd = gather_a_crowd().await;
+    for ((script, alone), crowded) in scripts.iter().zip(alone).zip(answer_all().await) {
+        assert!(alone.contains("fine") && crowded == alone, "{script:?}");
+    }
 }
 
 #[tokio::test(start_paused = true)]

@@ -16,13 +16,14 @@ use hyper::body::Incoming;
 use hyper::client::conn::{TrySendError, http1};
 use hyper_util::rt::TokioIo;
 use tokio::task::unconstrained;
-use tokio::time::{Instant, Sleep, sleep};
+use tokio::time::Instant;
 
 use super::Patience;
 use super::connect::Stream;
 use super::failure::Failure;
 use super::wire::Wire;
 use crate::model::body::Body;
+use crate::net::Alarm;
 
 const MAX_HEAD: usize = 256 * 1024;
 /// How often to poll in one turn before other tasks get theirs.
@@ -37,8 +38,8 @@ pub struct Link {
     connection: Option<Connection>,
     relay: Arc<Relay>,
     waker: Waker,
-    /// Kept between requests, since moving a timer later is much cheaper than making one.
-    alarm: Pin<Box<Sleep>>,
+    /// Left as it is for later requests, whose deadlines are later too, and moved on only when it rings.
+    alarm: Alarm,
     pub opened: Instant,
     /// How long the upstream said that it keeps an idle connection.
     pub keep_alive: Option<Duration>,
@@ -61,7 +62,7 @@ impl Wake for Relay {
 }
 
 impl Link {
-    pub async fn over(stream: Box<dyn Stream>) -> Result<Box<Link>, Failure> {
+    pub async fn over(stream: Box<dyn Stream>, until: Instant) -> Result<Box<Link>, Failure> {
         let handshake = http1::Builder::new()
             .max_header_size(MAX_HEAD)
             // RFC 9112 5.1 and 5.2 ask a proxy to mend these two.
@@ -70,12 +71,13 @@ impl Link {
             .handshake(TokioIo::new(Wire(stream)));
         let (sender, connection) = handshake.await.map_err(|error| Failure::of_exchange(&error, false))?;
         let relay = Arc::new(Relay { woken: AtomicBool::new(true), user: AtomicWaker::new() });
+        let waker = Waker::from(relay.clone());
         Ok(Box::new(Link {
             sender,
             connection: Some(Box::pin(connection.with_upgrades())),
-            waker: Waker::from(relay.clone()),
+            alarm: Alarm::new(until, &waker),
             relay,
-            alarm: Box::pin(sleep(Duration::ZERO)),
+            waker,
             opened: Instant::now(),
             keep_alive: None,
         }))
@@ -90,13 +92,13 @@ impl Link {
         *request.version_mut() = Version::HTTP_11;
         // tokio would withhold it from a task that is over its budget, and then wake nobody.
         let mut answer = Box::pin(unconstrained(self.sender.try_send_request(request)));
-        self.alarm.as_mut().reset(patience.until);
         poll_fn(move |cx| {
             if let Poll::Ready(answer) = self.drive(cx, |cx| answer.as_mut().poll(cx)) {
                 return Poll::Ready(Ok(answer));
             }
-            while self.alarm.as_mut().poll(&mut Context::from_waker(&self.waker)).is_ready() {
-                self.alarm.as_mut().reset(patience.extend()?);
+            while self.alarm.has_rung() {
+                let until = if Instant::now() < patience.until { patience.until } else { patience.extend()? };
+                self.alarm = Alarm::new(until, &self.waker);
             }
             Poll::Pending
         })
