@@ -1,25 +1,37 @@
 //! Reading and adding to header fields.
 
-use http::header::{self, AsHeaderName, Entry};
+use std::borrow::Borrow;
+
+use http::header::{self, Entry};
 use http::{HeaderMap, HeaderName, HeaderValue};
 
 pub const CACHE_STATUS: HeaderName = HeaderName::from_static("cache-status");
 pub const PROXY_STATUS: HeaderName = HeaderName::from_static("proxy-status");
 
 /// A message has so few names that comparing them all costs less than hashing one.
-#[inline]
+#[inline(always)]
 pub fn has_any(headers: &HeaderMap, names: &[HeaderName]) -> bool {
     headers.keys().any(|name| names.contains(name))
 }
 
+/// The lines of a field that most messages lack.
+#[inline(always)]
+pub fn lines(headers: &HeaderMap, name: impl Borrow<HeaderName>) -> impl Iterator<Item = &HeaderValue> {
+    let name = name.borrow();
+    let mut lines = has_any(headers, std::slice::from_ref(name)).then(|| headers.get_all(name).into_iter());
+    std::iter::from_fn(move || lines.as_mut()?.next())
+}
+
 /// The members of a comma-separated field, over all of its lines. A comma inside quotes does not separate.
-pub fn members(headers: &HeaderMap, name: impl AsHeaderName) -> impl Iterator<Item = &[u8]> {
-    headers.get_all(name).into_iter().flat_map(|line| split_list(line.as_bytes()))
+#[inline(always)]
+pub fn members(headers: &HeaderMap, name: impl Borrow<HeaderName>) -> impl Iterator<Item = &[u8]> {
+    lines(headers, name).flat_map(|line| split_list(line.as_bytes()))
 }
 
 /// Whether a field has this member, in any letter case.
+#[inline(always)]
 pub fn lists(headers: &HeaderMap, name: HeaderName, token: &[u8]) -> bool {
-    members(headers, name).any(|member| member.eq_ignore_ascii_case(token))
+    lines(headers, name).any(|line| split_list(line.as_bytes()).any(|member| member.eq_ignore_ascii_case(token)))
 }
 
 pub fn split_list(line: &[u8]) -> impl Iterator<Item = &[u8]> {
@@ -64,7 +76,8 @@ pub fn cookies(headers: &HeaderMap) -> impl Iterator<Item = (&[u8], &[u8])> {
 
 /// The `Content-Type` without its parameters; empty if there is none.
 pub fn media_type(headers: &HeaderMap) -> &[u8] {
-    split_pair(headers.get(header::CONTENT_TYPE).map_or(&[], HeaderValue::as_bytes), b';').0
+    let value = headers.get(header::CONTENT_TYPE).map_or(&[][..], HeaderValue::as_bytes);
+    value[..memchr::memchr(b';', value).unwrap_or(value.len())].trim_ascii()
 }
 
 pub fn is_json(headers: &HeaderMap) -> bool {

@@ -1,5 +1,6 @@
 //! What a response says about caching: RFC 9111 5.2.2, RFC 5861 and RFC 9213.
 
+use std::cell::Cell;
 use std::time::{Duration, SystemTime};
 
 use http::{HeaderMap, HeaderName, header};
@@ -104,7 +105,14 @@ pub fn forbids_transforming(headers: &HeaderMap) -> bool {
 }
 
 pub fn date(value: &[u8]) -> Option<SystemTime> {
-    httpdate::parse_http_date(str::from_utf8(value).ok()?).ok()
+    // All the responses of one second have the same.
+    thread_local!(static LAST: Cell<([u8; 29], Option<SystemTime>)> = const { Cell::new(([0; 29], None)) });
+    let parse = || httpdate::parse_http_date(str::from_utf8(value).ok()?).ok();
+    let Ok(text) = value.try_into() else { return parse() };
+    if LAST.get().0 != text {
+        LAST.set((text, parse()));
+    }
+    LAST.get().1
 }
 
 /// A run of digits, saturating.

@@ -8,8 +8,8 @@ use tokio::runtime::Handle;
 /// hyper drops a handler when its client leaves. This runs in the handler, and becomes a task only then.
 pub struct ToTheEnd<F: Future<Output: Send> + Send + 'static>(Option<Pin<Box<F>>>);
 
-pub fn to_the_end<F: Future<Output: Send> + Send + 'static>(work: F) -> ToTheEnd<F> {
-    ToTheEnd(Some(Box::pin(work)))
+pub fn to_the_end<F: Future<Output: Send> + Send + 'static>(work: impl FnOnce() -> F) -> ToTheEnd<F> {
+    ToTheEnd(Some(boxed(work)))
 }
 
 impl<F: Future<Output: Send> + Send + 'static> Future for ToTheEnd<F> {
@@ -32,4 +32,10 @@ impl<F: Future<Output: Send> + Send + 'static> Drop for ToTheEnd<F> {
             runtime.spawn(async { drop(work.await) });
         }
     }
+}
+
+/// `Box::pin` would make the future on the stack, and then copy all of it.
+#[inline(always)]
+pub fn boxed<F>(make: impl FnOnce() -> F) -> Pin<Box<F>> {
+    Box::into_pin(Box::write(Box::new_uninit(), make()))
 }

@@ -99,7 +99,7 @@ impl Proxy {
                 Reply::Now(Answer::new(response, Outcome::hit(&entry, now)))
             }
             Found::Miss(miss) => match route.screen(&head) {
-                Ok(suspect) => later(begin(head, body).answer_miss(miss, suspect)),
+                Ok(suspect) => Reply::Later(finish::boxed(|| begin(head, body).answer_miss(miss, suspect))),
                 Err(refusal) => Reply::Now(Answer::own(*refusal)),
             },
         }

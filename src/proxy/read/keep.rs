@@ -12,7 +12,7 @@ use super::fill::{Fetched, Fill, Landed};
 use super::{Location, Read};
 use crate::invalidation::Validity;
 use crate::model::entry::{Content, Entry, Life, Selector, Stamp};
-use crate::model::fields::{append_member, has_any, is_json, lists};
+use crate::model::fields::{append_member, has_any, is_json, lines, lists};
 use crate::model::json::Document;
 use crate::model::outcome::Reason;
 use crate::model::tag::{Tag, Tags};
@@ -56,7 +56,7 @@ impl Fill {
                 return self.refuse(head, body.into(), reason, row);
             }
         };
-        let cookies: Vec<_> = head.headers.get_all(header::SET_COOKIE).iter().cloned().collect();
+        let cookies: Vec<_> = lines(&head.headers, header::SET_COOKIE).cloned().collect();
         let entry = Arc::new(Entry { null: row == Row::Absent, tags, ..self.entry(&mut head, &body, selector, life) });
         let refused = self.store(&entry, now).err();
         self.share(&entry);
@@ -218,8 +218,10 @@ pub fn path_tags(location: &Location, null: bool) -> impl Iterator<Item = Tag> {
 
 /// Leaves the headers that every hit sends, so that a hit parses none.
 fn prepare_for_reuse(headers: &mut HeaderMap, compressible: bool) {
-    for name in [header::AGE, header::CONTENT_LENGTH, header::SET_COOKIE] {
-        headers.remove(name);
+    headers.remove(header::CONTENT_LENGTH);
+    if has_any(headers, &[header::AGE, header::SET_COOKIE]) {
+        headers.remove(header::AGE);
+        headers.remove(header::SET_COOKIE);
     }
     if !has_any(headers, &[header::DATE]) {
         headers

@@ -20,7 +20,7 @@ use crate::model::outcome::{Detail, Fate, Outcome, Reason};
 use crate::model::record::Position;
 use crate::model::time::Moment;
 use crate::policy::storing::is_trouble;
-use crate::proxy::finish::to_the_end;
+use crate::proxy::finish::{boxed, to_the_end};
 use crate::proxy::respond::{Answer, Fields, tailored};
 use crate::store::hints::Hint;
 
@@ -89,7 +89,7 @@ impl Read {
         match self.look_again() {
             Found::Miss(miss) if miss.key == permit.key() || !miss.known => {
                 let presence = Presence(&self.left);
-                let fetched = to_the_end(self.clone().fill_for_all(miss, permit, patience)).await;
+                let fetched = to_the_end(|| self.clone().fill_for_all(miss, permit, patience)).await;
                 std::mem::forget(presence);
                 Waited::Answered(match fetched {
                     Ok((fetched, miss)) => self.conclude(fetched, &miss).await,
@@ -156,7 +156,7 @@ impl Read {
     /// Nobody waits on this fetch, so it ends with its client.
     async fn fetch_alone(self: &Arc<Self>, miss: Miss, whole: bool) -> Answer {
         // Boxed, or every miss would carry a fill's state, and copy it at each move.
-        let fetched = Box::pin(Fill::new(self.clone(), &miss, whole || self.loses_credentials(), None).run()).await;
+        let fetched = boxed(|| Fill::new(self.clone(), &miss, whole || self.loses_credentials(), None).run()).await;
         self.conclude(fetched, &miss).await
     }
 

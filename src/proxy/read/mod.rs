@@ -24,7 +24,7 @@ use super::routes::Route;
 use crate::model::body::Body;
 use crate::model::digest::{Digest, Key};
 use crate::model::entry::Entry;
-use crate::model::fields::{has_any, members};
+use crate::model::fields::{has_any, lines, members};
 use crate::model::fold::fold_path;
 use crate::model::outcome::Outcome;
 use crate::model::record::Position;
@@ -140,7 +140,7 @@ pub fn hint_key(key: &RequestKey) -> Key {
 /// A header that `Connection` names never reaches the upstream, so it must not reach a key either:
 /// `Connection: Accept-Language` would store the default language under another's name.
 pub fn drop_connection_options(request: &mut HeaderMap) {
-    if request.get_all(header::CONNECTION).iter().all(|value| value == "keep-alive" || value == "close") {
+    if lines(request, header::CONNECTION).all(|value| value == "keep-alive" || value == "close") {
         return;
     }
     let named: Vec<HeaderName> = members(request, header::CONNECTION).flat_map(HeaderName::from_bytes).collect();

@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use http::request::Parts;
-use http::{HeaderMap, HeaderValue, Method, StatusCode, Uri, header};
+use http::{HeaderMap, HeaderName, HeaderValue, Method, StatusCode, Uri, header};
 
 use super::creates::{self, Rows};
 use crate::config::{self, DEFAULT_SETTLE, Origin};
@@ -20,6 +20,7 @@ use crate::model::template::{Scope, Template};
 use crate::proxy::routes::{Kind, Routes, overriding_method};
 use crate::routing::tags::{self, CACHE_GROUP_INVALIDATION, place_of};
 
+const X_FORWARDED_HOST: HeaderName = HeaderName::from_static("x-forwarded-host");
 /// An app that has not answered may still commit.
 const UNKNOWN_SETTLE: Duration = Duration::from_secs(10);
 
@@ -215,7 +216,7 @@ impl Write {
             Origin::Unix(_) => None,
         };
         let mut own =
-            members(&self.headers, header::HOST).chain(members(&self.headers, "x-forwarded-host")).chain(upstream);
+            members(&self.headers, header::HOST).chain(members(&self.headers, X_FORWARDED_HOST)).chain(upstream);
         host(authority.as_bytes()).is_some_and(|named| own.any(|own| host(own).as_ref() == Some(&named)))
     }
 }

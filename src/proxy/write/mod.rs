@@ -77,7 +77,7 @@ impl Proxy {
             }
             response
         };
-        Answer::new(to_the_end(exchange).await, Outcome::passed(Cause::Method, None))
+        Answer::new(to_the_end(|| exchange).await, Outcome::passed(Cause::Method, None))
     }
 
     /// The limit comes first, so that a caller who is over it takes no place in a lock's queue.
