@@ -91,7 +91,9 @@ impl Tenure {
         loop {
             match self.nodes.take(name, &self.owner, LEASE).await {
                 Attempt::Taken(token) => return Ok(token),
-                Attempt::Unreachable if arrived.elapsed() > OUTAGE_GRACE => return Err(Unreachable),
+                Attempt::Unreachable if arrived.elapsed().min(self.nodes.outage()) > OUTAGE_GRACE => {
+                    return Err(Unreachable);
+                }
                 // A share of the wait so far, so that a handover is late by little beside the write before it.
                 _ => sleep(jittered(LONGEST_POLL.min(began.elapsed() / 16))).await,
             }

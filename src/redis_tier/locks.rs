@@ -2,9 +2,10 @@
 
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
-use std::time::{Duration, SystemTime};
+use std::time::{Duration, Instant, SystemTime};
 
 use futures_util::future::join_all;
+use parking_lot::Mutex;
 use redis::ToRedisArgs;
 
 use super::{Error, Redis, Script};
@@ -23,6 +24,8 @@ const MEMORY_MILLIS: u64 = 60_000;
 pub struct LockNodes {
     nodes: Vec<Redis>,
     highest_token: AtomicU64,
+    /// When the first of the questions was sent that no majority has answered.
+    silent_since: Mutex<Option<Instant>>,
 }
 
 /// Names one write. Owners sort by their arrival, so every node favours the same waiter.
@@ -48,11 +51,16 @@ impl LockNodes {
         let mut nodes: Vec<_> =
             settings.lock_nodes.iter().map(|url| Redis::server(url, settings)).collect::<Result<_, _>>()?;
         nodes.extend(nodes.is_empty().then(|| redis.clone()));
-        Ok(LockNodes { nodes, highest_token: AtomicU64::new(0) })
+        Ok(LockNodes { nodes, highest_token: AtomicU64::new(0), silent_since: Mutex::default() })
     }
 
     pub fn is_single(&self) -> bool {
         self.nodes.len() == 1
+    }
+
+    /// How long a majority has been out of reach.
+    pub fn outage(&self) -> Duration {
+        self.silent_since.lock().map_or(Duration::ZERO, |since| since.elapsed())
     }
 
     pub async fn take(&self, name: Key, owner: &Owner, lease: Duration) -> Attempt {
@@ -80,7 +88,11 @@ impl LockNodes {
     }
 
     async fn on_all(&self, script: &Script, name: Key, arguments: impl ToRedisArgs) -> Vec<Result<u64, Error>> {
-        join_all(self.nodes.iter().map(|node| run(node, script, name, &arguments))).await
+        let asked = Instant::now();
+        let answers = join_all(self.nodes.iter().map(|node| run(node, script, name, &arguments))).await;
+        let mut since = self.silent_since.lock();
+        *since = (!self.is_majority(answers.iter().flatten().count())).then(|| since.unwrap_or(asked));
+        answers
     }
 
     fn is_majority(&self, count: usize) -> bool {

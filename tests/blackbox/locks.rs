@@ -207,6 +207,26 @@ async fn tokens_rise_across_a_restart_of_redis_and_writes_are_refused_meanwhile(
 }
 
 #[tokio::test]
+async fn a_write_that_has_waited_long_sits_out_a_reconnection() {
+    let (redis, held) = (Redis::start(Deployment::Single).await, Barrier::new());
+    let upstream = Upstream::answering(held.holding(|_| Reply::ok(""))).await;
+    let config = redis.config("") + ORDERS;
+    let (first, second) = tokio::join!(Seawall::start(&upstream, &config), Seawall::start(&upstream, &config));
+    let _holder = first.request("POST", "/orders/1").begin().await;
+    upstream.wait_for_calls(1).await;
+    let waiter = second.request("POST", "/orders/1").begin().await;
+    outlive(500).await;
+    // The pause makes the connection break under a question.
+    let server = &redis.servers[0];
+    server.call::<()>("CLIENT PAUSE 10000 WRITE").await;
+    eventually("a question", async || server.says("CLIENT LIST", "flags=b").await).await;
+    server.call::<()>("CLIENT KILL TYPE normal").await;
+    server.call::<()>("CLIENT UNPAUSE").await;
+    held.open();
+    assert_eq!(waiter.response().await.status, 200);
+}
+
+#[tokio::test]
 async fn a_lease_is_renewed_until_its_holder_is_paused_and_then_the_token_tells() {
     let (redis, held) = (Redis::start(Deployment::Single).await, Barrier::new());
     let (highest, pause) = (Arc::new(Mutex::new(0)), held.clone());
