@@ -8,6 +8,7 @@ use http::Method;
 
 use super::settings::*;
 use super::text::FromText;
+use crate::model::method::{is_among, is_safe};
 use crate::model::pattern::{Pattern, Segment};
 use crate::model::template::{Source, Template};
 
@@ -245,11 +246,10 @@ fn distinct<'a>(table: &str, rules: impl Iterator<Item = (Pattern, &'a [Method])
     Ok(())
 }
 
-/// An empty list is every unsafe method, and HEAD follows GET.
+/// An empty list is every unsafe method.
 fn share_a_method(a: &[Method], b: &[Method]) -> bool {
-    let name = |method: &Method| if method == Method::HEAD { Method::GET } else { method.clone() };
     match (a, b) {
-        ([], other) | (other, []) => other.is_empty() || other.iter().any(|method| !method.is_safe()),
-        _ => a.iter().any(|one| b.iter().any(|another| name(one) == name(another))),
+        ([], other) | (other, []) => other.is_empty() || other.iter().any(|method| !is_safe(method)),
+        _ => a.iter().any(|one| is_among(b, one)),
     }
 }

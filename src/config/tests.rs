@@ -243,7 +243,9 @@ fn mistakes_in_a_write() {
     ];
     assert_refused(WRITE, &cases);
     let rules = "invalidates = ['/a/{id}/*', 'a:{response:$[*].id}', 'u:{jwt:sub}']";
-    assert_eq!(config(&format!("{WRITE}{rules}\n{WRITE}methods = ['GET']\ndefaults = false")).writes.len(), 2);
+    for safe in ["GET", "QUERY", "SEARCH"] {
+        assert_eq!(config(&format!("{WRITE}{rules}\n{WRITE}methods = ['{safe}']\ndefaults = false")).writes.len(), 2);
+    }
 }
 
 proptest! {

@@ -8,6 +8,7 @@ pub mod entry;
 pub mod fields;
 pub mod fold;
 pub mod json;
+pub mod method;
 pub mod outcome;
 pub mod pattern;
 pub mod problem;

@@ -14,8 +14,9 @@ use crate::coordination::slots::Lanes;
 use crate::gate::{Doubt, Gate};
 use crate::metrics::tally::Tally;
 use crate::model::body::Body;
-use crate::model::fields::{has_any, members, split_pair};
+use crate::model::fields::{has_any, lines, members, split_pair};
 use crate::model::fold::{fold_path, fold_segments};
+use crate::model::method::{self, is_safe};
 use crate::model::record::Created;
 use crate::policy::breaker::Breaker;
 use crate::policy::cors::Grants;
@@ -94,7 +95,7 @@ impl Route {
     }
 
     fn takes(&self, method: &Method) -> bool {
-        lists(&self.rules.methods, method)
+        method::is_among(&self.rules.methods, method)
     }
 }
 
@@ -107,7 +108,7 @@ impl Routes {
             reads: Tree::default(),
             folded_reads: Tree::default(),
             folded_writes: Tree::default(),
-            has_writing_get: config.writes.iter().any(|rule| lists(&rule.methods, &Method::GET)),
+            has_writing_get: config.writes.iter().any(|rule| method::is_among(&rule.methods, &Method::GET)),
             gated: Vec::new(),
             has_fleet_limits: config.has_fleet_limits(),
             has_limits: config.routes.iter().any(|route| route.limit.is_some()),
@@ -183,8 +184,9 @@ impl Routes {
     }
 
     fn write_rule(&self, path: &str, method: &Method) -> Option<&Arc<config::Write>> {
-        let applies =
-            |rule: &Arc<config::Write>| lists(&rule.methods, method) || (rule.methods.is_empty() && !is_safe(method));
+        let applies = |rule: &Arc<config::Write>| {
+            method::is_among(&rule.methods, method) || (rule.methods.is_empty() && !is_safe(method))
+        };
         let find = |path: Vec<String>| self.folded_writes.find(path.iter().map(String::as_str), &applies);
         splits(path).filter_map(find).max_by_key(|rule| rule.path.exactness())
     }
@@ -210,23 +212,10 @@ fn splits(path: &str) -> impl Iterator<Item = Vec<String>> {
     path.contains('%').then(|| fold_segments(path)).into_iter().chain([fold_path(path)])
 }
 
-/// HEAD follows GET.
-fn as_listed(method: &Method) -> &Method {
-    if method == Method::HEAD { &Method::GET } else { method }
-}
-
-fn lists(methods: &[Method], method: &Method) -> bool {
-    methods.iter().any(|listed| as_listed(listed) == as_listed(method))
-}
-
 /// Where a write rule and a route both claim a request, it is a read only if the route is the more exact.
 fn outranks(rule: &config::Write, route: &Route, method: &Method) -> bool {
     let (rule_rank, route_rank) = (rule.path.exactness(), route.rules.path.exactness());
-    rule_rank > route_rank || (rule_rank == route_rank && lists(&rule.methods, method))
-}
-
-fn is_safe(method: &Method) -> bool {
-    method.is_safe() || matches!(method.as_str(), "QUERY" | "PROPFIND" | "REPORT" | "SEARCH")
+    rule_rank > route_rank || (rule_rank == route_rank && method::is_among(&rule.methods, method))
 }
 
 /// The method that a POST asks to be taken for.
@@ -239,13 +228,9 @@ pub fn overriding_method(request: &Parts) -> Option<Method> {
 }
 
 fn needs_the_upstream(request: &HeaderMap) -> bool {
-    if !has_any(request, &[header::IF_MATCH, header::IF_UNMODIFIED_SINCE, header::RANGE, header::UPGRADE]) {
-        return false;
-    }
-    request.contains_key(header::IF_MATCH)
-        || request.contains_key(header::IF_UNMODIFIED_SINCE)
+    has_any(request, &[header::IF_MATCH, header::IF_UNMODIFIED_SINCE])
         // A range of rows, as PostgREST takes, can come back as a 200, and cannot be cut from the whole.
-        || request.get(header::RANGE).is_some_and(|range| !split_pair(range.as_bytes(), b'=').0.eq_ignore_ascii_case(b"bytes"))
+        || lines(request, header::RANGE).any(|range| !split_pair(range.as_bytes(), b'=').0.eq_ignore_ascii_case(b"bytes"))
         // Java's client offers h2c with every first request; an offer may be declined.
         || members(request, header::UPGRADE).any(|protocol| protocol != b"h2c")
 }

@@ -1,0 +1,14 @@
+//! How methods count in routes and write rules.
+
+use http::Method;
+
+/// A rule without `methods` is for all the others.
+pub fn is_safe(method: &Method) -> bool {
+    method.is_safe() || matches!(method.as_str(), "QUERY" | "PROPFIND" | "REPORT" | "SEARCH")
+}
+
+/// HEAD follows GET.
+pub fn is_among(methods: &[Method], method: &Method) -> bool {
+    let is_get = |method: &Method| matches!(*method, Method::GET | Method::HEAD);
+    methods.iter().any(|listed| listed == method || (is_get(listed) && is_get(method)))
+}
