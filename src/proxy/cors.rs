@@ -1,4 +1,4 @@
-//! Lets a browser app read a refusal, if the upstream lets it read the answers on that route and host.
+//! Lets a browser app read seawall's own answers, if the upstream lets it read those on that route and host.
 
 use http::request::Parts;
 use http::{HeaderMap, Method, Response, StatusCode, header};
@@ -10,6 +10,7 @@ use crate::model::body::Body;
 use crate::model::fields::has_any;
 use crate::model::time::Moment;
 use crate::policy::cors::Asker;
+use crate::upstream::Failure;
 
 impl Proxy {
     /// A preflight's answer speaks of another request, and a 304 or a server error often leaves the headers out.
@@ -23,11 +24,20 @@ impl Proxy {
         }
     }
 
-    pub(super) fn refusal(&self, tally: &Tally, request: &HeaderMap, mut response: Response<Body>) -> Answer {
+    pub(super) fn refusal(&self, tally: &Tally, request: &HeaderMap, response: Response<Body>) -> Answer {
+        Answer::own(self.granted(tally, request, response))
+    }
+
+    /// The response to a request that the upstream did not answer.
+    pub(super) fn failed(&self, tally: &Tally, request: &HeaderMap, failure: &Failure) -> Response<Body> {
+        self.granted(tally, request, failure.problem().response())
+    }
+
+    fn granted(&self, tally: &Tally, request: &HeaderMap, mut response: Response<Body>) -> Response<Body> {
         if let Some(asker) = asker(tally, request) {
             self.routes.load().grants.apply(asker, response.headers_mut(), Moment::now());
         }
-        Answer::own(response)
+        response
     }
 }
 

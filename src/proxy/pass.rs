@@ -48,7 +48,7 @@ impl Proxy {
 
     pub(super) async fn pass(&self, route: &Route, head: &Parts, body: Body, peer: &Peer, outcome: Outcome) -> Answer {
         let result = self.send(route.tally, head, &|head| send_on(head, peer), body, Retry::Allowed).await;
-        let response = result.unwrap_or_else(|failure| failure.problem().response());
+        let response = result.unwrap_or_else(|failure| self.failed(route.tally, &head.headers, &failure));
         Answer { row: Row::unread(&route.rules, response.status()), ..Answer::new(response, outcome) }
     }
 }

@@ -10,6 +10,7 @@ fn api(call: Call) -> Reply {
     let is_open = !call.path().starts_with("/private") && call.header("host") != Some("other.test");
     match call.header("origin") {
         _ if call.path().ends_with("broken") => Reply::status(500),
+        _ if call.path().ends_with("dead") => Reply::hang_up(),
         Some(APP) if is_open && !call.path().ends_with("revoked") => Reply::ok("")
             .header("access-control-allow-origin", APP)
             .header("access-control-allow-credentials", "true")
@@ -73,6 +74,19 @@ async fn an_open_breaker_and_its_fallback_are_granted_too() {
         }
         let refused = repeat_until(get("broken"), |response| response.header("proxy-status").is_some()).await;
         assert_eq!(seen(&refused), (status, Some(APP)));
+    }
+}
+
+#[tokio::test]
+async fn a_502_is_granted_too() {
+    let upstream = Upstream::answering(api).await;
+    for config in ["", "route = [{ path = '/a/{id}', ttl = '1m', shadow = true }]"] {
+        let seawall = Seawall::start(&upstream, config).await;
+        seawall.get("/a/1").header("origin", APP).await;
+        for method in ["GET", "PROPFIND", "POST"] {
+            let ask = |origin| seawall.request(method, "/a/dead").header("origin", origin);
+            assert_eq!((seen(&ask(APP).await), seen(&ask(OTHER).await)), ((502, Some(APP)), (502, None)), "{method}");
+        }
     }
 }
 

@@ -124,7 +124,7 @@ impl Read {
             }
             (Some(Landed::Trouble(Some(error))), None) => share(error),
             (Some(Landed::Failed(failure, credentials)), None) if *credentials == self.key.credentials => {
-                Waited::Answered(Answer::new(failure.problem().response(), collapsed(None)))
+                Waited::Answered(Answer::new(self.failed(failure), collapsed(None)))
             }
             (Some(Landed::Shed), _) => Waited::Answered(self.degrade(Refusal::Busy, miss)),
             (Some(Landed::Again), _) => Waited::Again(None),
@@ -175,8 +175,9 @@ impl Read {
         };
         match fetched {
             Fetched::Refused(refusal) => self.degrade(refusal, miss),
-            Fetched::Failed(failure) => covered(None)
-                .unwrap_or_else(|| Answer::new(failure.problem().response(), Outcome::passed(miss.cause, None))),
+            Fetched::Failed(failure) => {
+                covered(None).unwrap_or_else(|| Answer::new(self.failed(&failure), Outcome::passed(miss.cause, None)))
+            }
             Fetched::Entry { entry, headers, refused, revalidated } => {
                 let status = revalidated.then_some(StatusCode::NOT_MODIFIED);
                 let outcome = match refused {

@@ -122,6 +122,10 @@ impl Read {
         self.proxy.send(self.route.tally, &self.head, &adapt, self.body.clone().into(), Retry::Allowed).await
     }
 
+    pub fn failed(&self, failure: &Failure) -> Response<Body> {
+        self.proxy.failed(self.route.tally, &self.head.headers, failure)
+    }
+
     pub fn serve(&self, entry: &Arc<Entry>, outcome: Outcome) -> Answer {
         self.serve_with(Fields::Spare(HeaderMap::new()), entry, outcome)
     }

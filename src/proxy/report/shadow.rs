@@ -36,7 +36,7 @@ impl Read {
     pub async fn shadow(self: Arc<Self>, found: Found) -> Answer {
         let response = self.rehearse(found).await.unwrap_or_else(|failure| {
             self.route.tally.mine().shadow[Class::Uncached as usize].add(1);
-            failure.problem().response()
+            self.failed(&failure)
         });
         let detail = Some(Detail::Shadow);
         Answer::new(response, Outcome::Forwarded { cause: Cause::Bypass, status: None, fate: Fate::Passed, detail })

@@ -32,6 +32,8 @@ use crate::model::problem::Problem;
 use crate::server::Peer;
 use crate::upstream::{Failure, Retry};
 
+type Answered = Result<Response<Body>, Failure>;
+
 impl Proxy {
     pub(super) async fn write(
         &'static self,
@@ -71,11 +73,11 @@ impl Proxy {
             };
             let result = self.send(tally, &head, &adapt, body, Retry::Never).await;
             let may_still_commit = may_still_commit(&result);
-            let response = self.settle(Arc::new(write), result).await;
+            let result = self.settle(Arc::new(write), result).await;
             if let Some(held) = held {
                 held.release(may_still_commit).await;
             }
-            response
+            result.unwrap_or_else(|failure| self.failed(tally, &head.headers, &failure))
         };
         Answer::new(to_the_end(|| exchange).await, Outcome::passed(Cause::Method, None))
     }
@@ -101,21 +103,17 @@ impl Proxy {
 
     /// Invalidates what the write may have changed. Routes that a reload brought meanwhile have their say too: they may
     /// hold what was read, or loaded into a gate, before the upstream committed.
-    async fn settle(&self, mut write: Arc<Write>, mut result: Result<Response<Body>, Failure>) -> Response<Body> {
+    async fn settle(&self, mut write: Arc<Write>, mut result: Answered) -> Answered {
         loop {
             result = self.invalidate(&write, result).await;
             match write.after_reload(self.routes.load_full()) {
                 Some(again) => write = Arc::new(again),
-                None => return result.unwrap_or_else(|failure| failure.problem().response()),
+                None => return result,
             }
         }
     }
 
-    async fn invalidate(
-        &self,
-        write: &Arc<Write>,
-        result: Result<Response<Body>, Failure>,
-    ) -> Result<Response<Body>, Failure> {
+    async fn invalidate(&self, write: &Arc<Write>, result: Answered) -> Answered {
         let (head, body) = match result {
             Ok(response) => response.into_parts(),
             Err(failure) => {
