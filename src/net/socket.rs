@@ -67,8 +67,8 @@ impl Socket {
     }
 
     /// Makes closing it a reset, which no client takes for the end of a body.
-    pub fn reset_on_close(&self) -> io::Result<()> {
-        self.0.lock().stream.raw().set_linger(Some(Duration::ZERO))
+    pub fn reset_on_close(&self, reset: bool) {
+        _ = self.0.lock().stream.raw().set_linger(reset.then_some(Duration::ZERO));
     }
 
     fn send_at_end_of_turn(&self) {

@@ -41,8 +41,9 @@ pub async fn serve(stream: Stream, from: Option<IpAddr>, seat: Seat) {
 
 /// The end of the last answer may still be waiting for a slow reader.
 async fn close(wire: Wire) {
-    if timeout(STALL_LIMIT, wire.socket.sent()).await.is_err() {
-        wire.socket.reset_on_close().ok();
+    let gave_up = timeout(STALL_LIMIT, wire.socket.sent()).await.is_err();
+    if gave_up || wire.is_guarded {
+        wire.socket.reset_on_close(gave_up);
     }
 }
 

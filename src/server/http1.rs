@@ -98,12 +98,13 @@ pub async fn serve(wire: Wire) -> Next {
             Some(Problem::refusal(StatusCode::REQUEST_TIMEOUT, detail))
         }
         End::Failed(error) if wire.owes_refusal => Some(unreadable(&error)),
-        End::Failed(error) if !error.is_user() => None,
+        End::Failed(error) if !error.is_user() && !wire.is_guarded => None,
         End::Closed => None,
         End::Failed(_) | End::TooLong(_) => {
             // A response was cut off. To an HTTP/1.0 client, an orderly close would say that it is complete.
             if activity.flags.ends_by_close.get() {
-                wire.socket.reset_on_close().ok();
+                wire.socket.reset_on_close(true);
+                wire.is_guarded = false;
             }
             // An earlier, complete answer may still be on its way.
             return if matches!(end, End::Failed(_)) { Next::Close(wire) } else { Next::Nothing };

@@ -23,6 +23,8 @@ pub struct Wire {
     pub activity: Arc<Activity>,
     /// hyper tried to refuse a head by itself. That answer gives no reason, so it is held back for a better one.
     pub owes_refusal: bool,
+    /// Closing is a reset for now, so that a body does not look complete if the process ends under it.
+    pub is_guarded: bool,
     /// Read again before the socket is.
     replay: Bytes,
     scanner: HeadScanner,
@@ -32,7 +34,7 @@ pub struct Wire {
 impl Wire {
     pub fn new(socket: Socket, activity: Arc<Activity>) -> Wire {
         let (replay, scanner) = Default::default();
-        Wire { socket, activity, owes_refusal: false, replay, scanner, grace: None }
+        Wire { socket, activity, owes_refusal: false, is_guarded: false, replay, scanner, grace: None }
     }
 
     /// Takes back what hyper read but did not use.
@@ -99,11 +101,14 @@ impl AsyncWrite for Wire {
     }
 
     fn poll_write_vectored(self: Pin<&mut Self>, cx: &mut Context, pieces: &[IoSlice]) -> Poll<io::Result<usize>> {
-        let Wire { socket, activity, owes_refusal, .. } = self.get_mut();
+        let Wire { socket, activity, owes_refusal, is_guarded, .. } = self.get_mut();
         let flags = &activity.flags;
         if !(flags.unflushed.get() || activity.has_open() || flags.switched.get()) {
             *owes_refusal = true;
             return Poll::Ready(Ok(pieces.iter().map(|piece| piece.len()).sum()));
+        }
+        if flags.ends_by_close.get() && activity.has_open() && !std::mem::replace(is_guarded, true) {
+            socket.reset_on_close(true);
         }
         let written = Pin::new(socket).poll_write_vectored(cx, pieces);
         flags.blocked.set(written.is_pending());

@@ -172,6 +172,31 @@ async fn a_cut_off_response_never_looks_complete() {
 }
 
 #[tokio::test]
+async fn an_http_1_0_stream_looks_complete_only_if_it_is() {
+    for ending in ["whole", "killed", "half closed"] {
+        let midway = Barrier::new();
+        let pause = midway.clone();
+        let upstream = Upstream::answering(move |_| Reply::status(200).chunk("part").pause(&pause).chunk("rest")).await;
+        let seawall = Seawall::start(&upstream, "").await;
+        let twin = std::net::TcpStream::connect(seawall.address).unwrap();
+        twin.set_nonblocking(true).unwrap();
+        let mut old = Connection::over(tokio::net::TcpStream::from_std(twin.try_clone().unwrap()).unwrap());
+        old.write_raw("POST / HTTP/1.0\r\n\r\n").await;
+        old.read_head().await.unwrap();
+        assert_eq!(next_piece(&mut old).await, "part");
+        match ending {
+            "killed" => seawall.signal(rustix::process::Signal::KILL),
+            "half closed" => twin.shutdown(std::net::Shutdown::Write).unwrap(),
+            _ => {
+                midway.open();
+                assert_eq!(next_piece(&mut old).await, "rest");
+            }
+        }
+        assert_eq!(old.read_piece().await.is_ok(), ending == "whole", "{ending}");
+    }
+}
+
+#[tokio::test]
 async fn a_cut_off_upload_never_looks_complete() {
     let (seawall, listener) = by_hand("").await;
     let request = seawall.request("POST", "/a").header("transfer-encoding", "chunked");
