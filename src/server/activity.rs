@@ -62,8 +62,8 @@ pub struct Flags {
     pub ambiguous: Flag,
     /// The client may be sending something that nobody will read.
     pub may_be_sending: Flag,
-    /// A body was not read to its end, so hyper may skip over the rest of it.
-    pub left_a_body: Flag,
+    /// The last request's body has not been read to its end.
+    pub body_is_due: Flag,
     /// The client speaks HTTP/1.0, where a close can be the end of a body.
     pub ends_by_close: Flag,
     /// It no longer speaks HTTP/1.
@@ -89,8 +89,8 @@ impl Activity {
 
     /// A request has come since the watchdog last looked, and hyper is done with all of it and of its answer.
     pub fn has_just_answered(&self) -> bool {
-        let Flags { called, unflushed, left_a_body, .. } = &self.flags;
-        called.get() && !unflushed.get() && !left_a_body.get() && self.state() == State::Idle
+        let Flags { called, unflushed, body_is_due, .. } = &self.flags;
+        called.get() && !unflushed.get() && !body_is_due.get() && self.state() == State::Idle
     }
 
     fn state(&self) -> State {

@@ -4,7 +4,7 @@ use std::convert::Infallible;
 use std::pin::Pin;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
-use std::task::{Context, Poll, ready};
+use std::task::{Context, Poll, Waker, ready};
 
 use bytes::Bytes;
 use http::{HeaderValue, Request, Response, StatusCode, Version, header};
@@ -38,6 +38,7 @@ impl hyper::service::Service<Request<Incoming>> for Handler {
         let admitted = admit(&mut request, activity);
         let refused = admitted.is_err();
         activity.flags.may_be_sending.set(refused || !request.body().is_end_stream());
+        activity.flags.body_is_due.set(!request.body().is_end_stream());
         let reply = match admitted {
             Ok(()) => activity.site().service.call(with_body(request, activity), &activity.peer),
             Err(problem) => activity.site().service.refuse(&request.into_parts().0, &problem, &activity.peer),
@@ -62,9 +63,11 @@ impl Future for Exchange {
             *reply = Reply::Now(ready!(future.as_mut().poll(cx)));
         }
         let Some((Reply::Now(mut response), open)) = self.pending.take() else { return Poll::Pending };
+        // hyper closes a connection whose body was not read. Unless it is told, a client sends its next request there.
+        let is_last = self.refused || open.0.flags.body_is_due.get() || open.0.site().draining.load(Relaxed);
         if response.status() == StatusCode::SWITCHING_PROTOCOLS {
             open.0.flags.switched.set(true);
-        } else if self.is_http1 && (self.refused || open.0.site().draining.load(Relaxed)) {
+        } else if self.is_http1 && is_last {
             response.headers_mut().insert(header::CONNECTION, HeaderValue::from_static("close"));
             if open.0.flags.ends_by_close.get() {
                 // Otherwise hyper turns that header into the keep-alive that the client asked for.
@@ -143,16 +146,23 @@ struct Arriving {
 }
 
 impl Arriving {
-    fn give_up(&mut self) {
-        if let Some(open) = self.open.take() {
-            open.0.flags.left_a_body.set(true);
+    fn note<E>(&mut self, frame: &Option<Result<Frame<Bytes>, E>>) {
+        match frame {
+            Some(Err(_)) => self.open = None,
+            Some(Ok(_)) if !self.body.is_end_stream() => {}
+            _ => self.open.take().iter().for_each(|open| open.0.flags.body_is_due.set(false)),
         }
     }
 }
 
+/// A small body that nobody wanted has usually come with its head, and need not cost the connection.
 impl Drop for Arriving {
     fn drop(&mut self) {
-        self.give_up();
+        while self.open.is_some()
+            && let Poll::Ready(frame) = Pin::new(&mut self.body).poll_frame(&mut Context::from_waker(Waker::noop()))
+        {
+            self.note(&frame);
+        }
     }
 }
 
@@ -163,11 +173,7 @@ impl http_body::Body for Arriving {
     fn poll_frame(mut self: Pin<&mut Self>, cx: &mut Context) -> Polled {
         let polled = Pin::new(&mut self.body).poll_frame(cx);
         let frame = ready!(self.stall.check(cx, polled));
-        match frame {
-            Some(Err(_)) => self.give_up(),
-            Some(Ok(_)) if !self.body.is_end_stream() => {}
-            _ => self.open = None,
-        }
+        self.note(&frame);
         Poll::Ready(frame)
     }
 

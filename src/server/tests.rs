@@ -37,6 +37,8 @@ impl Service for Sample {
                 "/cut" => return Response::new(Body::stream(StreamBody::new(iter([Err("cut".into())])))),
                 "/page" => return Response::new(vec![0; 2000].into()),
                 "/deaf" => return Response::new("unheard".into()),
+                "/echo" => return Response::new(format!("{:?}", request.map(drop)).into()),
+                "/brief" => sleep(Duration::from_millis(200)).await,
                 "/slow" => sleep(Duration::from_mins(20)).await,
                 _ => {}
             }
@@ -157,6 +159,26 @@ async fn a_crowd_changes_no_answer_however_the_requests_are_split() {
     for ((script, alone), crowded) in scripts.iter().zip(alone).zip(answer_all().await) {
         assert!(alone.contains("fine") && crowded == alone, "{script:?}");
     }
+}
+
+#[tokio::test(start_paused = true)]
+async fn an_answer_says_so_if_an_unread_body_ends_its_connection() {
+    let head = "PUT /deaf HTTP/1.1\r\nHost: a\r\nContent-Length: 2\r\n\r\n";
+    for (with_head, later, answers) in [("ab", "", 2), ("a", "b", 1), ("", "ab", 1)] {
+        let said = converse(&[format!("{head}{with_head}").as_bytes(), later.as_bytes(), GET.as_bytes()]).await;
+        assert_eq!((said.matches("200 OK").count(), said.contains("connection: close")), (answers, answers == 1));
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_head_that_comes_during_an_answer_is_read_like_any_other() {
+    let wait = b"GET /brief HTTP/1.1\r\nHost: a\r\n\r\n";
+    let escaped = converse(&[wait, b"GET /echo?a<b HTTP/1.1\r\nHost: a\r\n\r\n"]).await;
+    assert!(escaped.contains("/echo?a%3Cb"), "{escaped}");
+    let split = converse(&[wait, b"GET /echo HTTP/1.1\r\nHost: a\r\nX: ", b"GET /a<b HTTP/1.1\r\n\r\n"]).await;
+    assert!(split.contains("GET /a<b HTTP/1.1"), "{split}");
+    let both = b"PUT / HTTP/1.1\r\nHost: a\r\nTransfer-Encoding: chunked\r\nContent-Length: 5\r\n\r\n0\r\n\r\n";
+    assert!(converse(&[wait, both]).await.contains("not both"));
 }
 
 #[tokio::test(start_paused = true)]

@@ -55,19 +55,17 @@ impl Wire {
 
     /// Never true while a body is due, whose length must not change.
     fn expects_a_head(&self) -> bool {
-        !(self.activity.has_open() || self.activity.flags.left_a_body.get() || self.scanner.is_in_head())
+        !(self.activity.flags.body_is_due.get() || self.scanner.is_in_head())
     }
 
     fn note_read(&mut self, cx: &mut Context, bytes: &[u8]) -> Poll<()> {
         let flags = &self.activity.flags;
-        if !self.activity.has_open() {
-            if self.scanner.scan(bytes) {
-                flags.ambiguous.set(true);
-            }
-        } else if bytes.is_empty() {
+        if bytes.is_empty() && self.activity.has_open() {
             return self.grace.get_or_insert_with(|| Box::pin(sleep(HALF_CLOSE_GRACE))).as_mut().poll(cx);
-        } else {
+        } else if flags.body_is_due.get() {
             self.scanner = HeadScanner::default();
+        } else if self.scanner.scan(bytes) {
+            flags.ambiguous.set(true);
         }
         flags.in_head.set(self.scanner.is_in_head());
         Poll::Ready(())
