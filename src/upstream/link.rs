@@ -10,11 +10,13 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::task::{Context, Poll, Wake, Waker};
 use std::time::Duration;
 
+use futures_util::FutureExt as _;
 use futures_util::task::AtomicWaker;
 use http::{Request, Response, Version};
 use hyper::body::Incoming;
 use hyper::client::conn::{TrySendError, http1};
 use hyper_util::rt::TokioIo;
+use tokio::sync::oneshot;
 use tokio::task::unconstrained;
 use tokio::time::Instant;
 
@@ -36,6 +38,8 @@ pub struct Link {
     sender: http1::SendRequest<Body>,
     /// `None` once it has ended, or has a task of its own.
     connection: Option<Connection>,
+    /// Its end tells that task that nobody reads the response any more.
+    held: Option<oneshot::Sender<()>>,
     relay: Arc<Relay>,
     waker: Waker,
     /// Left as it is for later requests, whose deadlines are later too, and moved on only when it rings.
@@ -74,6 +78,7 @@ impl Link {
         let waker = Waker::from(relay.clone());
         Ok(Box::new(Link {
             sender,
+            held: None,
             connection: Some(Box::pin(connection.with_upgrades())),
             alarm: Alarm::new(until, &waker),
             relay,
@@ -149,10 +154,17 @@ impl Link {
         self.is_ready()
     }
 
-    /// Gives the connection a task of its own. It will not be reused.
-    pub fn detach(&mut self) {
-        if let Some(connection) = self.connection.take() {
-            tokio::spawn(connection);
-        }
+    /// Gives the connection a task of its own. It will not be reused, and once the link is dropped it lasts until
+    /// `given_up` at most.
+    pub fn detach(&mut self, given_up: impl Future<Output = ()> + Send + 'static) {
+        let Some(connection) = self.connection.take() else { return };
+        let (held, dropped) = oneshot::channel();
+        self.held = Some(held);
+        tokio::spawn(async {
+            tokio::select! {
+                _ = connection => {}
+                () = dropped.then(|_| given_up) => {}
+            }
+        });
     }
 }

@@ -143,13 +143,13 @@ impl Upstream {
     ) -> Result<Response<Body>, Failure> {
         let (mut head, body) = response.into_parts();
         if head.status == StatusCode::SWITCHING_PROTOCOLS {
-            link.detach();
+            link.detach(std::future::pending());
             return tunnel::open(client, head);
         }
         link.keep_alive = hop::strip_response(&mut head, &body)?.or(link.keep_alive);
-        if patience.upload.as_ref().is_some_and(|upload| !upload.is_finished()) {
+        if let Some(upload) = patience.upload.clone().filter(|upload| !upload.is_finished()) {
             // The upload must go on whether or not anybody reads the response.
-            link.detach();
+            link.detach(upload.ignored_for(self.timeout));
         }
         let body = download::body(&head.headers, body, link, self.pool, self.timeout);
         Ok(Response::from_parts(head, body))

@@ -10,7 +10,7 @@ use http::{Request, StatusCode, header};
 use http_body::{Frame, SizeHint};
 use parking_lot::Mutex;
 use tokio::sync::Notify;
-use tokio::time::{Instant, timeout};
+use tokio::time::{Instant, sleep_until, timeout};
 
 use super::failure::Failure;
 use crate::model::body::{Body, BodyError};
@@ -45,6 +45,13 @@ impl Upload {
 
     pub fn upstreams_turn_since(&self) -> Instant {
         self.0.lock().given.unwrap_or_else(Instant::now)
+    }
+
+    /// Resolves once the upstream has taken nothing for that long.
+    pub async fn ignored_for(self, time: Duration) {
+        while self.upstreams_turn_since().elapsed() < time {
+            sleep_until(self.upstreams_turn_since() + time).await;
+        }
     }
 
     pub fn is_finished(&self) -> bool {
