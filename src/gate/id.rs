@@ -36,9 +36,13 @@ impl Shapes {
         self.0 |= shape as u8;
     }
 
+    pub fn have(self, shape: Shape) -> bool {
+        self.0 & shape as u8 != 0
+    }
+
     /// Where ids are free text, any value could be one.
     pub fn cover(self, shape: Shape) -> bool {
-        self.0 & (shape as u8 | Shape::Text as u8) != 0
+        self.have(shape) || self.have(Shape::Text)
     }
 }
 
@@ -50,6 +54,11 @@ pub struct Id {
     pub shape: Shape,
     /// Whether it matches the pattern, if there is one.
     pub fits: Option<bool>,
+}
+
+/// Neither a number nor a UUID.
+pub fn is_text(id: &str) -> bool {
+    Id::read(id, None).shape == Shape::Text
 }
 
 impl Id {

@@ -64,6 +64,10 @@ impl Known {
         id.prints().any(|print| listed(print) || self.learned.contains_key(&print))
     }
 
+    pub fn has(&self, shape: Shape) -> bool {
+        self.latest.as_ref().is_some_and(|filter| filter.shapes.have(shape))
+    }
+
     pub fn covers(&self, shape: Shape) -> bool {
         self.latest.as_ref().is_some_and(|filter| filter.shapes.cover(shape))
     }

@@ -17,6 +17,7 @@ use http::{HeaderMap, Response};
 use parking_lot::RwLock;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore, watch};
 
+pub use self::id::is_text;
 use self::id::{Id, Print, Shape};
 use self::known::{Known, Room};
 use self::reply::Replies;
@@ -130,13 +131,13 @@ impl Gate {
         Health { loaded, doubted: self.is_doubted(trust), ids: trust.size(), failed_loads: trust.failures() }
     }
 
-    /// Whether a value that a create answers with could be its id. Among numbers, `ok` and `new` could not.
+    /// Whether a value that a create answers with could be its id. Among numbers, `ok` could not, nor `4` among slugs.
     pub fn is_plausible(&self, id: &str) -> bool {
         let (id, known) = (self.read(id), &self.state.read().known);
         match (id.fits, id.shape) {
             (Some(true), _) => true,
             (Some(false), Shape::Text) => false,
-            (_, shape) if known.is_loaded() => known.covers(shape),
+            (_, shape) if known.is_loaded() => known.has(shape),
             (_, shape) => shape != Shape::Text,
         }
     }

@@ -61,6 +61,12 @@ impl JsonPath {
         self.select(document).into_iter().flat_map(elements).filter_map(scalar_text).collect()
     }
 
+    /// `slug` for `$[*].slug` and for `$[*]['slug']`.
+    pub fn last_member(&self) -> Option<&str> {
+        let name = self.source.trim_end().trim_end_matches([']', '\'', '"']).rsplit(['.', '\'', '"']).next()?;
+        (!name.contains(['$', '[', '*'])).then_some(name)
+    }
+
     pub fn as_str(&self) -> &str {
         &self.source
     }

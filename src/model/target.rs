@@ -36,3 +36,11 @@ fn parent(path: &str) -> &str {
 pub fn without_session(path: &str) -> &str {
     path.split(';').next().unwrap_or_default()
 }
+
+/// A value as a client spells it in a path or a query, where these would end it or stand for something else.
+pub fn escaped(value: String) -> String {
+    ['?', '#', '&', '+'].into_iter().fold(value, |value, special| match value.contains(special) {
+        true => value.replace(special, &format!("%{:X}", special as u8)),
+        false => value,
+    })
+}

@@ -1,5 +1,6 @@
 //! The one template language behind tags, invalidations, gate ids, limit keys and locks.
 
+use std::convert::identity;
 use std::fmt;
 use std::str::FromStr;
 
@@ -9,6 +10,7 @@ use http::{HeaderMap, HeaderName, header};
 
 use super::fields;
 use super::json::{Document, JsonPath, scalar_text};
+use super::target::escaped;
 
 /// The most values that one template may yield.
 pub const MAX_VALUES: usize = 10_000;
@@ -97,20 +99,36 @@ impl Template {
 
     /// Every combination of the placeholders' values, not yet folded: none if one of them finds nothing.
     pub fn expand(&self, scope: &Scope) -> Result<Vec<String>, PastLimits> {
-        self.expand_within(scope, MAX_VALUES, MAX_LENGTH)
+        self.expand_within(scope, MAX_VALUES, MAX_LENGTH, identity)
+    }
+
+    /// For a template that may be a target. In `/tags/{name}`, the name `C#` is spelled `C%23`; but a value may also be
+    /// a target already, so both spellings count.
+    pub fn expand_targets(&self, scope: &Scope) -> Result<Vec<String>, PastLimits> {
+        let (mut plain, escaped) = (self.expand(scope)?, self.expand_within(scope, MAX_VALUES, MAX_LENGTH, escaped)?);
+        if plain != escaped {
+            plain.extend(escaped);
+        }
+        Ok(plain)
     }
 
     /// For values that are kept only as a hash, and so may be as long as a bearer token.
     pub fn expand_for_hashing(&self, scope: &Scope, most: usize) -> Result<Vec<String>, PastLimits> {
-        self.expand_within(scope, most, 16 * MAX_LENGTH)
+        self.expand_within(scope, most, 16 * MAX_LENGTH, identity)
     }
 
-    fn expand_within(&self, scope: &Scope, most: usize, length: usize) -> Result<Vec<String>, PastLimits> {
+    fn expand_within(
+        &self,
+        scope: &Scope,
+        most: usize,
+        length: usize,
+        spell: fn(String) -> String,
+    ) -> Result<Vec<String>, PastLimits> {
         let mut results = vec![String::new()];
         for piece in &self.pieces {
             let values = match piece {
                 Piece::Text(text) => vec![text.clone()],
-                Piece::Value(source) => source.values(scope),
+                Piece::Value(source) => source.values(scope).into_iter().map(spell).collect(),
             };
             let longest = |texts: &[String]| texts.iter().map(String::len).max().unwrap_or(0);
             if results.len() * values.len() > most || longest(&results) + longest(&values) > length {

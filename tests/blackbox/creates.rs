@@ -51,12 +51,37 @@ async fn each_means_of_naming_the_row_teaches_the_gate() {
         (u64::MAX, post(&seawall, "/shops", "201", r#"{"id":18446744073709551615}"#)),
         (18, seawall.request("PUT", "/shops/18")),
         (19, post(&seawall, "/shops/19", "201", "")),
+        (22, post(&seawall, "/shops/bulk", "200", r#"[{"id":22}]"#)),
         (20, post(&seawall, "/signup", "200", r#"{"shop":{"id":20}}"#)),
         (21, seawall.admin("POST", "/created").json(r#"{"paths":["/shops/21"]}"#)),
     ] {
         assert_eq!(shop(&seawall, id).await, 404, "{id}");
         create.await;
         assert_eq!([shop(&seawall, id).await, shop(&seawall, 999).await], [200, 404], "{id}");
+    }
+}
+
+#[tokio::test]
+async fn a_new_slug_is_learned_or_else_raises_doubt() {
+    let loads = Barrier::new();
+    let list = loads.holding(|_| Reply::json(r#"[{"slug":"a"},{"slug":"b"}]"#));
+    let upstream =
+        Upstream::answering(move |call| if call.target == "/ids" { list(call) } else { obliging(call) }).await;
+    for (method, target, status, reply, expected) in [
+        ("POST", "/shops", "201", r#"{"id":4,"slug":"c#"}"#, [200, 404]),
+        ("POST", "/shops", "201", r#"{"id":4}"#, [503, 503]),
+        ("PATCH", "/shops/a", "200", r#"{"id":1,"slug":"c#"}"#, [200, 404]),
+        ("POST", "/shops/bulk", "200", r#"[{"slug":"c#"}]"#, [200, 404]),
+        ("POST", "/shops/bulk", "201", r#"[{"slug":"c#"}]"#, [200, 404]),
+        ("POST", "/shops/bulk", "201", "", [503, 503]),
+        ("POST", "/shops/a/reviews", "201", r#"{"id":"c#"}"#, [404, 404]),
+    ] {
+        loads.open();
+        let seawall = Seawall::start(&upstream, &format!("{GATED}ids = '$[*].slug'")).await;
+        loads.shut();
+        seawall.request(method, target).header("reply-status", status).header("reply-body", reply).await;
+        let seen = [seawall.get("/shops/c%23").await.status, seawall.get("/shops/d").await.status];
+        assert_eq!(seen, expected, "{method} {target} {status} {reply}");
     }
 }
 

@@ -92,6 +92,15 @@ async fn a_rule_names_paths_and_prefixes_on_top_of_the_defaults() {
 }
 
 #[tokio::test]
+async fn a_value_in_a_path_is_one_however_a_client_must_spell_it() {
+    let (_upstream, seawall) = start("invalidates = ['/tags/{request:$.name}', '/feeds/{request:$.name}/*']").await;
+    for (name, spelled) in [("C#", "C%23"), ("why?", "why%3F"), ("a+b&c", "a%2Bb%26c"), ("50% off", "50%25%20off")] {
+        let write = seawall.request("PUT", "/shop").json(serde_json::json!({ "name": name }));
+        seawall.assert_ends(write, &[&format!("/tags/{spelled}"), &format!("/feeds/{spelled}/1")], &["/tags/d"]).await;
+    }
+}
+
+#[tokio::test]
 async fn tags_come_from_response_headers() {
     let (_upstream, seawall) = start("invalidates = ['{query:tag}']").await;
     let tagged =

@@ -4,11 +4,12 @@ use std::sync::Arc;
 
 use http::HeaderMap;
 
-use crate::gate::Gate;
+use crate::gate::{Gate, Verdict, is_text};
 use crate::model::fold::fold;
-use crate::model::json::{Document, elements, scalar_text};
+use crate::model::json::{Document, JsonPath, elements, scalar_text};
 use crate::model::pattern::{Pattern, Segment};
 use crate::model::record::{Created, Record};
+use crate::model::target::escaped;
 use crate::model::template::{Scope, Source, Template};
 use crate::proxy::routes::Route;
 use crate::routing::tags::place_of;
@@ -22,11 +23,14 @@ pub struct Gated {
     path: Pattern,
     row_length: usize,
     id_is_in_path: bool,
+    /// The members of a response that are likely to hold the id, beside `id` itself.
+    id_names: Vec<String>,
 }
 
 impl Gated {
     pub fn of(route: &Route) -> Option<Gated> {
-        let id = route.rules.gate.as_ref()?.id.clone()?;
+        let settings = route.rules.gate.as_ref()?;
+        let id = settings.id.clone()?;
         let path = route.rules.path.folded();
         let is_read = |name: &String| id.sources().any(|source| matches!(source, Source::Path(read) if read == name));
         let last_read = path.segments().iter().rposition(|segment| match segment {
@@ -34,15 +38,34 @@ impl Gated {
             Segment::Parameter(name) | Segment::Rest(name) => is_read(name),
         });
         let row_length = last_read.map_or(path.segments().len(), |index| index + 1);
-        Some(Gated { gate: route.gate.clone()?, id, path, row_length, id_is_in_path: last_read.is_some() })
+        let parameter = match id.sole_source() {
+            Some(Source::Path(name) | Source::Query(name)) => Some(name.as_str()),
+            _ => None,
+        };
+        let listed = settings.ids.as_ref().and_then(JsonPath::last_member);
+        let id_names = parameter.into_iter().chain(listed).map(str::to_owned).collect();
+        Some(Gated { gate: route.gate.clone()?, id, path, row_length, id_is_in_path: last_read.is_some(), id_names })
     }
 
     pub fn name(&self) -> &str {
         self.path.as_str()
     }
 
+    pub fn names_rows_in_answers(&self, path: &str) -> bool {
+        self.is_collection(path) || self.is_word(path)
+    }
+
+    /// Whether a path has text in the place of an id. It may be an action, as in `/shops/bulk`, or a slug that changes.
+    fn is_word(&self, path: &str) -> bool {
+        let path: Vec<&str> = segments(path).collect();
+        self.id_is_in_path
+            && path.len() == self.row_length
+            && self.agrees_with(&path)
+            && path.last().is_some_and(|id| is_text(id))
+    }
+
     /// Whether a create at this path makes one of the gate's rows.
-    pub fn is_collection(&self, path: &str) -> bool {
+    fn is_collection(&self, path: &str) -> bool {
         let path: Vec<&str> = segments(path).collect();
         path.len() + usize::from(self.id_is_in_path) == self.row_length && self.agrees_with(&path)
     }
@@ -63,21 +86,13 @@ impl Gated {
             (path.len() >= self.row_length && self.agrees_with(&path)).then(|| self.path.capture(&path))?;
         Some(self.id.expand(&Scope::new(&parameters, Some(query), headers)).unwrap_or_default())
     }
-
-    /// The member of a response that is likely to hold the id, beside `id` itself.
-    fn id_name(&self) -> Option<&str> {
-        match self.id.sole_source()? {
-            Source::Path(name) | Source::Query(name) => Some(name),
-            _ => None,
-        }
-    }
 }
 
 /// The ids in a create's response: `id`, `data.id` or `data`, for one row or a list of them.
-pub fn ids_in(response: &Document, gates: &[Gated], collection: &str) -> Vec<String> {
+pub fn ids_in(response: &Document, gates: &[Gated], path: &str) -> Vec<String> {
     let (root, data) = (elements(response.root()), elements(&response.root()["data"]));
-    let gates = gates.iter().filter(|gated| gated.is_collection(collection));
-    let names: Vec<&str> = gates.filter_map(Gated::id_name).chain(["id"]).collect();
+    let gates = gates.iter().filter(|gated| gated.names_rows_in_answers(path));
+    let names: Vec<&str> = gates.flat_map(|gated| &gated.id_names).map(String::as_str).chain(["id"]).collect();
     let members = root.iter().chain(data).flat_map(|row| names.iter().map(move |name| &row[name]));
     // `"data": 1` is more often the number of rows that were inserted.
     let bare = data.iter().filter(|id| !matches!(id.as_u64(), Some(0 | 1)));
@@ -106,18 +121,19 @@ impl<'a> Rows<'a> {
 
     /// A row exists at `target`. If it `is_new`, the nulls there end even without a gate.
     pub fn add_path(&mut self, target: &str, is_new: bool) {
-        self.add_to_gates(target, is_new);
+        self.add_to_gates(target, is_new, true);
         if is_new {
             self.found.tags.push(place_of(target).nulls());
         }
     }
 
-    pub fn add_to_gates(&mut self, target: &str, is_new: bool) {
+    /// Unless the target `is_sure` to be a row, a word in it is no proof that the new id was seen.
+    pub fn add_to_gates(&mut self, target: &str, is_new: bool, is_sure: bool) {
         for gated in self.gates {
             let Some(ids) = gated.ids_at(target, self.headers) else { continue };
             self.grown.extend(is_new.then_some(gated));
             for id in ids {
-                self.learn(gated, id);
+                self.learn(gated, &id, is_sure || !gated.is_word(target.split('?').next().unwrap_or_default()));
             }
         }
     }
@@ -125,17 +141,29 @@ impl<'a> Rows<'a> {
     pub fn add_to_collection(&mut self, path: &str, ids: &[String]) {
         for gated in self.gates.iter().filter(|gated| gated.is_collection(path)) {
             self.grown.push(gated);
-            for id in ids {
-                let row = format!("{path}/{id}");
-                let spelled = match gated.id.sole_source() {
-                    Some(_) => vec![id.clone()],
-                    None => gated.ids_at(&row, self.headers).unwrap_or_default(),
-                };
-                for id in spelled {
-                    self.learn(gated, id);
-                    self.found.tags.push(place_of(if gated.id_is_in_path { &row } else { path }).nulls());
-                }
+            ids.iter().for_each(|id| self.add_row(gated, path, id));
+        }
+    }
+
+    /// The rows that the answer to a write at a word names. A search names many that the gate has already.
+    pub fn add_beside(&mut self, path: &str, ids: &[String], are_new: bool) {
+        let collection = path.trim_end_matches('/').rsplit_once('/').unwrap_or_default().0;
+        for gated in self.gates.iter().filter(|gated| gated.is_word(path)) {
+            for id in ids.iter().filter(|id| are_new || gated.gate.verdict(id) != Verdict::Present) {
+                self.add_row(gated, collection, id);
             }
+        }
+    }
+
+    fn add_row(&mut self, gated: &'a Gated, collection: &str, id: &str) {
+        let row = format!("{collection}/{}", escaped(id.to_owned()));
+        let spelled = match gated.id.sole_source() {
+            Some(_) => vec![id.to_owned()],
+            None => gated.ids_at(&row, self.headers).unwrap_or_default(),
+        };
+        for id in spelled {
+            self.learn(gated, &id, true);
+            self.found.tags.push(place_of(if gated.id_is_in_path { &row } else { collection }).nulls());
         }
     }
 
@@ -156,11 +184,11 @@ impl<'a> Rows<'a> {
         record.created.append(&mut self.found.created);
     }
 
-    fn learn(&mut self, gated: &'a Gated, id: String) {
-        if !self.told.contains(&gated.name()) && gated.gate.is_plausible(&id) {
+    fn learn(&mut self, gated: &'a Gated, id: &str, is_sure: bool) {
+        if is_sure && !self.told.contains(&gated.name()) && gated.gate.is_plausible(id) {
             self.told.push(gated.name());
         }
-        for print in gated.gate.prints(&id) {
+        for print in gated.gate.prints(id) {
             self.found.created.push(Created { gate: gated.name().to_owned(), print: Some(print) });
         }
     }

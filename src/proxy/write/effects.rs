@@ -95,7 +95,7 @@ impl Write {
     pub fn reads_response(&self) -> bool {
         self.templates().any(Template::reads_response)
             || self.rule.as_ref().is_some_and(|rule| rule.rejected_when.is_some())
-            || self.routes.gated().iter().any(|gated| gated.is_collection(self.uri.path()))
+            || self.routes.gated().iter().any(|gated| gated.names_rows_in_answers(self.uri.path()))
     }
 
     pub fn findings(&self, response: Option<&Document>) -> Findings {
@@ -103,7 +103,7 @@ impl Write {
         let parameters = rule.map(|rule| rule.path.capture_folded(self.uri.path())).unwrap_or_default();
         let scope = Scope::new(&parameters, self.uri.query(), &self.headers);
         let scope = Scope { request: self.request.as_ref(), response, ..scope };
-        let expand = |template: &Template| template.expand(&scope).ok().filter(|values| !values.is_empty());
+        let expand = |template: &Template| template.expand_targets(&scope).ok().filter(|values| !values.is_empty());
         let rejects = rule.and_then(|rule| rule.rejected_when.as_ref());
         Findings {
             rejected: rejects.zip(response).is_some_and(|(rule, body)| rule.matches(body)),
@@ -158,7 +158,7 @@ impl Write {
             rows.add_path(location, created);
         }
         if self.method == Method::PUT || created {
-            rows.add_to_gates(target, created);
+            rows.add_to_gates(target, created, self.method == Method::PUT);
         }
         match (self.rule.as_ref().and_then(|rule| rule.creates.as_ref()), findings.creates) {
             (Some(_), Some(paths)) => paths.iter().for_each(|path| rows.add_path(path, true)),
@@ -171,6 +171,7 @@ impl Write {
         if self.method == Method::POST || created {
             rows.add_to_collection(self.uri.path(), &findings.ids);
         }
+        rows.add_beside(self.uri.path(), &findings.ids, created);
         rows.finish(record);
     }
 
