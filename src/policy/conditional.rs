@@ -23,8 +23,11 @@ pub fn is_not_modified<'a>(request: &HeaderMap, field: impl Fn(&HeaderName) -> O
     let Some(since) = request.get(header::IF_MODIFIED_SINCE).and_then(|value| date(value.as_bytes())) else {
         return false;
     };
-    // RFC 9111 4.3.2: without `Last-Modified`, the `Date` stands in.
-    field(&header::LAST_MODIFIED).or_else(|| field(&header::DATE)).and_then(date).is_some_and(|at| at <= since)
+    // RFC 9111 4.3.2: without `Last-Modified`, the `Date` stands in. But two versions can have the same.
+    match field(&header::LAST_MODIFIED) {
+        Some(modified) => date(modified).is_some_and(|at| at <= since),
+        None => field(&header::DATE).and_then(date).is_some_and(|at| at < since),
+    }
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]

@@ -115,6 +115,18 @@ async fn weak_etag() {
 }
 
 #[tokio::test]
+async fn a_date_vouches_for_no_copy_from_its_own_second() {
+    let upstream = Upstream::answering(|call| obliging(call).header("date", MODIFIED)).await;
+    let seawall = Seawall::start(&upstream, CATCH_ALL).await;
+    let since = |date| seawall.get("/a").header("if-modified-since", date);
+    seawall.get("/a").await;
+    seawall.request("PUT", "/a").await;
+    let changed = since(MODIFIED).await;
+    assert_eq!((changed.status, since("Tue, 01 Jan 2030 00:00:00 GMT").await.status), (200, 304));
+    assert_ne!(changed.text(), "v1");
+}
+
+#[tokio::test]
 async fn a_client_cannot_talk_its_way_past_the_cache() {
     let upstream = Upstream::answering(validating).await;
     let seawall = Seawall::start(&upstream, "").await;
