@@ -238,6 +238,7 @@ async fn a_caller_passes_uncached_where_a_shared_fetch_is_turned_away() {
         (None, "/403") => Reply::status(403),
         (None, "/302") => Reply::status(302).header("location", "/login"),
         (None, "/private") => Reply::ok("guest").cache_control("private"),
+        (None, "/slow") => Reply::status(200).chunk(r#"{"code":401"#).pause(&Barrier::new()).chunk("}"),
         (None, _) => Reply::json(r#"{"code":401}"#),
     })
     .await;
@@ -249,6 +250,7 @@ async fn a_caller_passes_uncached_where_a_shared_fetch_is_turned_away() {
         }
         assert!(!seawall.get(target).await.text().contains("sid"));
     }
+    assert_eq!(seawall.get("/slow").header("cookie", "sid=a").await.text(), "sid=a");
 }
 
 #[tokio::test]

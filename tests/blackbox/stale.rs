@@ -41,6 +41,26 @@ async fn expiry_never_makes_a_hot_key_wait() {
 }
 
 #[tokio::test]
+async fn a_refresh_whose_body_is_slow_is_still_the_only_one() {
+    let midway = Barrier::new();
+    let pause = midway.clone();
+    let upstream = Upstream::answering(move |call| match call.nth {
+        1 => Reply::ok("v1"),
+        _ => Reply::status(200).max_age(600).chunk("v").pause(&pause).chunk("2"),
+    })
+    .await;
+    let seawall = Seawall::start(&upstream, &format!("{BRIEF}stale_while_revalidate = '1m'")).await;
+    // Past the entry's lifetime, and then past the second that a body is waited for.
+    for millis in [100, 1200, 100] {
+        assert_eq!(seawall.get("/a").await.text(), "v1");
+        outlive(millis).await;
+    }
+    midway.open();
+    repeat_until(seawall.get("/a"), |response| response.text() == "v2").await;
+    assert_eq!(upstream.count(), 2);
+}
+
+#[tokio::test]
 async fn past_its_window_a_copy_is_not_served() {
     let upstream = Upstream::answering(obliging).await;
     let seawall = Seawall::start(&upstream, BRIEF).await;

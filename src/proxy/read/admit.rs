@@ -74,7 +74,7 @@ impl Refusal {
 
 impl Fill {
     pub async fn admit(&mut self) -> Result<Ticket, Refusal> {
-        let (read, is_refresh) = (self.read.clone(), self.slot.is_some());
+        let (read, is_refresh) = (self.read.clone(), self.is_refresh);
         let previous = self.previous.as_ref().map(|entry| entry.key);
         if !is_refresh {
             let is_resting =

@@ -45,6 +45,8 @@ pub struct Fill {
     pub covered: bool,
     /// Something has been stored under the base key.
     pub known: bool,
+    /// No client waits for it.
+    pub is_refresh: bool,
     /// A refresh comes with its own.
     pub slot: Option<Slot>,
     /// Other instances wait on this fetch.
@@ -89,7 +91,7 @@ impl Fill {
     }
 
     pub fn refresh(read: Arc<Read>, stale: Arc<Entry>, permit: Permit<Landed>, slot: Slot) -> Fill {
-        Fill { slot: Some(slot), ..Fill::of(read, Some(stale), true, true, Some(permit)) }
+        Fill { is_refresh: true, slot: Some(slot), ..Fill::of(read, Some(stale), true, true, Some(permit)) }
     }
 
     /// It fetches nothing, and only keeps what it is given.
@@ -119,6 +121,7 @@ impl Fill {
             whole,
             covered,
             known: true,
+            is_refresh: false,
             slot: None,
             lease: None,
         }

@@ -206,7 +206,9 @@ impl Read {
     fn needs_its_own_request(&self, response: &Response<Body>, reason: Reason, whole: bool) -> bool {
         let status = response.status();
         let wants_range = || self.head.method == Method::GET && self.head.headers.contains_key(header::RANGE);
-        (self.loses_credentials() && !status.is_server_error() && reason != Reason::Slow)
+        // A slow body goes out unread, and `error_when` might have found it asking for a login.
+        let is_everybodys = reason == Reason::Slow && self.route.rules.error_when.is_none();
+        (self.loses_credentials() && !status.is_server_error() && !is_everybodys)
             || (whole && wants_range() && status == StatusCode::OK)
     }
 }

@@ -26,8 +26,8 @@ enum Piece {
 impl Fill {
     pub fn trickle(mut self, head: Parts, gatherer: Gatherer, terms: Terms) -> Fetched {
         let is_finite = head.headers.contains_key(header::CONTENT_LENGTH);
-        if !is_finite {
-            // It may never end, so nobody else waits for it.
+        if !is_finite && !self.is_refresh {
+            // It may go on for as long as its caller stays, so nobody else waits for it.
             (self.permit, self.lease) = (None, None);
         }
         let (sender, pieces) = unbounded_channel();
