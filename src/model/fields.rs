@@ -14,7 +14,7 @@ pub fn has_any(headers: &HeaderMap, names: &[HeaderName]) -> bool {
     headers.keys().any(|name| names.contains(name))
 }
 
-/// The lines of a field that most messages lack.
+/// As `get_all`, but quicker to find a field absent, which most are.
 #[inline(always)]
 pub fn lines(headers: &HeaderMap, name: impl Borrow<HeaderName>) -> impl Iterator<Item = &HeaderValue> {
     let name = name.borrow();
@@ -31,7 +31,7 @@ pub fn members(headers: &HeaderMap, name: impl Borrow<HeaderName>) -> impl Itera
 /// Whether a field has this member, in any letter case.
 #[inline(always)]
 pub fn lists(headers: &HeaderMap, name: HeaderName, token: &[u8]) -> bool {
-    lines(headers, name).any(|line| split_list(line.as_bytes()).any(|member| member.eq_ignore_ascii_case(token)))
+    members(headers, name).any(|member| member.eq_ignore_ascii_case(token))
 }
 
 pub fn split_list(line: &[u8]) -> impl Iterator<Item = &[u8]> {
@@ -76,8 +76,7 @@ pub fn cookies(headers: &HeaderMap) -> impl Iterator<Item = (&[u8], &[u8])> {
 
 /// The `Content-Type` without its parameters; empty if there is none.
 pub fn media_type(headers: &HeaderMap) -> &[u8] {
-    let value = headers.get(header::CONTENT_TYPE).map_or(&[][..], HeaderValue::as_bytes);
-    value[..memchr::memchr(b';', value).unwrap_or(value.len())].trim_ascii()
+    split_pair(headers.get(header::CONTENT_TYPE).map_or(&[], HeaderValue::as_bytes), b';').0
 }
 
 pub fn is_json(headers: &HeaderMap) -> bool {

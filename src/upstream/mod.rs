@@ -126,8 +126,8 @@ impl Upstream {
         client: Option<OnUpgrade>,
         patience: &mut Patience,
     ) -> Result<Response<Body>, Failure> {
-        let mut link =
-            Link::over(self.connector.connect(Protocol::Http1, patience.until).await?, patience.until).await?;
+        let stream = self.connector.connect(Protocol::Http1, patience.until).await?;
+        let mut link = Link::over(stream, patience.until).await?;
         match link.send(request, patience).await? {
             Ok(response) => self.receive(response, link, client, patience),
             Err(error) => Err(Failure::of_exchange(error.error(), error.message().is_none())),
