@@ -43,6 +43,8 @@ pub struct Activity {
     pub flags: Flags,
     /// Requests that are not fully answered, and uploads that are not fully read.
     open: AtomicUsize,
+    /// Uploads that are not fully read, those that were given up included.
+    pub bodies_due: AtomicUsize,
     /// Streamed responses whose last piece the client has yet to make room for.
     pub unread: AtomicUsize,
 }
@@ -62,9 +64,9 @@ pub struct Flags {
     pub ambiguous: Flag,
     /// The client may be sending something that nobody will read.
     pub may_be_sending: Flag,
-    /// The last request's body has not been read to its end.
-    pub body_is_due: Flag,
-    /// The client speaks HTTP/1.0, where a close can be the end of a body.
+    /// A body was given up before its end.
+    pub left_a_body: Flag,
+    /// The answer has no length and its client speaks HTTP/1.0, so a close is its end.
     pub ends_by_close: Flag,
     /// It no longer speaks HTTP/1.
     pub switched: Flag,
@@ -72,7 +74,14 @@ pub struct Flags {
 
 impl Activity {
     pub fn new(seat: Seat, peer: Peer) -> Arc<Activity> {
-        Arc::new(Activity { seat, peer, flags: Flags::default(), open: 0.into(), unread: 0.into() })
+        Arc::new(Activity {
+            seat,
+            peer,
+            flags: Flags::default(),
+            open: 0.into(),
+            bodies_due: 0.into(),
+            unread: 0.into(),
+        })
     }
 
     pub fn site(&self) -> &Site {
@@ -83,14 +92,17 @@ impl Activity {
         self.open.load(Relaxed) > 0
     }
 
+    pub fn is_body_due(&self) -> bool {
+        self.bodies_due.load(Relaxed) > 0
+    }
+
     pub fn is_busy(&self) -> bool {
         self.has_open() || self.flags.blocked.get()
     }
 
     /// A request has come since the watchdog last looked, and hyper is done with all of it and of its answer.
     pub fn has_just_answered(&self) -> bool {
-        let Flags { called, unflushed, body_is_due, .. } = &self.flags;
-        called.get() && !unflushed.get() && !body_is_due.get() && self.state() == State::Idle
+        self.flags.called.get() && !self.flags.unflushed.get() && !self.is_body_due() && self.state() == State::Idle
     }
 
     fn state(&self) -> State {

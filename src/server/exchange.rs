@@ -33,24 +33,34 @@ impl hyper::service::Service<Request<Incoming>> for Handler {
         if activity.site().draining.load(Relaxed) {
             activity.site().asked.store(true, Relaxed);
         }
-        let is_http1 = request.version() != Version::HTTP_2;
-        activity.flags.ends_by_close.set(request.version() == Version::HTTP_10);
+        let version = request.version();
         let admitted = admit(&mut request, activity);
         let refused = admitted.is_err();
         activity.flags.may_be_sending.set(refused || !request.body().is_end_stream());
-        activity.flags.body_is_due.set(!request.body().is_end_stream());
+        if !request.body().is_end_stream() {
+            activity.bodies_due.fetch_add(1, Relaxed);
+        }
         let reply = match admitted {
             Ok(()) => activity.site().service.call(with_body(request, activity), &activity.peer),
             Err(problem) => activity.site().service.refuse(&request.into_parts().0, &problem, &activity.peer),
         };
-        Exchange { pending: Some((reply, Open::new(activity))), is_http1, refused }
+        Exchange { pending: Some((reply, Open::new(activity))), version, refused }
     }
 }
 
 pub struct Exchange {
     pending: Option<(Reply, Open)>,
-    is_http1: bool,
+    version: Version,
     refused: bool,
+}
+
+impl Exchange {
+    /// hyper closes a connection whose body is given up, and a client that is not told sends its next request there.
+    /// But one that is told stops sending, which after an early success would cut its upload short.
+    fn is_last(&self, activity: &Activity, status: StatusCode) -> bool {
+        let loses_body = activity.flags.left_a_body.get() || (activity.is_body_due() && !status.is_success());
+        self.refused || loses_body || activity.site().draining.load(Relaxed)
+    }
 }
 
 impl Future for Exchange {
@@ -63,17 +73,14 @@ impl Future for Exchange {
             *reply = Reply::Now(ready!(future.as_mut().poll(cx)));
         }
         let Some((Reply::Now(mut response), open)) = self.pending.take() else { return Poll::Pending };
-        // hyper closes a connection whose body was not read. Unless it is told, a client sends its next request there.
-        let is_last = self.refused || open.0.flags.body_is_due.get() || open.0.site().draining.load(Relaxed);
         if response.status() == StatusCode::SWITCHING_PROTOCOLS {
             open.0.flags.switched.set(true);
-        } else if self.is_http1 && is_last {
+        } else if self.version != Version::HTTP_2 && self.is_last(&open.0, response.status()) {
             response.headers_mut().insert(header::CONNECTION, HeaderValue::from_static("close"));
-            if open.0.flags.ends_by_close.get() {
-                // Otherwise hyper turns that header into the keep-alive that the client asked for.
-                *response.version_mut() = Version::HTTP_10;
-            }
+            // Otherwise hyper turns that header into the keep-alive that an HTTP/1.0 client asked for.
+            *response.version_mut() = self.version;
         }
+        open.0.flags.ends_by_close.set(self.version == Version::HTTP_10 && response.size_hint().exact().is_none());
         Poll::Ready(Ok(response.map(|body| Outgoing { body, open, unread: false, error: None })))
     }
 }
@@ -148,9 +155,15 @@ struct Arriving {
 impl Arriving {
     fn note<E>(&mut self, frame: &Option<Result<Frame<Bytes>, E>>) {
         match frame {
-            Some(Err(_)) => self.open = None,
+            Some(Err(_)) => self.give_up(),
             Some(Ok(_)) if !self.body.is_end_stream() => {}
-            _ => self.open.take().iter().for_each(|open| open.0.flags.body_is_due.set(false)),
+            _ => _ = self.open.take().map(|open| open.0.bodies_due.fetch_sub(1, Relaxed)),
+        }
+    }
+
+    fn give_up(&mut self) {
+        if let Some(open) = self.open.take() {
+            open.0.flags.left_a_body.set(true);
         }
     }
 }
@@ -163,6 +176,7 @@ impl Drop for Arriving {
         {
             self.note(&frame);
         }
+        self.give_up();
     }
 }
 

@@ -55,14 +55,14 @@ impl Wire {
 
     /// Never true while a body is due, whose length must not change.
     fn expects_a_head(&self) -> bool {
-        !(self.activity.flags.body_is_due.get() || self.scanner.is_in_head())
+        !(self.activity.is_body_due() || self.scanner.is_in_head())
     }
 
     fn note_read(&mut self, cx: &mut Context, bytes: &[u8]) -> Poll<()> {
         let flags = &self.activity.flags;
         if bytes.is_empty() && self.activity.has_open() {
             return self.grace.get_or_insert_with(|| Box::pin(sleep(HALF_CLOSE_GRACE))).as_mut().poll(cx);
-        } else if flags.body_is_due.get() {
+        } else if self.activity.is_body_due() {
             self.scanner = HeadScanner::default();
         } else if self.scanner.scan(bytes) {
             flags.ambiguous.set(true);

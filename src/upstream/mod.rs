@@ -149,7 +149,7 @@ impl Upstream {
         link.keep_alive = hop::strip_response(&mut head, &body)?.or(link.keep_alive);
         if let Some(upload) = patience.upload.clone().filter(|upload| !upload.is_finished()) {
             // The upload must go on whether or not anybody reads the response.
-            link.detach(upload.ignored_for(self.timeout));
+            link.detach(upload.ignored_for(STALL_LIMIT.max(self.timeout)));
         }
         let body = download::body(&head.headers, body, link, self.pool, self.timeout);
         Ok(Response::from_parts(head, body))

@@ -52,6 +52,7 @@ impl Upload {
         while self.upstreams_turn_since().elapsed() < time {
             sleep_until(self.upstreams_turn_since() + time).await;
         }
+        tracing::warn!("an upload is cut off: the upstream has answered it, and reads no more");
     }
 
     pub fn is_finished(&self) -> bool {
@@ -113,5 +114,49 @@ impl Drop for Watched {
     fn drop(&mut self) {
         let mut progress = self.upload.0.lock();
         (progress.given, progress.finished) = (Some(Instant::now()), true);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use futures_util::stream::{StreamExt as _, repeat};
+    use http_body_util::StreamBody;
+    use tokio::io::{AsyncReadExt as _, AsyncWriteExt as _};
+    use tokio::net::UnixListener;
+    use tokio::sync::oneshot;
+    use tokio::time::sleep;
+
+    use super::*;
+    use crate::config::{self, Origin};
+    use crate::upstream::{Retry, Upstream};
+
+    #[tokio::test(start_paused = true)]
+    async fn an_upload_that_is_answered_and_then_ignored_is_given_up_after_a_minute() {
+        let directory = tempfile::tempdir().unwrap();
+        let path = directory.path().join("socket");
+        let listener = UnixListener::bind(&path).unwrap();
+        let timeout = Duration::from_secs(5);
+        let upstream = Upstream::new(&config::Upstream { url: Origin::Unix(path), timeout, ca: None, max_fills: 1 });
+        let (held, mut given_up) = oneshot::channel::<()>();
+        let endless = repeat(Bytes::from(vec![0; 1 << 16])).map(move |block| {
+            let _until_dropped = &held;
+            Ok(Frame::data(block))
+        });
+        let (head, ()) = Request::post("/").body(()).unwrap().into_parts();
+        let (upstream, body) = (upstream.unwrap(), Body::stream(StreamBody::new(endless)));
+        let app = tokio::spawn(async move {
+            let mut app = listener.accept().await.unwrap().0;
+            app.read_u8().await.unwrap();
+            app.write_all(b"HTTP/1.1 401 No\r\nContent-Length: 0\r\n\r\n").await.unwrap();
+            app
+        });
+        let sending = tokio::spawn(async move { upstream.send(&head, &|_| (), body, Retry::Never).await.is_ok() });
+        // In short steps, since a paused clock jumps to the next timer even while bytes are in a socket.
+        let began = Instant::now();
+        while given_up.try_recv() == Err(oneshot::error::TryRecvError::Empty) && began.elapsed().as_secs() < 100 {
+            sleep(Duration::from_millis(100)).await;
+        }
+        assert!(sending.await.unwrap() && app.await.is_ok());
+        assert!((60..63).contains(&began.elapsed().as_secs()), "{:?}", began.elapsed());
     }
 }

@@ -242,20 +242,16 @@ async fn an_early_refusal_reaches_a_client_that_is_still_sending() {
 }
 
 #[tokio::test]
-async fn an_upload_that_the_upstream_has_answered_and_ignores_is_given_up() {
-    let (seawall, listener) = by_hand("upstream.timeout = '1s'").await;
-    let mut client = BufReader::new(TcpStream::connect(seawall.address).await.unwrap());
-    say(&mut client, "POST /a HTTP/1.1\r\nHost: a\r\nContent-Length: 1000000000\r\n\r\nfirst").await;
-    let (mut app, _) = next_call(&listener).await;
-    say(&mut app, "HTTP/1.1 401 Unauthorized\r\nContent-Length: 0\r\n\r\n").await;
-    assert!(read_through(&mut client, "\r\n\r\n").await.contains("connection: close"));
-    let (mut reader, mut writer) = client.get_mut().split();
-    let mut byte = [0];
-    tokio::select! {
-        _ = async { while writer.write_all(&[0; 1 << 16]).await.is_ok() {} } => {}
-        read = within("the connection to close", reader.read(&mut byte)) => assert_eq!(read.unwrap(), 0),
+async fn only_an_early_refusal_tells_a_client_to_stop_sending() {
+    let (seawall, listener) = by_hand("").await;
+    for (status, connection) in [(202, None), (401, Some("close"))] {
+        let mut client = seawall.request("POST", "/a").header("content-length", 9).body("first").begin().await;
+        let (mut app, _) = next_call(&listener).await;
+        say(&mut app, &format!("HTTP/1.1 {status} Early\r\nContent-Length: 0\r\n\r\n")).await;
+        assert_eq!(client.read().await.unwrap().header("connection"), connection);
+        client.write_raw("rest").await;
+        assert_eq!(read_through(&mut app, "rest").await, "firstrest");
     }
-    within("the upstream's to close", tokio::io::copy(&mut app, &mut tokio::io::sink())).await.unwrap();
 }
 
 fn peak_memory(seawall: &Seawall) -> u64 {
