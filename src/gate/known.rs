@@ -3,7 +3,7 @@
 use bloomfilter::Bloom;
 use foldhash::HashMap;
 
-use super::id::{Id, Print, Shape, Shapes};
+use super::id::{Id, Print, Shapes};
 
 /// Learned ids that no load has listed yet. This many fill a table of 9 MiB.
 pub const MAX_LEARNED: usize = 450_000;
@@ -64,12 +64,8 @@ impl Known {
         id.prints().any(|print| listed(print) || self.learned.contains_key(&print))
     }
 
-    pub fn has(&self, shape: Shape) -> bool {
-        self.latest.as_ref().is_some_and(|filter| filter.shapes.have(shape))
-    }
-
-    pub fn covers(&self, shape: Shape) -> bool {
-        self.latest.as_ref().is_some_and(|filter| filter.shapes.cover(shape))
+    pub fn shapes(&self) -> Shapes {
+        self.latest.as_ref().map(|filter| filter.shapes).unwrap_or_default()
     }
 
     /// Keeps the id even if a filter claims it: that may be a false positive, which the next filter will not repeat.

@@ -17,8 +17,8 @@ use http::{HeaderMap, Response};
 use parking_lot::RwLock;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore, watch};
 
-pub use self::id::is_text;
 use self::id::{Id, Print, Shape};
+pub use self::id::{Shapes, is_text};
 use self::known::{Known, Room};
 use self::reply::Replies;
 pub use self::sharing::{Heard, Sharing};
@@ -131,13 +131,13 @@ impl Gate {
         Health { loaded, doubted: self.is_doubted(trust), ids: trust.size(), failed_loads: trust.failures() }
     }
 
-    /// Whether a value that a create answers with could be its id. Among numbers, `ok` could not, nor `4` among slugs.
-    pub fn is_plausible(&self, id: &str) -> bool {
+    /// Whether a value that a create answers with could be its id. Among numbers, `ok` and `new` could not.
+    pub fn is_plausible(&self, id: &str, allow: fn(Shapes, Shape) -> bool) -> bool {
         let (id, known) = (self.read(id), &self.state.read().known);
         match (id.fits, id.shape) {
             (Some(true), _) => true,
             (Some(false), Shape::Text) => false,
-            (_, shape) if known.is_loaded() => known.has(shape),
+            (_, shape) if known.is_loaded() => allow(known.shapes(), shape),
             (_, shape) => shape != Shape::Text,
         }
     }
@@ -231,7 +231,7 @@ impl Gate {
             _ if listed && !known.is_loaded() => Verdict::NotLoaded,
             _ if known.contains(id) => Verdict::Present,
             Some(true) if !listed => Verdict::Present,
-            None if !known.covers(id.shape) => Verdict::OtherShape,
+            None if !known.shapes().cover(id.shape) => Verdict::OtherShape,
             _ => Verdict::Suspect,
         }
     }

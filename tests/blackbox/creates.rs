@@ -16,9 +16,13 @@ false_positive_rate = 1e-9
 
 /// The source lists shops 1 to 3 whatever is created, once `loads` is open. It is shut after the first load.
 async fn start(config: &str) -> (Upstream, Seawall, Barrier) {
+    start_listing("1\n2\n3\n", config).await
+}
+
+async fn start_listing(ids: &'static str, config: &str) -> (Upstream, Seawall, Barrier) {
     let loads = Barrier::new();
     loads.open();
-    let list = loads.holding(|_| Reply::ok("1\n2\n3\n"));
+    let list = loads.holding(move |_| Reply::ok(ids));
     let upstream =
         Upstream::answering(move |call| if call.target == "/ids" { list(call) } else { obliging(call) }).await;
     let seawall = Seawall::start(&upstream, &format!("{GATED}{config}")).await;
@@ -63,22 +67,18 @@ async fn each_means_of_naming_the_row_teaches_the_gate() {
 
 #[tokio::test]
 async fn a_new_slug_is_learned_or_else_raises_doubt() {
-    let loads = Barrier::new();
-    let list = loads.holding(|_| Reply::json(r#"[{"slug":"a"},{"slug":"b"}]"#));
-    let upstream =
-        Upstream::answering(move |call| if call.target == "/ids" { list(call) } else { obliging(call) }).await;
     for (method, target, status, reply, expected) in [
         ("POST", "/shops", "201", r#"{"id":4,"slug":"c#"}"#, [200, 404]),
         ("POST", "/shops", "201", r#"{"id":4}"#, [503, 503]),
         ("PATCH", "/shops/a", "200", r#"{"id":1,"slug":"c#"}"#, [200, 404]),
         ("POST", "/shops/bulk", "200", r#"[{"slug":"c#"}]"#, [200, 404]),
-        ("POST", "/shops/bulk", "201", r#"[{"slug":"c#"}]"#, [200, 404]),
+        ("POST", "/shops/bulk", "201", r#"[{"slug":"c#"}]"#, [200, 503]),
+        ("POST", "/shops/bulk", "201", r#"{"data":"ok"}"#, [503, 503]),
+        ("PUT", "/shops/2024", "201", "", [404, 404]),
         ("POST", "/shops/bulk", "201", "", [503, 503]),
         ("POST", "/shops/a/reviews", "201", r#"{"id":"c#"}"#, [404, 404]),
     ] {
-        loads.open();
-        let seawall = Seawall::start(&upstream, &format!("{GATED}ids = '$[*].slug'")).await;
-        loads.shut();
+        let (_upstream, seawall, _loads) = start_listing(r#"[{"slug":"a"},{"slug":"b"}]"#, "ids = '$[*].slug'").await;
         seawall.request(method, target).header("reply-status", status).header("reply-body", reply).await;
         let seen = [seawall.get("/shops/c%23").await.status, seawall.get("/shops/d").await.status];
         assert_eq!(seen, expected, "{method} {target} {status} {reply}");
@@ -138,6 +138,7 @@ async fn a_create_whose_id_is_unseen_raises_doubt() {
         ("", "/shops", "200", r#"{"data":1}"#),
         (owners, "/shops", "201", r#"{"number":10,"owner":5}"#),
         ("", "/shops/bulk", "201", ""),
+        ("", "/shops/import", "201", r#"{"id":7,"data":3}"#),
         ("[[write]]\npath = '/signup'\ncreates = '/shops/{response:$.id}'", "/signup", "200", "{}"),
     ] {
         let (_upstream, seawall, _loads) = start(config).await;
@@ -147,6 +148,13 @@ async fn a_create_whose_id_is_unseen_raises_doubt() {
         }
     }
     assert_eq!(trusted, []);
+}
+
+#[tokio::test]
+async fn a_count_is_no_id_though_the_source_lists_its_ids_under_the_same_name() {
+    let (_upstream, seawall, _loads) = start_listing(r#"{"data":[1,2,3]}"#, "ids = '$.data'").await;
+    post(&seawall, "/shops", "200", r#"{"data":1}"#).await;
+    assert_eq!(shop(&seawall, 10).await, 503);
 }
 
 #[tokio::test]

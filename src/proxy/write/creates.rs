@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use http::HeaderMap;
 
-use crate::gate::{Gate, Verdict, is_text};
+use crate::gate::{Gate, Shapes, Verdict, is_text};
 use crate::model::fold::fold;
 use crate::model::json::{Document, JsonPath, elements, scalar_text};
 use crate::model::pattern::{Pattern, Segment};
@@ -42,7 +42,7 @@ impl Gated {
             Some(Source::Path(name) | Source::Query(name)) => Some(name.as_str()),
             _ => None,
         };
-        let listed = settings.ids.as_ref().and_then(JsonPath::last_member);
+        let listed = settings.ids.as_ref().and_then(JsonPath::last_member).filter(|name| *name != "data");
         let id_names = parameter.into_iter().chain(listed).map(str::to_owned).collect();
         Some(Gated { gate: route.gate.clone()?, id, path, row_length, id_is_in_path: last_read.is_some(), id_names })
     }
@@ -51,12 +51,8 @@ impl Gated {
         self.path.as_str()
     }
 
-    pub fn names_rows_in_answers(&self, path: &str) -> bool {
-        self.is_collection(path) || self.is_word(path)
-    }
-
     /// Whether a path has text in the place of an id. It may be an action, as in `/shops/bulk`, or a slug that changes.
-    fn is_word(&self, path: &str) -> bool {
+    pub fn is_word(&self, path: &str) -> bool {
         let path: Vec<&str> = segments(path).collect();
         self.id_is_in_path
             && path.len() == self.row_length
@@ -65,7 +61,7 @@ impl Gated {
     }
 
     /// Whether a create at this path makes one of the gate's rows.
-    fn is_collection(&self, path: &str) -> bool {
+    pub fn is_collection(&self, path: &str) -> bool {
         let path: Vec<&str> = segments(path).collect();
         path.len() + usize::from(self.id_is_in_path) == self.row_length && self.agrees_with(&path)
     }
@@ -91,7 +87,7 @@ impl Gated {
 /// The ids in a create's response: `id`, `data.id` or `data`, for one row or a list of them.
 pub fn ids_in(response: &Document, gates: &[Gated], path: &str) -> Vec<String> {
     let (root, data) = (elements(response.root()), elements(&response.root()["data"]));
-    let gates = gates.iter().filter(|gated| gated.names_rows_in_answers(path));
+    let gates = gates.iter().filter(|gated| gated.is_collection(path) || gated.is_word(path));
     let names: Vec<&str> = gates.flat_map(|gated| &gated.id_names).map(String::as_str).chain(["id"]).collect();
     let members = root.iter().chain(data).flat_map(|row| names.iter().map(move |name| &row[name]));
     // `"data": 1` is more often the number of rows that were inserted.
@@ -101,6 +97,17 @@ pub fn ids_in(response: &Document, gates: &[Gated], path: &str) -> Vec<String> {
     ids.sort_unstable();
     ids.dedup();
     ids
+}
+
+/// How an id came to be taken for a new row's. The gate learns it in any case.
+#[derive(Clone, Copy)]
+enum Evidence {
+    /// A path names the row.
+    Named,
+    /// The response to a create holds it. It may be the row's number, where the gate has its slug.
+    Answered,
+    /// It may as well be an action, a count or a job, so it spares the gate no doubt.
+    Mentioned,
 }
 
 /// The rows that one write made.
@@ -121,19 +128,28 @@ impl<'a> Rows<'a> {
 
     /// A row exists at `target`. If it `is_new`, the nulls there end even without a gate.
     pub fn add_path(&mut self, target: &str, is_new: bool) {
-        self.add_to_gates(target, is_new, true);
+        self.add_to_gates(target, is_new);
         if is_new {
             self.found.tags.push(place_of(target).nulls());
         }
     }
 
-    /// Unless the target `is_sure` to be a row, a word in it is no proof that the new id was seen.
-    pub fn add_to_gates(&mut self, target: &str, is_new: bool, is_sure: bool) {
+    pub fn add_to_gates(&mut self, target: &str, is_new: bool) {
+        self.add_target(target, is_new, |_| Evidence::Named);
+    }
+
+    /// The target of a POST or PATCH that ended in 201. `/shops/bulk` made no row named `bulk`.
+    pub fn add_posted(&mut self, target: &str) {
+        let path = target.split('?').next().unwrap_or_default();
+        self.add_target(target, true, |gated| if gated.is_word(path) { Evidence::Mentioned } else { Evidence::Named });
+    }
+
+    fn add_target(&mut self, target: &str, is_new: bool, evidence: impl Fn(&Gated) -> Evidence) {
         for gated in self.gates {
             let Some(ids) = gated.ids_at(target, self.headers) else { continue };
             self.grown.extend(is_new.then_some(gated));
             for id in ids {
-                self.learn(gated, &id, is_sure || !gated.is_word(target.split('?').next().unwrap_or_default()));
+                self.learn(gated, &id, evidence(gated));
             }
         }
     }
@@ -141,28 +157,28 @@ impl<'a> Rows<'a> {
     pub fn add_to_collection(&mut self, path: &str, ids: &[String]) {
         for gated in self.gates.iter().filter(|gated| gated.is_collection(path)) {
             self.grown.push(gated);
-            ids.iter().for_each(|id| self.add_row(gated, path, id));
+            ids.iter().for_each(|id| self.add_row(gated, path, id, Evidence::Answered));
         }
     }
 
-    /// The rows that the answer to a write at a word names. A search names many that the gate has already.
-    pub fn add_beside(&mut self, path: &str, ids: &[String], are_new: bool) {
+    /// The rows in the answer to a write at a word. A search lists many that the gate has already.
+    pub fn add_beside(&mut self, path: &str, ids: &[String]) {
         let collection = path.trim_end_matches('/').rsplit_once('/').unwrap_or_default().0;
         for gated in self.gates.iter().filter(|gated| gated.is_word(path)) {
-            for id in ids.iter().filter(|id| are_new || gated.gate.verdict(id) != Verdict::Present) {
-                self.add_row(gated, collection, id);
+            for id in ids.iter().filter(|id| gated.gate.verdict(id) != Verdict::Present) {
+                self.add_row(gated, collection, id, Evidence::Mentioned);
             }
         }
     }
 
-    fn add_row(&mut self, gated: &'a Gated, collection: &str, id: &str) {
+    fn add_row(&mut self, gated: &'a Gated, collection: &str, id: &str, evidence: Evidence) {
         let row = format!("{collection}/{}", escaped(id.to_owned()));
         let spelled = match gated.id.sole_source() {
             Some(_) => vec![id.to_owned()],
             None => gated.ids_at(&row, self.headers).unwrap_or_default(),
         };
         for id in spelled {
-            self.learn(gated, &id, true);
+            self.learn(gated, &id, evidence);
             self.found.tags.push(place_of(if gated.id_is_in_path { &row } else { collection }).nulls());
         }
     }
@@ -184,8 +200,13 @@ impl<'a> Rows<'a> {
         record.created.append(&mut self.found.created);
     }
 
-    fn learn(&mut self, gated: &'a Gated, id: &str, is_sure: bool) {
-        if is_sure && !self.told.contains(&gated.name()) && gated.gate.is_plausible(id) {
+    fn learn(&mut self, gated: &'a Gated, id: &str, evidence: Evidence) {
+        let is_seen = match evidence {
+            Evidence::Named => gated.gate.is_plausible(id, Shapes::cover),
+            Evidence::Answered => gated.gate.is_plausible(id, Shapes::have),
+            Evidence::Mentioned => false,
+        };
+        if is_seen && !self.told.contains(&gated.name()) {
             self.told.push(gated.name());
         }
         for print in gated.gate.prints(id) {

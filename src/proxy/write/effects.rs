@@ -6,10 +6,10 @@ use std::time::Duration;
 use http::request::Parts;
 use http::{HeaderMap, HeaderName, HeaderValue, Method, StatusCode, Uri, header};
 
-use super::creates::{self, Rows};
+use super::creates::{self, Gated, Rows};
 use crate::config::{self, DEFAULT_SETTLE, Origin};
 use crate::model::body::Body;
-use crate::model::fields::members;
+use crate::model::fields::{is_json, members};
 use crate::model::fold::fold_path;
 use crate::model::json::Document;
 use crate::model::pattern::{Pattern, Segment};
@@ -92,10 +92,12 @@ impl Write {
         self.templates().chain(guards).any(Template::reads_request)
     }
 
-    pub fn reads_response(&self) -> bool {
+    pub fn reads_response(&self, response: &HeaderMap) -> bool {
+        let path = self.uri.path();
+        let may_name_rows = |gated: &Gated| gated.is_collection(path) || (gated.is_word(path) && is_json(response));
         self.templates().any(Template::reads_response)
             || self.rule.as_ref().is_some_and(|rule| rule.rejected_when.is_some())
-            || self.routes.gated().iter().any(|gated| gated.names_rows_in_answers(self.uri.path()))
+            || self.routes.gated().iter().any(may_name_rows)
     }
 
     pub fn findings(&self, response: Option<&Document>) -> Findings {
@@ -157,8 +159,10 @@ impl Write {
         for location in &locations {
             rows.add_path(location, created);
         }
-        if self.method == Method::PUT || created {
-            rows.add_to_gates(target, created, self.method == Method::PUT);
+        if self.method == Method::PUT {
+            rows.add_to_gates(target, created);
+        } else if created {
+            rows.add_posted(target);
         }
         match (self.rule.as_ref().and_then(|rule| rule.creates.as_ref()), findings.creates) {
             (Some(_), Some(paths)) => paths.iter().for_each(|path| rows.add_path(path, true)),
@@ -171,7 +175,7 @@ impl Write {
         if self.method == Method::POST || created {
             rows.add_to_collection(self.uri.path(), &findings.ids);
         }
-        rows.add_beside(self.uri.path(), &findings.ids, created);
+        rows.add_beside(self.uri.path(), &findings.ids);
         rows.finish(record);
     }
 

@@ -124,7 +124,7 @@ impl Proxy {
             }
         };
         let Some(ending) = Ending::of(head.status) else { return Ok(Response::from_parts(head, body)) };
-        let wanted = head.status.is_success() && write.reads_response() && !is_event_stream(&head.headers);
+        let wanted = head.status.is_success() && write.reads_response(&head.headers) && !is_event_stream(&head.headers);
         let body = if wanted { gather_briefly(body, self.max_body).await } else { Ok(body) };
         let findings = match &body {
             Ok(Body::Whole(bytes)) if wanted => self.findings(write, &head.headers, bytes).await,
