@@ -61,6 +61,17 @@ async fn a_refresh_whose_body_is_slow_is_still_the_only_one() {
 }
 
 #[tokio::test]
+async fn nobody_waits_for_a_refresh_whose_body_has_stalled() {
+    let upstream = Upstream::answering(|call| match call.nth {
+        2 => Reply::status(200).chunk("v").pause(&Barrier::new()).chunk("2"),
+        nth => Reply::ok(format!("v{nth}")),
+    })
+    .await;
+    let seawall = Seawall::start(&upstream, &format!("{BRIEF}stale_while_revalidate = '1500ms'")).await;
+    repeat_until(seawall.get("/a"), |response| response.text() == "v3").await;
+}
+
+#[tokio::test]
 async fn past_its_window_a_copy_is_not_served() {
     let upstream = Upstream::answering(obliging).await;
     let seawall = Seawall::start(&upstream, BRIEF).await;

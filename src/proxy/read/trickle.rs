@@ -4,6 +4,7 @@ use std::pin::Pin;
 use std::task::{Context, Poll, ready};
 
 use bytes::Bytes;
+use futures_util::future::join;
 use http::header;
 use http::response::Parts;
 use http_body::Frame;
@@ -12,6 +13,7 @@ use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender, unbounded_channel};
 use super::fill::{Fetched, Fill};
 use crate::model::body::{Body, BodyError, Gathered, Gatherer};
 use crate::model::outcome::Reason;
+use crate::model::time::Moment;
 use crate::policy::storing::Terms;
 use crate::proxy::respond::Row;
 use crate::upstream::Failure;
@@ -24,12 +26,8 @@ enum Piece {
 }
 
 impl Fill {
-    pub fn trickle(mut self, head: Parts, gatherer: Gatherer, terms: Terms) -> Fetched {
+    pub fn trickle(self, head: Parts, gatherer: Gatherer, terms: Terms) -> Fetched {
         let is_finite = head.headers.contains_key(header::CONTENT_LENGTH);
-        if !is_finite && !self.is_refresh {
-            // It may go on for as long as its caller stays, so nobody else waits for it.
-            (self.permit, self.lease) = (None, None);
-        }
         let (sender, pieces) = unbounded_channel();
         let row = Row::unread(&self.read.route.rules, head.status);
         let fetched = self.own(head.clone(), Body::stream(Trickle { pieces, rest: None }), Reason::Slow, row);
@@ -38,7 +36,7 @@ impl Fill {
     }
 
     async fn relay(
-        self,
+        mut self,
         head: Parts,
         mut gatherer: Gatherer,
         terms: Terms,
@@ -50,6 +48,13 @@ impl Fill {
             caller.closed().await;
             tokio::time::sleep(self.previous.as_ref().map_or_else(Default::default, |_| crate::upstream::STALL_LIMIT))
                 .await;
+        };
+        // It may never end, so nobody else waits for it. A refresh keeps others from starting while nobody has to wait.
+        let release = async {
+            if let Some(stale) = self.previous.as_ref().filter(|_| self.is_refresh) {
+                tokio::time::sleep(stale.life.serve_until.since(Moment::now())).await;
+            }
+            (self.permit, self.lease) = (None, None);
         };
         let mut sent = 0;
         let reading = async {
@@ -63,7 +68,7 @@ impl Fill {
         };
         let end = tokio::select! {
             end = reading => end,
-            () = orphaned, if !is_finite => return,
+            _ = join(orphaned, release), if !is_finite => return,
         };
         match end {
             Ok(Gathered::Complete) => {
