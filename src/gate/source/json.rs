@@ -16,13 +16,19 @@ use crate::model::json::{Document, JsonPath, JsonRule};
 const MAX_HELD: usize = 16 << 20;
 const BATCH_BYTES: usize = 64 << 10;
 /// Where well-known stacks say that there is another page.
-const SIGNS_OF_MORE: [&str; 8] = [
+const SIGNS_OF_MORE: &[&str] = &[
     "/next",
     "/links/next",
     "/_links/next",
     "/next_page_url",
     "/next_cursor",
     "/nextPageToken",
+    "/next_page",
+    "/meta/next",
+    "/paging/next",
+    "/pagination/next",
+    "/@odata.nextLink",
+    "/hydra:view/hydra:next",
     "/has_more",
     "/hasMore",
 ];
@@ -85,8 +91,10 @@ impl JsonFormat {
             self.read_document(&tree.into(), &mut reading)?;
         }
         // NDJSON has a row a line.
-        let rows = if documents > 1 { Some(documents) } else { reading.rows };
-        Ok(Page { rows: rows.unwrap_or(reading.page.rows), ..reading.page })
+        if documents > 1 {
+            return Ok(Page { rows: documents, unfinished: false, ..reading.page });
+        }
+        Ok(Page { rows: reading.rows.filter(|rows| *rows > 0).unwrap_or(reading.page.rows), ..reading.page })
     }
 
     fn read_document(&self, document: &Document, reading: &mut Reading) -> Result<(), String> {
@@ -94,6 +102,10 @@ impl JsonFormat {
             return Err("its body matches the route's `error_when`".to_owned());
         }
         reading.take(&self.ids, document)?;
+        if self.list.is_none() {
+            // A guess that is too low only makes pages overlap.
+            reading.rows = longest_list(document.root()).map(|length| length.min(reading.page.rows));
+        }
         let first = |path: &Option<JsonPath>| path.as_ref()?.texts(document).into_iter().next();
         if let Some(total) = first(&self.total).and_then(|total| total.parse().ok()).filter(|total| *total > 0) {
             reading.harvest.expect(total);
@@ -126,6 +138,14 @@ impl Reading<'_> {
             return Err("an id is a number too large to be exact; list it as a string".to_owned());
         }
         texts.iter().try_for_each(|id| self.page.take(id, self.harvest))
+    }
+}
+
+fn longest_list(envelope: &Value) -> Option<u64> {
+    match envelope {
+        Value::Array(rows) => Some(rows.len() as u64),
+        Value::Object(members) => members.values().filter_map(longest_list).max(),
+        _ => None,
     }
 }
 

@@ -19,6 +19,8 @@ const BYTE_ORDER_MARK: &[u8] = "\u{feff}".as_bytes();
 #[derive(Clone, Debug, Default)]
 pub struct Page {
     pub rows: u64,
+    /// Its first line is text, and so may be no row.
+    pub may_have_heading: bool,
     pub last_id: String,
     /// The same for two pages with the same ids, in any order.
     pub checksum: u64,

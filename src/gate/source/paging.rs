@@ -98,7 +98,8 @@ impl<'a> Paging<'a> {
             };
         }
         self.page = self.page.saturating_add(1);
-        self.offset += page.rows;
+        // Pages that overlap by a row do no harm.
+        self.offset += (page.rows - u64::from(page.may_have_heading)).max(1);
         self.page_size = self.page_size.max(page.rows);
         self.last_id.clone_from(&page.last_id);
         self.go(self.filled())

@@ -147,6 +147,44 @@ proptest! {
 }
 
 #[test]
+fn an_offset_skips_no_row_for_a_heading_or_for_rows_with_two_ids() {
+    let lines = |rows: &[String]| rows.join("\n");
+    let headed = |rows: &[String]| format!("slug\n{}", lines(rows));
+    let twins = |rows: &[String]| {
+        let rows: Vec<_> = rows.iter().map(|id| serde_json::json!({"sku": id, "also": {"sku": "x"}})).collect();
+        serde_json::json!({ "data": rows }).to_string()
+    };
+    type Layout<'a> = &'a dyn Fn(&[String]) -> String;
+    let layouts: [(&str, Layout); 3] = [("", &lines), ("", &headed), ("ids = '$..sku'", &twins)];
+    for ((keys, layout), count, size) in layouts.into_iter().flat_map(|it| [(it, 1, 5), (it, 20, 5), (it, 43, 12)]) {
+        let all: Vec<String> = (0..count).map(|number| format!("row-{number}")).collect();
+        let (mut paging, mut reader) = (Paging::new("/?skip={offset}", 0, false), reader(keys));
+        loop {
+            let skip = paging.target().split_once('=').unwrap().1.parse::<usize>().unwrap().min(count);
+            let page = reader.read(layout(&all[skip..count.min(skip + size)]).as_bytes()).unwrap();
+            if !paging.turn(&page, false).unwrap() {
+                break;
+            }
+        }
+        reader.harvest.finish().unwrap();
+        assert!(all.iter().all(|id| reader.harvest.contains(Id::read(id, None).whole)), "{keys} {count} {size}");
+    }
+}
+
+#[test]
+fn a_link_to_more_pages_is_seen_however_the_ids_are_named() {
+    for path in ["$.data[*].id", "$['data'][*].id", "$.data.*.id", "$..id"] {
+        for (more, unfinished) in [(r#""next":"/2""#, true), (r#""meta":{"next":2}"#, true), (r#""next":null"#, false)]
+        {
+            let page = assert_lists(&format!("ids = \"{path}\""), format!(r#"{{"data":[{{"id":1}}],{more}}}"#), &["1"]);
+            assert_eq!(page.unfinished, unfinished, "{path} {more}");
+        }
+    }
+    let rows = "{\"id\":1,\"tags\":[1],\"next\":2}\n{\"id\":2,\"tags\":[1],\"next\":3}";
+    assert!(!assert_lists("ids = '$..id'", rows, &["1", "2"]).unfinished);
+}
+
+#[test]
 fn a_list_that_did_not_end_properly_is_a_failure() {
     for template in ["/?p={page}", "/?p={offset}", "/?p={last_id}"] {
         assert!(crawl(template, |_| Ok(vec![1, 2])).unwrap_err().contains("a page repeats"));
