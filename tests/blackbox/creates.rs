@@ -70,6 +70,7 @@ async fn a_new_slug_is_learned_or_else_raises_doubt() {
     for (method, target, status, reply, expected) in [
         ("POST", "/shops", "201", r#"{"id":4,"slug":"c#"}"#, [200, 404]),
         ("POST", "/shops", "201", r#"{"id":4}"#, [503, 503]),
+        ("POST", "/shops", "201", r#"{"id":"65f0c1","data":"ok"}"#, [503, 503]),
         ("PATCH", "/shops/a", "200", r#"{"id":1,"slug":"c#"}"#, [200, 404]),
         ("POST", "/shops/bulk", "200", r#"[{"slug":"c#"}]"#, [200, 404]),
         ("POST", "/shops/bulk", "201", r#"[{"slug":"c#"}]"#, [200, 503]),
@@ -82,6 +83,17 @@ async fn a_new_slug_is_learned_or_else_raises_doubt() {
         seawall.request(method, target).header("reply-status", status).header("reply-body", reply).await;
         let seen = [seawall.get("/shops/c%23").await.status, seawall.get("/shops/d").await.status];
         assert_eq!(seen, expected, "{method} {target} {status} {reply}");
+    }
+}
+
+#[tokio::test]
+async fn an_id_of_two_parts_takes_its_last_from_the_member_of_that_name() {
+    let repos = "[[route]]\npath = '/repos/{org}/{name}'\nshared = true\n\
+        gate = { source = '/ids', id = '{org}/{name}', verify = '0/s' }";
+    for (reply, expected) in [(r#"{"id":123,"name":"new"}"#, [200, 404]), (r#"{"id":123}"#, [503, 503])] {
+        let (_upstream, seawall, _loads) = start_listing("acme/old\n", repos).await;
+        post(&seawall, "/repos/acme", "201", reply).await;
+        assert_eq!([seawall.get("/repos/acme/new").await.status, seawall.get("/repos/acme/x").await.status], expected);
     }
 }
 

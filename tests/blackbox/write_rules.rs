@@ -101,6 +101,13 @@ async fn a_value_in_a_path_is_one_however_a_client_must_spell_it() {
 }
 
 #[tokio::test]
+async fn a_bare_value_that_begins_with_a_slash_ends_both_its_path_and_its_tag() {
+    let (_upstream, seawall) = start("invalidates = ['{query:name}']").await;
+    let write = seawall.request("POST", "/shop?name=/docs/a");
+    seawall.assert_ends(write, &["/docs/a", "/tagged/xkey?/docs/a"], &["/docs/b"]).await;
+}
+
+#[tokio::test]
 async fn tags_come_from_response_headers() {
     let (_upstream, seawall) = start("invalidates = ['{query:tag}']").await;
     let tagged =

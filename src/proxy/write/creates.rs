@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use http::HeaderMap;
+use serde_json::Value;
 
 use crate::gate::{Gate, Shapes, Verdict, is_text};
 use crate::model::fold::fold;
@@ -23,8 +24,15 @@ pub struct Gated {
     path: Pattern,
     row_length: usize,
     id_is_in_path: bool,
-    /// The members of a response that are likely to hold the id, beside `id` itself.
+    /// The members of a response that are likely to hold the id, beside `id` itself. The first is the likeliest.
     id_names: Vec<String>,
+}
+
+/// A value in a response that may be a new row's id.
+#[derive(PartialEq, Eq, PartialOrd, Ord)]
+pub struct Candidate {
+    id: String,
+    member: String,
 }
 
 impl Gated {
@@ -38,12 +46,13 @@ impl Gated {
             Segment::Parameter(name) | Segment::Rest(name) => is_read(name),
         });
         let row_length = last_read.map_or(path.segments().len(), |index| index + 1);
-        let parameter = match id.sole_source() {
-            Some(Source::Path(name) | Source::Query(name)) => Some(name.as_str()),
+        let parameter = match (id.sole_source(), last_read.map(|index| &path.segments()[index])) {
+            (Some(Source::Query(name)), _) | (_, Some(Segment::Parameter(name) | Segment::Rest(name))) => Some(&**name),
             _ => None,
         };
-        let listed = settings.ids.as_ref().and_then(JsonPath::last_member).filter(|name| *name != "data");
-        let id_names = parameter.into_iter().chain(listed).map(str::to_owned).collect();
+        // Where an id has several parts, the source lists them joined, and a path needs only the last.
+        let listed = id.sole_source().and(settings.ids.as_ref()).and_then(JsonPath::last_member);
+        let id_names = listed.filter(|name| *name != "data").into_iter().chain(parameter).map(str::to_owned).collect();
         Some(Gated { gate: route.gate.clone()?, id, path, row_length, id_is_in_path: last_read.is_some(), id_names })
     }
 
@@ -85,15 +94,20 @@ impl Gated {
 }
 
 /// The ids in a create's response: `id`, `data.id` or `data`, for one row or a list of them.
-pub fn ids_in(response: &Document, gates: &[Gated], path: &str) -> Vec<String> {
+pub fn ids_in(response: &Document, gates: &[Gated], path: &str) -> Vec<Candidate> {
     let (root, data) = (elements(response.root()), elements(&response.root()["data"]));
     let gates = gates.iter().filter(|gated| gated.is_collection(path) || gated.is_word(path));
     let names: Vec<&str> = gates.flat_map(|gated| &gated.id_names).map(String::as_str).chain(["id"]).collect();
-    let members = root.iter().chain(data).flat_map(|row| names.iter().map(move |name| &row[name]));
+    let members = root.iter().chain(data).flat_map(|row| names.iter().map(move |name| (&row[name], *name)));
     // `"data": 1` is more often the number of rows that were inserted.
-    let bare = data.iter().filter(|id| !matches!(id.as_u64(), Some(0 | 1)));
-    let mut ids: Vec<String> = members.chain(bare).filter(|id| !id.is_boolean()).filter_map(scalar_text).collect();
-    ids.retain(|id| !id.is_empty());
+    let bare = data.iter().filter(|id| !matches!(id.as_u64(), Some(0 | 1))).map(|id| (id, "id"));
+    let candidate = |(id, member): (&Value, &str)| {
+        Some(Candidate {
+            id: scalar_text(id).filter(|text| !id.is_boolean() && !text.is_empty())?,
+            member: member.into(),
+        })
+    };
+    let mut ids: Vec<Candidate> = members.chain(bare).filter_map(candidate).collect();
     ids.sort_unstable();
     ids.dedup();
     ids
@@ -154,7 +168,7 @@ impl<'a> Rows<'a> {
         }
     }
 
-    pub fn add_to_collection(&mut self, path: &str, ids: &[String]) {
+    pub fn add_to_collection(&mut self, path: &str, ids: &[Candidate]) {
         for gated in self.gates.iter().filter(|gated| gated.is_collection(path)) {
             self.grown.push(gated);
             ids.iter().for_each(|id| self.add_row(gated, path, id, Evidence::Answered));
@@ -162,23 +176,26 @@ impl<'a> Rows<'a> {
     }
 
     /// The rows in the answer to a write at a word. A search lists many that the gate has already.
-    pub fn add_beside(&mut self, path: &str, ids: &[String]) {
+    pub fn add_beside(&mut self, path: &str, ids: &[Candidate]) {
         let collection = path.trim_end_matches('/').rsplit_once('/').unwrap_or_default().0;
         for gated in self.gates.iter().filter(|gated| gated.is_word(path)) {
-            for id in ids.iter().filter(|id| gated.gate.verdict(id) != Verdict::Present) {
+            for id in ids.iter().filter(|it| gated.gate.verdict(&it.id) != Verdict::Present) {
                 self.add_row(gated, collection, id, Evidence::Mentioned);
             }
         }
     }
 
-    fn add_row(&mut self, gated: &'a Gated, collection: &str, id: &str, evidence: Evidence) {
+    fn add_row(&mut self, gated: &'a Gated, collection: &str, candidate: &Candidate, evidence: Evidence) {
+        let Candidate { id, member } = candidate;
+        let is_likeliest = gated.id_names.first().is_none_or(|name| name == member);
         let row = format!("{collection}/{}", escaped(id.to_owned()));
         let spelled = match gated.id.sole_source() {
             Some(_) => vec![id.to_owned()],
             None => gated.ids_at(&row, self.headers).unwrap_or_default(),
         };
         for id in spelled {
-            self.learn(gated, &id, evidence);
+            // Any text looks like an id where ids are text, so then only the member's name can tell.
+            self.learn(gated, &id, if is_likeliest || !is_text(&id) { evidence } else { Evidence::Mentioned });
             self.found.tags.push(place_of(if gated.id_is_in_path { &row } else { collection }).nulls());
         }
     }

@@ -6,7 +6,7 @@ use std::time::Duration;
 use http::request::Parts;
 use http::{HeaderMap, HeaderName, HeaderValue, Method, StatusCode, Uri, header};
 
-use super::creates::{self, Gated, Rows};
+use super::creates::{self, Candidate, Gated, Rows};
 use crate::config::{self, DEFAULT_SETTLE, Origin};
 use crate::model::body::Body;
 use crate::model::fields::{is_json, members};
@@ -61,7 +61,7 @@ pub struct Findings {
     /// For each of `invalidates`; `None` where it found nothing.
     invalidates: Vec<Option<Vec<String>>>,
     creates: Option<Vec<String>>,
-    ids: Vec<String>,
+    ids: Vec<Candidate>,
 }
 
 impl Write {
@@ -128,7 +128,7 @@ impl Write {
         let templates = self.rule.iter().flat_map(|rule| &rule.invalidates);
         for (template, values) in templates.zip(&findings.invalidates) {
             match values {
-                Some(values) => record.tags.extend(values.iter().map(|value| named_tag(template, value))),
+                Some(values) => record.tags.extend(values.iter().flat_map(|value| named_tags(template, value))),
                 None => record.tags.push(self.broad_tag(template, ending, Place::subtree)),
             }
         }
@@ -226,13 +226,13 @@ impl Write {
     }
 }
 
-/// One value of `invalidates`: a prefix, a path or a tag.
-fn named_tag(template: &Template, value: &str) -> Tag {
-    match value.strip_suffix("/*").filter(|_| template.as_str().ends_with("/*")) {
-        Some(prefix) => place_of(prefix).subtree(),
-        None if value.starts_with('/') => place_of(value).here(),
-        None => Tag::named(value),
-    }
+/// One value of `invalidates`: a prefix, a path or a tag. What `{request:$.name}` finds may be either of the last two.
+fn named_tags(template: &Template, value: &str) -> impl Iterator<Item = Tag> {
+    let path = match value.strip_suffix("/*").filter(|_| template.as_str().ends_with("/*")) {
+        Some(prefix) => Some(place_of(prefix).subtree()),
+        None => value.starts_with('/').then(|| place_of(value).here()),
+    };
+    path.into_iter().chain((!template.prefix().starts_with('/')).then(|| Tag::named(value)))
 }
 
 /// The whole segments before a path template's first placeholder.
