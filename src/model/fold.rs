@@ -20,7 +20,7 @@ fn with_every_rule(text: &str) -> String {
 }
 
 /// Most text has nothing that a rule looks for.
-fn is_plainly_folded(text: &[u8]) -> bool {
+pub fn is_plainly_folded(text: &[u8]) -> bool {
     let mut before = b'/';
     text.iter().all(|&byte| {
         let is_plain = match byte {

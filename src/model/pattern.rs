@@ -75,6 +75,10 @@ impl Pattern {
         Pattern { source: self.source.clone(), segments: self.segments.iter().map(fold_literal).collect() }
     }
 
+    pub fn is_folded(&self) -> bool {
+        self.segments.iter().all(|segment| !matches!(segment, Segment::Literal(text) if *text != fold(text)))
+    }
+
     /// Names the parts of a path that matches.
     pub fn capture(&self, path: &[impl AsRef<str>]) -> Parameters {
         let named = self.segments.iter().enumerate().filter_map(|(index, segment)| match segment {

@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use foldhash::HashSet;
 use http::request::Parts;
 use http::{HeaderMap, Method, header};
 use http_body::Body as _;
@@ -15,7 +16,7 @@ use crate::gate::{Doubt, Gate};
 use crate::metrics::tally::Tally;
 use crate::model::body::Body;
 use crate::model::fields::{has_any, lines, members, split_pair};
-use crate::model::fold::{fold_path, fold_segments};
+use crate::model::fold::{fold_path, fold_segments, is_plainly_folded};
 use crate::model::method::{self, is_safe};
 use crate::model::record::Created;
 use crate::policy::breaker::Breaker;
@@ -48,6 +49,9 @@ pub struct Routes {
     reads: Tree<Arc<Route>>,
     folded_reads: Tree<Arc<Route>>,
     folded_writes: Tree<Arc<config::Write>>,
+    /// The paths of shared routes that a more exact route makes an exception to.
+    excepted: HashSet<String>,
+    has_only_folded_paths: bool,
     /// Only then does a GET have to be folded and looked for among the writes.
     has_writing_get: bool,
     gated: Vec<Gated>,
@@ -66,7 +70,7 @@ pub enum Kind<'a> {
     Read(&'a Arc<Route>),
     ReadWithBody(&'a Arc<Route>),
     Write(Option<&'a Arc<config::Write>>),
-    /// A GET or HEAD that only the upstream can answer.
+    /// A read that only the upstream can answer.
     Bypass(&'a Arc<Route>),
     /// Another safe method.
     Pass(&'a Arc<Route>),
@@ -108,6 +112,8 @@ impl Routes {
             reads: Tree::default(),
             folded_reads: Tree::default(),
             folded_writes: Tree::default(),
+            excepted: excepted(&config.routes),
+            has_only_folded_paths: config.routes.iter().all(|route| route.path.is_folded()),
             has_writing_get: config.writes.iter().any(|rule| method::is_among(&rule.methods, &Method::GET)),
             gated: Vec::new(),
             has_fleet_limits: config.has_fleet_limits(),
@@ -146,7 +152,11 @@ impl Routes {
         let rule = overriding.iter().chain([method]).find_map(|method| self.write_rule(path, method));
         match self.read_route(path, method) {
             Some(route) if overriding.is_none() && !rule.is_some_and(|rule| outranks(rule, route, method)) => {
-                Kind::ReadWithBody(route)
+                if needs_the_upstream(&request.headers) {
+                    Kind::Bypass(route)
+                } else {
+                    Kind::ReadWithBody(route)
+                }
             }
             _ if rule.is_none() && is_safe(method) => Kind::Pass(self.route_of_get(path)),
             _ => Kind::Write(rule),
@@ -164,7 +174,17 @@ impl Routes {
     fn read_route(&self, path: &str, method: &Method) -> Option<&Arc<Route>> {
         let route = self.reads.find(segments(path), &|route| route.takes(method))?;
         let spared = route.rules.path.is_catch_all() && is_probe(path);
-        (!spared && !climbs(path)).then_some(route)
+        (!spared && !climbs(path)).then(|| self.exception(route, path, method).unwrap_or(route))
+    }
+
+    /// `/users/ME` may be `/users/me` to the upstream, and so must not be shared under the rules of `/users/{id}`.
+    fn exception(&self, route: &Route, path: &str, method: &Method) -> Option<&Arc<Route>> {
+        let has_one_spelling = || self.has_only_folded_paths && is_plainly_folded(path.as_bytes());
+        if !route.rules.shared || !self.excepted.contains(route.rules.path.as_str()) || has_one_spelling() {
+            return None;
+        }
+        let mut others = splits(path).filter_map(|folded| self.folded_route(&folded, method));
+        others.find(|other| other.rules.path.exactness() > route.rules.path.exactness())
     }
 
     /// The route of any spelling of a folded path.
@@ -205,6 +225,15 @@ impl Routes {
             }
         }
     }
+}
+
+fn excepted(routes: &[config::Route]) -> HashSet<String> {
+    let ranked: Vec<_> = routes.iter().map(|route| (route, route.path.exactness())).collect();
+    let shared = ranked.iter().filter(|(route, _)| route.shared);
+    shared
+        .filter(|(route, rank)| ranked.iter().any(|(other, higher)| higher > rank && other.path.overlaps(&route.path)))
+        .map(|(route, _)| route.path.as_str().to_owned())
+        .collect()
 }
 
 /// The folded segments of a path. To some upstreams `%2F` is part of an id, and to others a slash.

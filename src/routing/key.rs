@@ -173,7 +173,11 @@ impl Keying {
         let credential = if self.session_cookies.is_empty() {
             !self.ignore_headers.contains(cookie.header)
         } else {
-            self.session_cookies.iter().any(|name| is_like(name.as_bytes(), cookie.part))
+            // Some servers also split at commas and spaces, and so find `sid` in `a=1, sid=x`.
+            let hidden = cookie.value.split(|byte| b", ".contains(byte)).skip(1).map(|pair| split_pair(pair, b'=').0);
+            let is_session =
+                |name| self.session_cookies.iter().any(|it| is_like(it.as_bytes(), name, <[u8]>::eq_ignore_ascii_case));
+            [cookie.part].into_iter().chain(hidden).any(is_session)
         };
         (credential || self.vary.contains(cookie.header)).then_some(Field { credential, ..cookie })
     }
@@ -182,7 +186,7 @@ impl Keying {
         let ignored = |pair: &str| {
             let name = split_pair(pair.as_bytes(), b'=').0;
             // Some servers split at `;`, so an ignored value could hide a parameter that counts.
-            !pair.contains(';') && self.ignore_query.iter().any(|pattern| is_like(pattern.as_bytes(), name))
+            !pair.contains(';') && self.ignore_query.iter().any(|pattern| is_like(pattern.as_bytes(), name, <[u8]>::eq))
         };
         query.split('&').filter(|pair| !ignored(pair)).collect::<Vec<_>>().join("&")
     }
@@ -257,17 +261,17 @@ fn normalised(name: &HeaderName, request: &HeaderMap) -> SmallVec<[u8; 128]> {
 }
 
 /// Compares without regard to case; a `*` in the pattern stands for any text.
-fn is_like(pattern: &[u8], text: &[u8]) -> bool {
+fn is_like(pattern: &[u8], text: &[u8], same: fn(&[u8], &[u8]) -> bool) -> bool {
     let mut pieces = pattern.split(|&byte| byte == b'*');
     let (first, last) = (pieces.next().unwrap_or_default(), pieces.next_back());
-    let Some(last) = last else { return text.eq_ignore_ascii_case(first) };
+    let Some(last) = last else { return same(text, first) };
     let Some(mut middle) = text.len().checked_sub(last.len()).and_then(|end| text.get(first.len()..end)) else {
         return false;
     };
-    text[..first.len()].eq_ignore_ascii_case(first)
-        && text[text.len() - last.len()..].eq_ignore_ascii_case(last)
+    same(&text[..first.len()], first)
+        && same(&text[text.len() - last.len()..], last)
         && pieces.filter(|piece| !piece.is_empty()).all(|piece| {
-            let found = middle.windows(piece.len()).position(|window| window.eq_ignore_ascii_case(piece));
+            let found = middle.windows(piece.len()).position(|window| same(window, piece));
             found.inspect(|at| middle = &middle[at + piece.len()..]).is_some()
         })
 }
@@ -313,7 +317,8 @@ mod tests {
 
     #[test]
     fn stars_stand_for_any_text() {
-        let like = |pattern: &str, text: &str| is_like(pattern.as_bytes(), text.as_bytes());
+        let like =
+            |pattern: &str, text: &str| is_like(pattern.as_bytes(), text.as_bytes(), <[u8]>::eq_ignore_ascii_case);
         assert!(like("utm_*", "UTM_") && like("*id", "sid") && like("a*b*c", "a-b-c") && like("*", ""));
         assert!(!like("sid", "sid2") && !like("ab*ba", "aba") && !like("a*b*c", "a-c"));
     }

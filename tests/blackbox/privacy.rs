@@ -289,3 +289,41 @@ async fn ignoring_a_credential_on_a_shared_route_does_not_log_its_caller_out() {
     let response = seawall.get("/a").header("cookie", "sid=ann").await;
     assert_eq!((response.status, response.header("set-cookie")), (200, None));
 }
+
+#[tokio::test]
+async fn no_spelling_of_a_private_path_falls_to_a_shared_route() {
+    let upstream = Upstream::answering(|call| Reply::ok(call.header("authorization").unwrap())).await;
+    let routes = "route = [
+        { path = '/users/{id}', ttl = '1m', shared = true, forward_credentials = true },
+        { path = '/users/me', ttl = '1m' },
+    ]";
+    let seawall = Seawall::start(&upstream, routes).await;
+    for (target, for_bob) in
+        ["me", "me.json", "ME", "%6De", "me;a"].map(|id| (id, "bob")).into_iter().chain([("7", "ann")])
+    {
+        let get = |caller| seawall.get(&format!("/users/{target}")).header("authorization", caller);
+        assert_eq!([get("ann").await.text(), get("bob").await.text()], ["ann", for_bob], "{target}");
+    }
+    let seawall = Seawall::start(&upstream, &routes.replace("/me", "/Me")).await;
+    for caller in ["ann", "bob"] {
+        assert_eq!(seawall.get("/users/me").header("authorization", caller).await.text(), caller);
+    }
+}
+
+#[tokio::test]
+async fn a_session_counts_wherever_a_server_may_find_it_among_the_cookies() {
+    let upstream = Upstream::answering(|call| Reply::ok(call.header("cookie").unwrap())).await;
+    let seawall = Seawall::start(&upstream, &format!("cache.session_cookies = ['sid']\n{CATCH_ALL}")).await;
+    for cookie in ["a=1, sid=ann", "a=1, sid=bob", "a=1 sid=ann", "a=1 sid=bob"] {
+        assert_eq!(seawall.get("/me").header("cookie", cookie).await.text(), cookie);
+    }
+}
+
+#[tokio::test]
+async fn only_the_very_name_of_a_parameter_is_ignored() {
+    let upstream = Upstream::answering(|call| Reply::ok(call.target)).await;
+    let seawall = Seawall::start(&upstream, "route = [{ path = '/a', ttl = '1m', ignore_query = ['t'] }]").await;
+    for (target, answer) in [("/a?t=1", "/a?t=1"), ("/a?t=2", "/a?t=1"), ("/a?T=2", "/a?T=2")] {
+        assert_eq!(seawall.get(target).await.text(), answer);
+    }
+}

@@ -97,3 +97,15 @@ async fn tags_come_from_the_body_and_one_that_cannot_be_read_is_not_stored() {
     assert!(!read.await.is_hit());
     assert_eq!(search(&seawall, "POST", "id=7").await.detail(), Some("unreadable"));
 }
+
+#[tokio::test]
+async fn a_range_of_rows_or_a_precondition_is_the_upstreams_to_answer() {
+    let rows = |call: Call| Reply::ok(call.header("range").or(call.header("if-match")).unwrap_or("all")).max_age(60);
+    let upstream = Upstream::answering(rows).await;
+    for ttl in ["", ", ttl = '1m'"] {
+        let seawall = Seawall::start(&upstream, &format!("route = [{{ path = '/a', methods = ['POST']{ttl} }}]")).await;
+        for (name, value) in [("range", "0-2"), ("accept", "all"), ("range", "3-5"), ("if-match", "\"v1\"")] {
+            assert_eq!(seawall.request("POST", "/a").json("{}").header(name, value).await.text(), value);
+        }
+    }
+}
