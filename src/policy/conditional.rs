@@ -59,6 +59,12 @@ pub fn portion<'a>(request: &HeaderMap, length: usize, field: impl Fn(&HeaderNam
     if wanted.start < length { Portion::Bytes(wanted) } else { Portion::Unsatisfiable }
 }
 
+/// A date does not say in which coding the client has the first part, and ranges are cut from the plain body.
+pub fn may_resume_a_coded_body(request: &HeaderMap) -> bool {
+    request.get(header::IF_RANGE).is_some_and(|validator| !validator.as_bytes().ends_with(b"\""))
+        && Coding::preferred(request).is_some()
+}
+
 /// A strong tag names exact bytes, so a compressed body needs its own. A weak one covers both.
 pub fn coded_etag(etag: &HeaderValue, coding: Coding) -> Option<HeaderValue> {
     let open = etag.as_bytes().strip_suffix(b"\"").filter(|open| open.starts_with(b"\""))?;

@@ -5,6 +5,7 @@ use std::time::{Duration, SystemTime};
 use http::{HeaderMap, StatusCode, header};
 
 use super::directives::{Directives, initial_age};
+use super::roles::{Role, role};
 use crate::config::Route;
 use crate::model::entry::Life;
 use crate::model::fields::{has_any, is_event_stream, members};
@@ -79,7 +80,11 @@ pub fn judge(route: &Route, caller: Caller, arrival: &Arrival, chance: f64) -> R
     if said.no_cache {
         return Ok(Terms { life: Life { keep_until: expires, ..Life::spent(now - age) }, by_credential });
     }
-    let personal = caller.has_credentials && !route.shared && (by_credential || route.ttl.is_some());
+    let personal = caller.has_credentials
+        && match route.shared {
+            true => route.vary.iter().any(|name| role(name) == Role::Credential),
+            false => by_credential || route.ttl.is_some(),
+        };
     let (serve, cover) = stale_windows(route, &said, personal, arrival.null);
     // What the upstream sends already expired, as with `max-age=0`, is served only in a window that someone asked for.
     let asked_for = said.stale_while_revalidate.or(route.stale_while_revalidate).is_some();

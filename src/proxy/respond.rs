@@ -16,7 +16,9 @@ use crate::model::entry::Entry;
 use crate::model::fields::{CACHE_STATUS, has_any};
 use crate::model::outcome::Outcome;
 use crate::model::time::Moment;
-use crate::policy::conditional::{PARTIAL_HEADERS, Portion, coded_etag, is_not_modified, portion};
+use crate::policy::conditional::{
+    PARTIAL_HEADERS, Portion, coded_etag, is_not_modified, may_resume_a_coded_body, portion,
+};
 use crate::policy::directives::forbids_transforming;
 use crate::policy::storing::is_null;
 use crate::store::compression::Compressor;
@@ -113,6 +115,7 @@ impl<'a> Selection<'a> {
                 Form::NotModified
             }
             Method::HEAD => Form::HeadOnly,
+            Method::GET if is_partial && entry.compressible && may_resume_a_coded_body(asked) => Form::Whole,
             Method::GET if is_partial && entry.status == StatusCode::OK => match portion(asked, body.len(), field) {
                 Portion::Whole => Form::Whole,
                 Portion::Bytes(range) => Form::Range(range),

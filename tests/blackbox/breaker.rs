@@ -83,3 +83,13 @@ async fn requests_without_a_route_are_never_refused() {
     assert!(cut_off_of_100(&with_ttl, |id| format!("/dead/{id}")).await >= 50);
     assert_eq!(cut_off_of_100(&with_ttl, |id| format!("/healthz?{id}")).await, 0);
 }
+
+#[tokio::test]
+async fn one_broken_row_does_not_open_it_under_many_ignored_queries() {
+    let upstream = Upstream::answering(|call| Reply::status(if call.path() == "/broken" { 500 } else { 200 })).await;
+    let seawall = Seawall::start(&upstream, "route = [{ path = '/{id}', ttl = '1m', ignore_query = ['_'] }]").await;
+    for number in 0..100 {
+        seawall.get(&format!("/broken?_={number}")).await;
+    }
+    assert_eq!(seawall.get("/sound").await.status, 200);
+}

@@ -83,3 +83,16 @@ async fn a_range_counts_the_plain_bytes_of_a_compressed_entry() {
     let cut = request.header("range", "bytes=12-14").await;
     assert_eq!((part(&cut), cut.header("content-encoding")), ((206, Some("bytes 12-14/1000"), "234"), None));
 }
+
+#[tokio::test]
+async fn a_download_that_may_have_been_compressed_is_not_resumed_by_date() {
+    let date = "Mon, 01 Jan 2024 00:00:00 GMT";
+    let list = move |_| Reply::json(format!("{:?}", [0; 999])).max_age(60).header("last-modified", date);
+    let upstream = Upstream::answering(list).await;
+    let seawall = Seawall::start(&upstream, "").await;
+    seawall.get("/a").await;
+    let resume = |coding| {
+        seawall.get("/a").header("range", "bytes=9-").header("if-range", date).header("accept-encoding", coding)
+    };
+    assert_eq!([resume("gzip").await.status, resume("identity").await.status], [200, 206]);
+}

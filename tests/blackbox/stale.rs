@@ -178,3 +178,13 @@ async fn deleted_still_served() {
         }
     }
 }
+
+#[tokio::test]
+async fn a_shared_route_that_varies_by_credential_has_no_window_either() {
+    let upstream = Upstream::answering(|call| Reply::status(if call.nth == 1 { 200 } else { 503 })).await;
+    let seawall = Seawall::start(&upstream, &format!("{BRIEF}shared = true\nvary = ['authorization']")).await;
+    let get = || seawall.get("/a").header("authorization", "ann");
+    get().await;
+    outlive(120).await;
+    assert_eq!(get().await.status, 503);
+}

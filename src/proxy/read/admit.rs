@@ -19,6 +19,7 @@ use crate::model::time::Moment;
 use crate::policy::breaker::Passage;
 use crate::policy::storing::is_trouble;
 use crate::proxy::respond::Answer;
+use crate::proxy::routes::Route;
 use crate::store::hints::Hint;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -177,7 +178,7 @@ impl Read {
     }
 
     fn url(&self) -> u64 {
-        url_hash(&self.head.uri, &self.body)
+        url_hash(&self.route, &self.head.uri, &self.body)
     }
 
     /// A stale copy, else the route's fallback, else the refusal itself.
@@ -196,8 +197,13 @@ impl Read {
 }
 
 /// What the breaker tells requests apart by: the same for every caller.
-pub fn url_hash(uri: &http::Uri, body: &[u8]) -> u64 {
-    foldhash::quality::FixedState::default().hash_one((uri.path(), uri.query(), body))
+pub fn url_hash(route: &Route, uri: &http::Uri, body: &[u8]) -> u64 {
+    let kept = uri.query().filter(|_| !route.rules.ignore_query.is_empty()).map(|query| route.keying.kept_query(query));
+    foldhash::quality::FixedState::default().hash_one((
+        uri.path(),
+        kept.as_deref().or(uri.query()).unwrap_or_default(),
+        body,
+    ))
 }
 
 impl Ticket {

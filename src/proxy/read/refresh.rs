@@ -47,7 +47,7 @@ impl Proxy {
         now: Moment,
     ) -> bool {
         let wanted = self.hot_keys.hit(entry, head.uri.path(), now) || now >= entry.life.fresh_until;
-        wanted && self.may_refresh(entry, route, url_hash(&head.uri, body), now)
+        wanted && self.may_refresh(entry, route, url_hash(route, &head.uri, body), now)
     }
 
     fn may_refresh(&self, entry: &Entry, route: &Route, url: u64, now: Moment) -> bool {
@@ -66,7 +66,9 @@ impl Proxy {
         let mut cold = Warmth::Stored(now);
         match self.look_up(&key, &head.headers, now) {
             Found::Fresh(entry) | Found::Stale(entry) => {
-                if schedule.begins(&entry.life, now) && self.may_refresh(&entry, route, url_hash(&head.uri, &[]), now) {
+                if schedule.begins(&entry.life, now)
+                    && self.may_refresh(&entry, route, url_hash(route, &head.uri, &[]), now)
+                {
                     Read::new(self, route.clone(), head.clone(), Bytes::new(), &peer, key, now).refresh(entry).await;
                 }
             }
