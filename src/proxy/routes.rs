@@ -3,35 +3,26 @@
 use std::sync::Arc;
 
 use foldhash::HashSet;
+use http::Method;
 use http::request::Parts;
-use http::{HeaderMap, Method, header};
 use http_body::Body as _;
 
 use super::reload::Previous;
 use super::report::advice::Advice;
-use super::write::creates::Gated;
+use super::write::gated::Gated;
 use crate::config::{self, Config};
 use crate::coordination::slots::Lanes;
 use crate::gate::{Doubt, Gate};
 use crate::metrics::tally::Tally;
 use crate::model::body::Body;
-use crate::model::fields::{has_any, lines, members, split_pair};
-use crate::model::fold::{fold_path, fold_segments, is_plainly_folded};
+use crate::model::fold::is_plainly_folded;
 use crate::model::method::{self, is_safe};
 use crate::model::record::Created;
 use crate::policy::breaker::Breaker;
 use crate::policy::cors::Grants;
 use crate::routing::key::Keying;
+use crate::routing::request::{climbs, is_probe, needs_the_upstream, overriding_method, splits};
 use crate::routing::tree::{Tree, segments};
-
-/// A catch-all spares a path that begins or ends with one of these.
-#[rustfmt::skip]
-const PROBES: &[&str] = &[
-    "health", "healthz", "healthcheck", "health-check", "health_check", "_health", "readyz", "readiness", "livez",
-    "liveness", "startupz", "metrics", "prometheus", "actuator",
-];
-/// Everyday words, which are probes only at the end of a short path.
-const PLAIN_PROBES: &[&str] = &["ready", "live", "ping", "up", "status"];
 
 pub struct Route {
     pub rules: config::Route,
@@ -236,48 +227,8 @@ fn excepted(routes: &[config::Route]) -> HashSet<String> {
         .collect()
 }
 
-/// The folded segments of a path. To some upstreams `%2F` is part of an id, and to others a slash.
-fn splits(path: &str) -> impl Iterator<Item = Vec<String>> {
-    path.contains('%').then(|| fold_segments(path)).into_iter().chain([fold_path(path)])
-}
-
 /// Where a write rule and a route both claim a request, it is a read only if the route is the more exact.
 fn outranks(rule: &config::Write, route: &Route, method: &Method) -> bool {
     let (rule_rank, route_rank) = (rule.path.exactness(), route.rules.path.exactness());
     rule_rank > route_rank || (rule_rank == route_rank && method::is_among(&rule.methods, method))
-}
-
-/// The method that a POST asks to be taken for.
-pub fn overriding_method(request: &Parts) -> Option<Method> {
-    let names = ["x-http-method-override", "x-http-method", "x-method-override"];
-    let in_header = names.iter().find_map(|name| Some(request.headers.get(*name)?.as_bytes()));
-    let in_query = || request.uri.query()?.split('&').find_map(|pair| Some(pair.strip_prefix("_method=")?.as_bytes()));
-    let named = in_header.or_else(in_query).filter(|_| request.method == Method::POST)?;
-    Method::from_bytes(&named.to_ascii_uppercase()).ok()
-}
-
-fn needs_the_upstream(request: &HeaderMap) -> bool {
-    has_any(request, &[header::IF_MATCH, header::IF_UNMODIFIED_SINCE])
-        // A range of rows, as PostgREST takes, can come back as a 200, and cannot be cut from the whole.
-        || lines(request, header::RANGE).any(|range| !split_pair(range.as_bytes(), b'=').0.eq_ignore_ascii_case(b"bytes"))
-        // Java's client offers h2c with every first request; an offer may be declined.
-        || members(request, header::UPGRADE).any(|protocol| protocol != b"h2c")
-}
-
-pub fn is_probe(path: &str) -> bool {
-    let is_among = |names: &[&str], segment: &str| names.iter().any(|name| segment.eq_ignore_ascii_case(name));
-    let (first, last) = (segments(path).next().unwrap_or_default(), segments(path).next_back().unwrap_or_default());
-    is_among(PROBES, first) || is_among(PROBES, last) || (is_among(PLAIN_PROBES, last) && segments(path).count() <= 2)
-}
-
-/// `/public/../private` is not beneath `/public` to an upstream that resolves it.
-fn climbs(path: &str) -> bool {
-    if memchr::memchr2(b'.', b'%', path.as_bytes()).is_none() {
-        return false;
-    }
-    segments(path).any(|segment| segment.starts_with(".."))
-        || path.contains('%') && {
-            let decoded: Vec<u8> = percent_encoding::percent_decode_str(path).collect();
-            decoded.split(|byte| b"/\\".contains(byte)).any(|segment| segment.starts_with(b".."))
-        }
 }

@@ -15,8 +15,9 @@ use crate::model::digest::Key;
 use crate::model::outcome::Reason;
 use crate::model::time::Moment;
 use crate::proxy::read::Read;
-use crate::proxy::routes::{Routes, is_probe};
+use crate::proxy::routes::Routes;
 use crate::routing::key::Keying;
+use crate::routing::request::is_probe;
 use crate::routing::tree::segments;
 
 const TTL: Duration = Duration::from_secs(30);

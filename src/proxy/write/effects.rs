@@ -6,7 +6,8 @@ use std::time::Duration;
 use http::request::Parts;
 use http::{HeaderMap, HeaderName, HeaderValue, Method, StatusCode, Uri, header};
 
-use super::creates::{self, Candidate, Gated, Rows};
+use super::creates::Rows;
+use super::gated::{Candidate, Gated, ids_in};
 use crate::config::{self, DEFAULT_SETTLE, Origin};
 use crate::model::body::Body;
 use crate::model::fields::{is_json, members};
@@ -17,7 +18,8 @@ use crate::model::record::Record;
 use crate::model::tag::{Place, Tag};
 use crate::model::target::resolve;
 use crate::model::template::{Scope, Template};
-use crate::proxy::routes::{Kind, Routes, overriding_method};
+use crate::proxy::routes::{Kind, Routes};
+use crate::routing::request::overriding_method;
 use crate::routing::tags::{self, CACHE_GROUP_INVALIDATION, place_of};
 
 const X_FORWARDED_HOST: HeaderName = HeaderName::from_static("x-forwarded-host");
@@ -111,7 +113,7 @@ impl Write {
             rejected: rejects.zip(response).is_some_and(|(rule, body)| rule.matches(body)),
             invalidates: rule.iter().flat_map(|rule| &rule.invalidates).map(expand).collect(),
             creates: rule.and_then(|rule| expand(rule.creates.as_ref()?)),
-            ids: response.map(|body| creates::ids_in(body, self.routes.gated(), self.uri.path())).unwrap_or_default(),
+            ids: response.map(|body| ids_in(body, self.routes.gated(), self.uri.path())).unwrap_or_default(),
         }
     }
 

@@ -2,6 +2,7 @@
 
 pub mod creates;
 pub mod effects;
+pub mod gated;
 pub mod lock;
 mod publish;
 pub mod purge;
