@@ -1,5 +1,6 @@
 //! JSON bodies, and the RFC 9535 paths and filters that read them.
 
+use std::collections::HashSet;
 use std::fmt;
 use std::str::FromStr;
 
@@ -61,10 +62,19 @@ impl JsonPath {
         self.select(document).into_iter().flat_map(elements).filter_map(scalar_text).collect()
     }
 
-    /// `slug` for `$[*].slug` and for `$[*]['slug']`.
+    /// `slug` for `$[*].slug` and for `$..['slug']`. `None` for `$.results`, which names a list.
     pub fn last_member(&self) -> Option<&str> {
-        let name = self.source.trim_end().trim_end_matches([']', '\'', '"']).rsplit(['.', '\'', '"']).next()?;
-        (!name.contains(['$', '[', '*'])).then_some(name)
+        let (way, name) = self.source.trim_end().trim_end_matches([']', '\'', '"']).rsplit_once(['.', '\'', '"'])?;
+        let is_in_rows = way.contains(['*', '?']) || way.contains("..") || way.ends_with('.');
+        (is_in_rows && !name.contains(['[', '*'])).then_some(name)
+    }
+
+    /// How many elements of a list hold what it finds. `None` if it finds nothing in a list.
+    pub fn rows(&self, document: &Document) -> Option<u64> {
+        let found = self.query.query_located(document.root());
+        let rows = found.locations().filter_map(|way| way.get(..=way.iter().position(|step| step.is_index())?));
+        let rows: HashSet<String> = rows.map(|row| format!("{row:?}")).collect();
+        (!rows.is_empty()).then_some(rows.len() as u64)
     }
 
     pub fn as_str(&self) -> &str {

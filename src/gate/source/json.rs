@@ -94,7 +94,7 @@ impl JsonFormat {
         if documents > 1 {
             return Ok(Page { rows: documents, unfinished: false, ..reading.page });
         }
-        Ok(Page { rows: reading.rows.filter(|rows| *rows > 0).unwrap_or(reading.page.rows), ..reading.page })
+        Ok(Page { rows: reading.rows.unwrap_or(reading.page.rows), ..reading.page })
     }
 
     fn read_document(&self, document: &Document, reading: &mut Reading) -> Result<(), String> {
@@ -103,8 +103,7 @@ impl JsonFormat {
         }
         reading.take(&self.ids, document)?;
         if self.list.is_none() {
-            // A guess that is too low only makes pages overlap.
-            reading.rows = longest_list(document.root()).map(|length| length.min(reading.page.rows));
+            reading.rows = self.ids.rows(document);
         }
         let first = |path: &Option<JsonPath>| path.as_ref()?.texts(document).into_iter().next();
         if let Some(total) = first(&self.total).and_then(|total| total.parse().ok()).filter(|total| *total > 0) {
@@ -114,7 +113,6 @@ impl JsonFormat {
             reading.page.next = Some(next);
         }
         // Rows of NDJSON may well have a `next` of their own, so only an envelope around a list counts.
-        let says_more = |sign: &Value| sign.is_object() || sign == true || sign.is_u64() || sign.as_str() > Some("");
         reading.page.unfinished = reading.rows.is_some()
             && SIGNS_OF_MORE.iter().filter_map(|sign| document.root().pointer(sign)).any(says_more);
         Ok(())
@@ -141,11 +139,10 @@ impl Reading<'_> {
     }
 }
 
-fn longest_list(envelope: &Value) -> Option<u64> {
-    match envelope {
-        Value::Array(rows) => Some(rows.len() as u64),
-        Value::Object(members) => members.values().filter_map(longest_list).max(),
-        _ => None,
+fn says_more(sign: &Value) -> bool {
+    match sign {
+        Value::Object(link) => link.values().any(says_more),
+        _ => sign == true || sign.as_u64() > Some(0) || sign.as_str() > Some(""),
     }
 }
 

@@ -31,7 +31,7 @@ pub fn read(mut text: impl BufRead, harvest: &mut Harvest) -> Result<Page, Strin
                     headings.push(id.to_owned());
                     continue;
                 }
-                page.may_have_heading = is_text;
+                page.first_word = headings.first().filter(|_| is_text).cloned();
                 for line in headings.drain(..) {
                     if is_text { page.take(&line, harvest)? } else { harvest.allow(&line)? }
                 }
@@ -39,7 +39,7 @@ pub fn read(mut text: impl BufRead, harvest: &mut Harvest) -> Result<Page, Strin
             page.take(id, harvest)?;
         }
     }
-    page.may_have_heading |= !headings.is_empty();
+    page.first_word = page.first_word.or(headings.first().cloned());
     // A heading alone is the export of an empty table.
     if !matches!(&headings[..], [only] if only.eq_ignore_ascii_case("id")) {
         headings.iter().try_for_each(|id| page.take(id, harvest))?;

@@ -19,8 +19,8 @@ const BYTE_ORDER_MARK: &[u8] = "\u{feff}".as_bytes();
 #[derive(Clone, Debug, Default)]
 pub struct Page {
     pub rows: u64,
-    /// Its first line is text, and so may be no row.
-    pub may_have_heading: bool,
+    /// Its first line, if that is text that may be either an id or a heading.
+    pub first_word: Option<String>,
     pub last_id: String,
     /// The same for two pages with the same ids, in any order.
     pub checksum: u64,

@@ -29,6 +29,9 @@ pub struct Paging<'a> {
     page: u64,
     offset: u64,
     last_id: String,
+    first_word: Option<String>,
+    /// Each page begins with a line that is no row.
+    has_heading: bool,
     page_size: u64,
     asked: u64,
     empty_in_a_row: u64,
@@ -45,6 +48,8 @@ impl<'a> Paging<'a> {
             page: first_page,
             offset: 0,
             last_id: FIRST_ID.to_owned(),
+            first_word: None,
+            has_heading: false,
             page_size: 0,
             asked: 1,
             empty_in_a_row: 0,
@@ -80,7 +85,13 @@ impl<'a> Paging<'a> {
     }
 
     fn count_on(&mut self, page: &Page, has_total: bool) -> Result<bool, String> {
-        if page.rows == 0 {
+        let repeats_a_word = page.first_word.is_some() && page.first_word == self.first_word;
+        if repeats_a_word && self.template.contains(OFFSET) && !std::mem::replace(&mut self.has_heading, true) {
+            // The first page was a row shorter than it seemed.
+            self.offset = self.offset.saturating_sub(1);
+            return self.go(self.filled());
+        }
+        if page.rows <= u64::from(self.has_heading) {
             return if self.start_otherwise() { self.go(self.filled()) } else { Ok(false) };
         }
         self.empty_in_a_row = if page.last_id.is_empty() { self.empty_in_a_row + 1 } else { 0 };
@@ -98,8 +109,8 @@ impl<'a> Paging<'a> {
             };
         }
         self.page = self.page.saturating_add(1);
-        // Pages that overlap by a row do no harm.
-        self.offset += (page.rows - u64::from(page.may_have_heading)).max(1);
+        self.offset += page.rows - u64::from(self.has_heading);
+        self.first_word.clone_from(&page.first_word);
         self.page_size = self.page_size.max(page.rows);
         self.last_id.clone_from(&page.last_id);
         self.go(self.filled())

@@ -150,13 +150,16 @@ proptest! {
 fn an_offset_skips_no_row_for_a_heading_or_for_rows_with_two_ids() {
     let lines = |rows: &[String]| rows.join("\n");
     let headed = |rows: &[String]| format!("slug\n{}", lines(rows));
+    let headed_id = |rows: &[String]| format!("id\n{}", lines(rows));
     let twins = |rows: &[String]| {
         let rows: Vec<_> = rows.iter().map(|id| serde_json::json!({"sku": id, "also": {"sku": "x"}})).collect();
         serde_json::json!({ "data": rows }).to_string()
     };
     type Layout<'a> = &'a dyn Fn(&[String]) -> String;
-    let layouts: [(&str, Layout); 3] = [("", &lines), ("", &headed), ("ids = '$..sku'", &twins)];
-    for ((keys, layout), count, size) in layouts.into_iter().flat_map(|it| [(it, 1, 5), (it, 20, 5), (it, 43, 12)]) {
+    let layouts: [(&str, Layout); 4] = [("", &lines), ("", &headed), ("", &headed_id), ("ids = '$..sku'", &twins)];
+    for ((keys, layout), count, size) in
+        layouts.into_iter().flat_map(|it| [(it, 1, 5), (it, 6, 5), (it, 20, 5), (it, 43, 12)])
+    {
         let all: Vec<String> = (0..count).map(|number| format!("row-{number}")).collect();
         let (mut paging, mut reader) = (Paging::new("/?skip={offset}", 0, false), reader(keys));
         loop {
@@ -174,12 +177,18 @@ fn an_offset_skips_no_row_for_a_heading_or_for_rows_with_two_ids() {
 #[test]
 fn a_link_to_more_pages_is_seen_however_the_ids_are_named() {
     for path in ["$.data[*].id", "$['data'][*].id", "$.data.*.id", "$..id"] {
-        for (more, unfinished) in [(r#""next":"/2""#, true), (r#""meta":{"next":2}"#, true), (r#""next":null"#, false)]
-        {
+        for (more, unfinished) in [
+            (r#""next_page":0,"next":{"href":null}"#, false),
+            (r#""next":"/2""#, true),
+            (r#""meta":{"next":2}"#, true),
+            (r#""next":null"#, false),
+        ] {
             let page = assert_lists(&format!("ids = \"{path}\""), format!(r#"{{"data":[{{"id":1}}],{more}}}"#), &["1"]);
             assert_eq!(page.unfinished, unfinished, "{path} {more}");
         }
     }
+    let keyed = r#"{"a":{"id":1,"tags":[1]},"b":{"id":2,"tags":[1]}}"#;
+    assert_eq!(assert_lists("ids = '$.*.id'", keyed, &["1", "2"]).rows, 2);
     let rows = "{\"id\":1,\"tags\":[1],\"next\":2}\n{\"id\":2,\"tags\":[1],\"next\":3}";
     assert!(!assert_lists("ids = '$..id'", rows, &["1", "2"]).unfinished);
 }
