@@ -87,6 +87,17 @@ async fn a_new_slug_is_learned_or_else_raises_doubt() {
 }
 
 #[tokio::test]
+async fn a_text_id_named_id_raises_no_doubt() {
+    for (list, ids) in
+        [(r#"{"results":["a"]}"#, "$.results"), (r#"[{"shopId":"a"}]"#, "$[*].shopId"), (r#"["a"]"#, "$[*]")]
+    {
+        let (_upstream, seawall, _loads) = start_listing(list, &format!("ids = '{ids}'")).await;
+        post(&seawall, "/shops", "201", r#"{"id":"b"}"#).await;
+        assert_eq!([seawall.get("/shops/b").await.status, seawall.get("/shops/c").await.status], [200, 404], "{ids}");
+    }
+}
+
+#[tokio::test]
 async fn an_id_of_two_parts_takes_its_last_from_the_member_of_that_name() {
     let repos = "[[route]]\npath = '/repos/{org}/{name}'\nshared = true\n\
         gate = { source = '/ids', id = '{org}/{name}', verify = '0/s' }";

@@ -83,7 +83,7 @@ impl<'a> Rows<'a> {
 
     fn add_row(&mut self, gated: &'a Gated, collection: &str, candidate: &Candidate, evidence: Evidence) {
         let Candidate { id, member } = candidate;
-        let is_likeliest = gated.id_names.first().is_none_or(|name| name == member);
+        let is_likeliest = gated.is_named_by(member);
         let row = format!("{collection}/{}", escaped(id.to_owned()));
         let spelled = match gated.id.sole_source() {
             Some(_) => vec![id.to_owned()],

@@ -22,7 +22,7 @@ pub struct Gated {
     row_length: usize,
     pub(super) id_is_in_path: bool,
     /// The members of a response that are likely to hold the id, beside `id` itself. The first is the likeliest.
-    pub(super) id_names: Vec<String>,
+    id_names: Vec<String>,
 }
 
 /// A value in a response that may be a new row's id.
@@ -49,12 +49,19 @@ impl Gated {
         };
         // Where an id has several parts, the source lists them joined, and a path needs only the last.
         let listed = id.sole_source().and(settings.ids.as_ref()).and_then(JsonPath::last_member);
-        let id_names = listed.filter(|name| *name != "data").into_iter().chain(parameter).map(str::to_owned).collect();
+        let id_names = listed.into_iter().chain(parameter).map(str::to_owned).collect();
         Some(Gated { gate: route.gate.clone()?, id, path, row_length, id_is_in_path: last_read.is_some(), id_names })
     }
 
     pub fn name(&self) -> &str {
         self.path.as_str()
+    }
+
+    /// Whether a member of this name is the likeliest to hold the id. `id` is as good as `shop_id`.
+    pub(super) fn is_named_by(&self, member: &str) -> bool {
+        self.id_names
+            .first()
+            .is_none_or(|name| name == member || (member == "id" && name.to_lowercase().ends_with("id")))
     }
 
     /// Whether a path has text in the place of an id. It may be an action, as in `/shops/bulk`, or a slug that changes.
