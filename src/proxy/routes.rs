@@ -1,6 +1,7 @@
 //! The routes and write rules of one configuration, and what each request is to them.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use foldhash::HashSet;
 use http::Method;
@@ -40,7 +41,7 @@ pub struct Routes {
     reads: Tree<Arc<Route>>,
     folded_reads: Tree<Arc<Route>>,
     folded_writes: Tree<Arc<config::Write>>,
-    /// The paths of shared routes that a more exact route makes an exception to.
+    /// The paths of shared routes that a stricter route makes an exception to.
     excepted: HashSet<String>,
     has_only_folded_paths: bool,
     /// Only then does a GET have to be folded and looked for among the writes.
@@ -135,19 +136,15 @@ impl Routes {
             if let Some(rule) = self.has_writing_get.then(|| self.write_rule(path, method)).flatten() {
                 return Kind::Write(Some(rule));
             }
-            let is_cacheable = body.is_end_stream() && !needs_the_upstream(&request.headers);
             let route = self.route_of_get(path);
+            let is_cacheable = body.is_end_stream() && self.may_cache(route, request);
             return if is_cacheable { Kind::Read(route) } else { Kind::Bypass(route) };
         }
         let overriding = overriding_method(request);
         let rule = overriding.iter().chain([method]).find_map(|method| self.write_rule(path, method));
         match self.read_route(path, method) {
             Some(route) if overriding.is_none() && !rule.is_some_and(|rule| outranks(rule, route, method)) => {
-                if needs_the_upstream(&request.headers) {
-                    Kind::Bypass(route)
-                } else {
-                    Kind::ReadWithBody(route)
-                }
+                if self.may_cache(route, request) { Kind::ReadWithBody(route) } else { Kind::Bypass(route) }
             }
             _ if rule.is_none() && is_safe(method) => Kind::Pass(self.route_of_get(path)),
             _ => Kind::Write(rule),
@@ -165,17 +162,20 @@ impl Routes {
     fn read_route(&self, path: &str, method: &Method) -> Option<&Arc<Route>> {
         let route = self.reads.find(segments(path), &|route| route.takes(method))?;
         let spared = route.rules.path.is_catch_all() && is_probe(path);
-        (!spared && !climbs(path)).then(|| self.exception(route, path, method).unwrap_or(route))
+        (!spared && !climbs(path)).then_some(route)
     }
 
-    /// `/users/ME` may be `/users/me` to the upstream, and so must not be shared under the rules of `/users/{id}`.
-    fn exception(&self, route: &Route, path: &str, method: &Method) -> Option<&Arc<Route>> {
-        let has_one_spelling = || self.has_only_folded_paths && is_plainly_folded(path.as_bytes());
-        if !route.rules.shared || !self.excepted.contains(route.rules.path.as_str()) || has_one_spelling() {
-            return None;
-        }
-        let mut others = splits(path).filter_map(|folded| self.folded_route(&folded, method));
-        others.find(|other| other.rules.path.exactness() > route.rules.path.exactness())
+    fn may_cache(&self, route: &Route, request: &Parts) -> bool {
+        !needs_the_upstream(&request.headers) && !self.may_be_excepted(route, request)
+    }
+
+    /// `/users/ME` is `/users/me` to some upstreams and a row of `/users/{id}` to others, so neither's rules are safe.
+    fn may_be_excepted(&self, route: &Route, request: &Parts) -> bool {
+        let path = request.uri.path();
+        let respelled = || splits(path).filter_map(|folded| self.folded_route(&folded, &request.method));
+        self.excepted.contains(route.rules.path.as_str())
+            && !(self.has_only_folded_paths && is_plainly_folded(path.as_bytes()))
+            && respelled().any(|other| is_exception(&other.rules, &route.rules))
     }
 
     /// The route of any spelling of a folded path.
@@ -219,12 +219,23 @@ impl Routes {
 }
 
 fn excepted(routes: &[config::Route]) -> HashSet<String> {
-    let ranked: Vec<_> = routes.iter().map(|route| (route, route.path.exactness())).collect();
-    let shared = ranked.iter().filter(|(route, _)| route.shared);
-    shared
-        .filter(|(route, rank)| ranked.iter().any(|(other, higher)| higher > rank && other.path.overlaps(&route.path)))
-        .map(|(route, _)| route.path.as_str().to_owned())
+    let has_exception = |route: &&config::Route| {
+        routes.iter().any(|other| is_exception(other, route) && other.path.overlaps(&route.path))
+    };
+    routes
+        .iter()
+        .filter(|route| route.shared)
+        .filter(has_exception)
+        .map(|route| route.path.as_str().to_owned())
         .collect()
+}
+
+/// Whether `narrow` is more exact than `wide`, and keeps apart callers that `wide` would give one answer.
+fn is_exception(narrow: &config::Route, wide: &config::Route) -> bool {
+    let is_stricter = !narrow.shared
+        || narrow.ttl == Some(Duration::ZERO)
+        || narrow.vary.iter().any(|name| !wide.vary.contains(name));
+    wide.shared && is_stricter && narrow.path.exactness() > wide.path.exactness()
 }
 
 /// Where a write rule and a route both claim a request, it is a read only if the route is the more exact.

@@ -174,10 +174,10 @@ impl Keying {
             !self.ignore_headers.contains(cookie.header)
         } else {
             // Some servers also split at commas and spaces, and so find `sid` in `a=1, sid=x`.
-            let hidden = cookie.value.split(|byte| b", ".contains(byte)).skip(1).map(|pair| split_pair(pair, b'=').0);
+            let hidden = cookie.value.split(|byte| b", ".contains(byte)).skip(1).filter(|pair| pair.contains(&b'='));
             let is_session =
                 |name| self.session_cookies.iter().any(|it| is_like(it.as_bytes(), name, <[u8]>::eq_ignore_ascii_case));
-            [cookie.part].into_iter().chain(hidden).any(is_session)
+            [cookie.part].into_iter().chain(hidden.map(|pair| split_pair(pair, b'=').0)).any(is_session)
         };
         (credential || self.vary.contains(cookie.header)).then_some(Field { credential, ..cookie })
     }
@@ -260,7 +260,7 @@ fn normalised(name: &HeaderName, request: &HeaderMap) -> SmallVec<[u8; 128]> {
     value
 }
 
-/// Compares without regard to case; a `*` in the pattern stands for any text.
+/// A `*` in the pattern stands for any text.
 fn is_like(pattern: &[u8], text: &[u8], same: fn(&[u8], &[u8]) -> bool) -> bool {
     let mut pieces = pattern.split(|&byte| byte == b'*');
     let (first, last) = (pieces.next().unwrap_or_default(), pieces.next_back());

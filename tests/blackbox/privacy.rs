@@ -304,6 +304,7 @@ async fn no_spelling_of_a_private_path_falls_to_a_shared_route() {
         let get = |caller| seawall.get(&format!("/users/{target}")).header("authorization", caller);
         assert_eq!([get("ann").await.text(), get("bob").await.text()], ["ann", for_bob], "{target}");
     }
+    assert_eq!(seawall.get("/users/ME").header("authorization", "ann").await.detail(), Some("request"));
     let seawall = Seawall::start(&upstream, &routes.replace("/me", "/Me")).await;
     for caller in ["ann", "bob"] {
         assert_eq!(seawall.get("/users/me").header("authorization", caller).await.text(), caller);
@@ -317,6 +318,8 @@ async fn a_session_counts_wherever_a_server_may_find_it_among_the_cookies() {
     for cookie in ["a=1, sid=ann", "a=1, sid=bob", "a=1 sid=ann", "a=1 sid=bob"] {
         assert_eq!(seawall.get("/me").header("cookie", cookie).await.text(), cookie);
     }
+    seawall.get("/me").header("cookie", "a=1").await;
+    assert!(seawall.get("/me").header("cookie", "consent=ads,sid").await.is_hit());
 }
 
 #[tokio::test]

@@ -80,7 +80,8 @@ impl Proxy {
             }
             kind @ (Kind::Bypass(_) | Kind::Pass(_)) => {
                 let reason = matches!(kind, Kind::Bypass(_)).then_some(Reason::Request);
-                let summary = "It is always forwarded, because of its method, an upgrade or a precondition.";
+                let summary = "It is always forwarded, because of its method, an upgrade, a precondition or a range of \
+                    rows, or because its path may be another spelling of a more private route's.";
                 return Explanation {
                     decision: "pass",
                     summary,
