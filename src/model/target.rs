@@ -37,9 +37,12 @@ pub fn without_session(path: &str) -> &str {
     path.split(';').next().unwrap_or_default()
 }
 
-/// A value as a client spells it in a path or a query, where these would end it or stand for something else.
+/// In a path or a query, these would end a value or stand for something else.
+pub const DELIMITERS: [char; 4] = ['?', '#', '&', '+'];
+
+/// A value as a client spells it in a target.
 pub fn escaped(value: String) -> String {
-    ['?', '#', '&', '+'].into_iter().fold(value, |value, special| match value.contains(special) {
+    DELIMITERS.into_iter().fold(value, |value, special| match value.contains(special) {
         true => value.replace(special, &format!("%{:X}", special as u8)),
         false => value,
     })

@@ -10,7 +10,7 @@ use http::{HeaderMap, HeaderName, header};
 
 use super::fields;
 use super::json::{Document, JsonPath, scalar_text};
-use super::target::escaped;
+use super::target::{DELIMITERS, escaped};
 
 /// The most values that one template may yield.
 pub const MAX_VALUES: usize = 10_000;
@@ -105,11 +105,14 @@ impl Template {
     /// For a template that may be a target. In `/tags/{name}`, the name `C#` is spelled `C%23`; but a value may also be
     /// a target already, so both spellings count.
     pub fn expand_targets(&self, scope: &Scope) -> Result<Vec<String>, PastLimits> {
-        let (mut plain, escaped) = (self.expand(scope)?, self.expand_within(scope, MAX_VALUES, MAX_LENGTH, escaped)?);
-        if plain != escaped {
-            plain.extend(escaped);
+        let mut targets = self.expand(scope)?;
+        if targets.iter().any(|target| target.contains(DELIMITERS)) {
+            let respelled = self.expand_within(scope, MAX_VALUES, MAX_LENGTH, escaped)?;
+            if respelled != targets {
+                targets.extend(respelled);
+            }
         }
-        Ok(plain)
+        Ok(targets)
     }
 
     /// For values that are kept only as a hash, and so may be as long as a bearer token.

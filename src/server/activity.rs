@@ -4,7 +4,7 @@
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
-use std::task::{Context, Poll, Waker};
+use std::task::{Context, Poll};
 use std::time::Duration;
 
 use tokio::time::Instant;
@@ -142,21 +142,21 @@ pub enum State {
 }
 
 pub struct Watchdog {
-    tick: Alarm,
+    /// Set at the first poll, which a connection that is done at once never makes.
+    tick: Option<Alarm>,
     state: State,
     since: Instant,
 }
 
 impl Watchdog {
-    /// Only the task of this waker may poll it.
-    pub fn new(waker: &Waker) -> Watchdog {
-        let now = Instant::now();
-        Watchdog { tick: Alarm::new(now + TICK, waker), state: State::Idle, since: now }
+    /// Only one task may poll it.
+    pub fn new() -> Watchdog {
+        Watchdog { tick: None, state: State::Idle, since: Instant::now() }
     }
 
     /// Ready with the state that has outlasted its limit. The caller gives the limit for `Idle`.
     pub fn poll(&mut self, cx: &mut Context, activity: &Activity, idle_limit: Duration) -> Poll<State> {
-        if !self.tick.has_rung() {
+        if !self.tick.get_or_insert_with(|| Alarm::new(self.since + TICK, cx.waker())).has_rung() {
             return Poll::Pending;
         }
         let (now, state) = (Instant::now(), activity.state());
@@ -169,7 +169,7 @@ impl Watchdog {
             State::Working => Duration::MAX,
             State::Sending => STALL_LIMIT,
         };
-        self.tick = Alarm::new(now + TICK, cx.waker());
+        self.tick = Some(Alarm::new(now + TICK, cx.waker()));
         if now - self.since >= limit { Poll::Ready(state) } else { Poll::Pending }
     }
 }

@@ -68,15 +68,13 @@ pub async fn serve(wire: Wire) -> Next {
     let handler = Handler(activity.clone());
     let mut connection =
         Builder::new().max_header_size(MAX_HEAD).serve_connection(TokioIo::new(wire), handler).with_upgrades();
-    let mut watchdog = None;
+    let mut watchdog = Watchdog::new();
     activity.flags.called.set(false);
     let end = poll_fn(|cx| match Pin::new(&mut connection).poll(cx) {
         Poll::Ready(result) => Poll::Ready(result.map_or_else(End::Failed, |()| End::Closed)),
         Poll::Pending if activity.site().closing.load(Relaxed) && !activity.is_busy() => Poll::Ready(End::Closed),
         Poll::Pending if AWAKE.get() > CROWD && activity.has_just_answered() => Poll::Ready(End::TooLong(State::Idle)),
-        Poll::Pending => {
-            watchdog.get_or_insert_with(|| Watchdog::new(cx.waker())).poll(cx, &activity, REST_AFTER).map(End::TooLong)
-        }
+        Poll::Pending => watchdog.poll(cx, &activity, REST_AFTER).map(End::TooLong),
     })
     .await;
     // After an upgrade there are no parts: the tunnel has the wire.

@@ -33,7 +33,7 @@ pub async fn serve(wire: Wire) {
             .initial_connection_window_size(CONNECTION_WINDOW)
             .serve_connection(TokioIo::new(wire), Handler(activity.clone()))
     );
-    let mut watchdog = poll_fn(|cx| Poll::Ready(Watchdog::new(cx.waker()))).await;
+    let mut watchdog = Watchdog::new();
     let (mut leaving, mut expired) = (false, false);
     poll_fn(|cx| {
         loop {

@@ -88,7 +88,11 @@ impl JsonFormat {
                 true => error.to_string(),
                 false => format!("it is not JSON: {error}"),
             })?;
-            self.read_document(&tree.into(), &mut reading)?;
+            let document = tree.into();
+            if self.list.is_none() && documents == 1 {
+                reading.rows = self.ids.rows(&document);
+            }
+            self.read_document(&document, &mut reading)?;
         }
         // NDJSON has a row a line.
         if documents > 1 {
@@ -102,9 +106,6 @@ impl JsonFormat {
             return Err("its body matches the route's `error_when`".to_owned());
         }
         reading.take(&self.ids, document)?;
-        if self.list.is_none() {
-            reading.rows = self.ids.rows(document);
-        }
         let first = |path: &Option<JsonPath>| path.as_ref()?.texts(document).into_iter().next();
         if let Some(total) = first(&self.total).and_then(|total| total.parse().ok()).filter(|total| *total > 0) {
             reading.harvest.expect(total);

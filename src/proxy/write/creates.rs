@@ -114,12 +114,12 @@ impl<'a> Rows<'a> {
     }
 
     fn learn(&mut self, gated: &'a Gated, id: &str, evidence: Evidence) {
-        let is_seen = match evidence {
+        let is_seen = || match evidence {
             Evidence::Named => gated.gate.is_plausible(id, Shapes::cover),
             Evidence::Answered => gated.gate.is_plausible(id, Shapes::have),
             Evidence::Mentioned => false,
         };
-        if is_seen && !self.told.contains(&gated.name()) {
+        if !self.told.contains(&gated.name()) && is_seen() {
             self.told.push(gated.name());
         }
         for print in gated.gate.prints(id) {
