@@ -34,6 +34,7 @@ impl App {
     /// Requests are served by worker threads; everything else runs on the caller's runtime.
     pub fn start(config: Config) -> Result<App, String> {
         let config = forever(config);
+        crate::memory::BUDGET.derive_from(config.cache.memory);
         let listener = bind(&config.listen, "listen or --listen")?;
         let admin_listener =
             config.admin.as_ref().map(|admin| bind(&admin.listen, "admin.listen or --admin")).transpose()?;

@@ -7,6 +7,7 @@ pub mod config;
 pub mod coordination;
 pub mod gate;
 pub mod invalidation;
+pub mod memory;
 pub mod metrics;
 pub mod model;
 pub mod net;

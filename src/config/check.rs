@@ -87,6 +87,8 @@ fn redis(redis: &Redis) -> Checked {
     require(one, "url", "say where Redis is with exactly one of `url`, `cluster` and `sentinels`")?;
     let paired = redis.master.is_some() != redis.sentinels.is_empty();
     require(paired, "master", "`sentinels` and `master`, the name that they know it by, go together")?;
+    let paired = redis.cert.is_some() == redis.key.is_some();
+    require(paired, "cert", "a client certificate needs both `cert` and `key`; they may name the same PEM file")?;
     let plain = |c: char| c.is_ascii_alphanumeric() || "-_.:/".contains(c);
     let named = (1..=64).contains(&redis.namespace.len()) && redis.namespace.chars().all(plain);
     require(named, "namespace", "a namespace is 1 to 64 letters, digits or -_.:/; write one like \"shop-api\"")?;

@@ -108,8 +108,9 @@ fn flag<T: FromText>(name: &str, text: &str) -> Result<T, Error> {
 
 /// Fills in what depends on another key, or on where the file is.
 fn complete(config: &mut Config, directory: &Path) {
-    for ca in config.upstream.ca.iter_mut().chain(config.redis.iter_mut().flat_map(|redis| &mut redis.ca)) {
-        *ca = directory.join(&ca);
+    let of_redis = config.redis.iter_mut().flat_map(|redis| [&mut redis.ca, &mut redis.cert, &mut redis.key]);
+    for file in of_redis.chain([&mut config.upstream.ca]).flatten() {
+        *file = directory.join(&file);
     }
     for route in &mut config.routes {
         let Some(gate) = &mut route.gate else { continue };

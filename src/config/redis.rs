@@ -28,6 +28,11 @@ pub struct Redis {
     /// A PEM file whose certificates replace the system's roots.
     #[serde(default, with = "text")]
     pub ca: Option<PathBuf>,
+    /// PEM files of a client certificate and its private key, for a server that asks for one.
+    #[serde(default, with = "text")]
+    pub cert: Option<PathBuf>,
+    #[serde(default, with = "text")]
+    pub key: Option<PathBuf>,
     #[serde(with = "text")]
     pub namespace: String,
     #[serde(default = "millis::<10>", with = "text")]

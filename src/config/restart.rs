@@ -20,7 +20,15 @@ impl Config {
             shadow: _,
         } = self;
         let Upstream { url, timeout, max_fills, ca } = upstream;
-        let Cache { memory, max_body, tracked_tags, session_cookies: _, version: _ } = cache;
+        let Cache {
+            memory,
+            max_body,
+            tracked_tags,
+            session_cookies: _,
+            ignore_cookies: _,
+            credential_headers: _,
+            version: _,
+        } = cache;
         let admins = admin.as_ref().zip(next.admin.as_ref());
         let keys = [
             ("listen", *listen != next.listen),

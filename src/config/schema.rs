@@ -105,6 +105,10 @@ tables! {
         max_body: Size,
         /// The cookies that identify a caller. A name may end in `*`. Default: every cookie.
         session_cookies: Vec<String>,
+        /// Cookies that routes with a ttl leave out of keys and fills. Default: well-known analytics cookies.
+        ignore_cookies: Vec<String>,
+        /// Headers that a shared route's fills go without, as they do Authorization. Default: X-Api-Key and the like.
+        credential_headers: Vec<String>,
         /// Entries of one version never answer for another.
         version: Word,
         /// The tags in each of the two generations that remember writes. Default: 50000.
@@ -125,6 +129,10 @@ tables! {
         password: Word,
         /// A PEM file whose certificates replace the system's roots.
         ca: String,
+        /// A PEM file with a client certificate, for a server that asks for one. Needs `key`.
+        cert: String,
+        /// A PEM file with that certificate's private key.
+        key: String,
         /// Instances with the same namespace are one fleet.
         namespace: Word,
         /// How long a write's response is held, so that every instance has heard of it. Default: 10ms.
@@ -205,6 +213,8 @@ tables! {
         verify: Rate,
         /// Accept that anyone can learn which ids exist. A gate needs this, or `shared` on its route.
         reveal_existence: Flag,
+        /// Every row is in the source, and every create passes through seawall. Then unknown ids get 404, not 429.
+        complete: Flag,
         /// The gate's answer. Default: a 404.
         reply: Reply,
     }

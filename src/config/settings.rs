@@ -99,6 +99,12 @@ pub struct Cache {
     /// Empty: every cookie identifies a caller. A name may end in `*`.
     #[serde(with = "text")]
     pub session_cookies: Vec<String>,
+    /// Left out of keys and fills on routes with a `ttl`. A name may hold `*`.
+    #[serde(with = "text")]
+    pub ignore_cookies: Vec<String>,
+    /// Like `Authorization` and `Cookie`, these are left out of a shared route's fills.
+    #[serde(with = "text")]
+    pub credential_headers: Vec<HeaderName>,
     #[serde(with = "text")]
     pub version: String,
     /// The tags in each of the two generations that remember writes.
@@ -112,6 +118,8 @@ impl Default for Cache {
             memory: machine::memory(),
             max_body: 8 << 20,
             session_cookies: Vec::new(),
+            ignore_cookies: defaults::ANALYTICS_COOKIES.map(str::to_owned).into(),
+            credential_headers: defaults::CREDENTIAL_HEADERS.map(HeaderName::from_static).into(),
             version: String::new(),
             tracked_tags: 50_000,
         }
@@ -227,6 +235,9 @@ pub struct Gate {
     pub verify: Rate,
     #[serde(default, with = "text")]
     pub reveal_existence: bool,
+    /// Every row is in the source, and every create passes through seawall.
+    #[serde(default, with = "text")]
+    pub complete: bool,
     pub reply: Option<Reply>,
 }
 
@@ -334,6 +345,17 @@ pub const DEFAULT_SETTLE: Duration = Duration::from_secs(1);
 
 mod defaults {
     use super::*;
+
+    #[rustfmt::skip]
+    pub const ANALYTICS_COOKIES: [&str; 22] = [
+        "_ga", "_ga_*", "_gid", "_gat", "_gat_*", "_gac_*", "_gcl_*", "__utm*", "__gads", "__gpi", "_fbp", "_fbc",
+        "_hj*", "_clck", "_clsk", "_uetsid", "_uetvid", "_pk_id*", "_pk_ses*", "_ttp", "_pin_unauth", "_dd_s",
+    ];
+    #[rustfmt::skip]
+    pub const CREDENTIAL_HEADERS: [&str; 10] = [
+        "x-api-key", "api-key", "apikey", "x-auth-token", "x-access-token", "x-session-token", "private-token",
+        "x-csrf-token", "x-csrftoken", "x-xsrf-token",
+    ];
 
     pub fn listen() -> Address {
         Address::Tcp(([127, 0, 0, 1], 8080).into())
