@@ -39,6 +39,10 @@ impl Service for Admin {
     fn call(&'static self, request: Request<Body>, _: &Peer) -> Reply {
         Reply::Later(Box::pin(async { self.answer(request).await.unwrap_or_else(|problem| problem.response()) }))
     }
+
+    fn methods(&self) -> &'static str {
+        "GET, HEAD, POST"
+    }
 }
 
 impl Admin {
@@ -72,8 +76,8 @@ impl Admin {
             (&Method::POST, "/purge") => purge::purge(self.proxy, body).await,
             (&Method::POST, "/created") => purge::created(self.proxy, body).await,
             (&Method::POST, "/drain") => Ok(self.drain()),
-            (_, "/healthz" | "/readyz" | "/metrics" | "/stats" | "/explain" | "/") => Ok(only("GET, HEAD")),
-            (_, "/purge" | "/created" | "/drain") => Ok(only("POST")),
+            (_, "/healthz" | "/readyz" | "/metrics" | "/stats" | "/explain" | "/") => Err(only("GET, HEAD")),
+            (_, "/purge" | "/created" | "/drain") => Err(only("POST")),
             _ => Err(Problem::refusal(StatusCode::NOT_FOUND, "The admin listener has no such path.")),
         }
     }
@@ -115,9 +119,6 @@ fn typed(media_type: &'static str, body: Body) -> Response<Body> {
     response
 }
 
-fn only(methods: &'static str) -> Response<Body> {
-    let mut response =
-        Problem::refusal(StatusCode::METHOD_NOT_ALLOWED, format!("This path takes {methods}.")).response();
-    response.headers_mut().insert(header::ALLOW, HeaderValue::from_static(methods));
-    response
+fn only(methods: &'static str) -> Problem {
+    Problem::method_not_allowed(methods, format!("This path takes {methods}."))
 }

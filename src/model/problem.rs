@@ -17,16 +17,22 @@ pub struct Problem {
     /// One sentence for the person who reads the body.
     pub detail: String,
     pub retry_after: Option<Duration>,
+    /// The methods that a 405 must list.
+    pub allow: Option<&'static str>,
 }
 
 impl Problem {
     pub fn new(status: StatusCode, error: &'static str, detail: impl Into<String>) -> Problem {
-        Problem { status, error, details: None, detail: detail.into(), retry_after: None }
+        Problem { status, error, details: None, detail: detail.into(), retry_after: None, allow: None }
     }
 
     /// A 4xx: the request is at fault.
     pub fn refusal(status: StatusCode, detail: impl Into<String>) -> Problem {
         Problem::new(status, "http_request_error", detail)
+    }
+
+    pub fn method_not_allowed(allowed: &'static str, detail: impl Into<String>) -> Problem {
+        Problem { allow: Some(allowed), ..Problem::refusal(StatusCode::METHOD_NOT_ALLOWED, detail) }
     }
 
     /// A part of seawall answers in the upstream's place.
@@ -60,6 +66,9 @@ impl Problem {
         }
         if let Some(wait) = self.retry_after {
             headers.insert(header::RETRY_AFTER, (wait.as_secs_f64().ceil() as u64).max(1).into());
+        }
+        if let Some(methods) = self.allow {
+            headers.insert(header::ALLOW, HeaderValue::from_static(methods));
         }
         response
     }

@@ -2,8 +2,8 @@
 //!
 //! Requests only set flags. A slow timer looks at them, so that no request has to read the clock or move a timer.
 
-use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
+use std::sync::{Arc, OnceLock};
 use std::task::{Context, Poll};
 use std::time::Duration;
 
@@ -12,7 +12,7 @@ use tokio::time::Instant;
 use super::Peer;
 use super::serving::{Seat, Site};
 use crate::net::Alarm;
-use crate::upstream::STALL_LIMIT;
+use crate::upstream::{DedicatedConnection, STALL_LIMIT};
 
 pub const HEAD_LIMIT: Duration = Duration::from_secs(30);
 /// Longer than any usual load balancer keeps a connection, so that the balancer is the one to close it.
@@ -41,6 +41,8 @@ pub struct Activity {
     pub seat: Seat,
     pub peer: Peer,
     pub flags: Flags,
+    /// Set by the first request that logs this connection in.
+    pub dedicated: OnceLock<DedicatedConnection>,
     /// Requests that are not fully answered, and uploads that are not fully read.
     open: AtomicUsize,
     /// Uploads that are not fully read, those that were given up included.
@@ -78,6 +80,7 @@ impl Activity {
             seat,
             peer,
             flags: Flags::default(),
+            dedicated: OnceLock::new(),
             open: 0.into(),
             bodies_due: 0.into(),
             unread: 0.into(),
@@ -86,6 +89,15 @@ impl Activity {
 
     pub fn site(&self) -> &Site {
         &self.seat.site
+    }
+
+    /// Whether it should close once nothing is in flight: the listener has closed, or its login has ended.
+    pub fn must_close(&self, cx: &mut Context) -> bool {
+        self.site().closing.load(Relaxed) || self.has_lost_login(cx)
+    }
+
+    pub fn has_lost_login(&self, cx: &mut Context) -> bool {
+        self.dedicated.get().is_some_and(|dedicated| dedicated.poll_lost(cx).is_ready())
     }
 
     pub fn has_open(&self) -> bool {

@@ -9,6 +9,7 @@ use super::activity::Activity;
 use super::serving::MAX_CONNECTIONS;
 use crate::model::fields::{lists, members};
 use crate::model::problem::Problem;
+use crate::upstream::DedicatedConnection;
 
 pub const MAX_HEAD: usize = 64 * 1024;
 /// hyper's own limit for HTTP/1, which it keeps on the stack.
@@ -21,7 +22,8 @@ pub fn admit(request: &mut Request<Incoming>, activity: &Activity) -> Result<(),
         return Err(problem.retry_after(std::time::Duration::from_secs(1)));
     }
     if request.method() == Method::CONNECT {
-        return Err(Problem::refusal(StatusCode::METHOD_NOT_ALLOWED, "CONNECT is not served by a reverse proxy."));
+        let methods = activity.site().service.methods();
+        return Err(Problem::method_not_allowed(methods, "CONNECT is not served by a reverse proxy."));
     }
     if request.version() == Version::HTTP_2 {
         join_cookies(request.headers_mut());
@@ -34,7 +36,15 @@ pub fn admit(request: &mut Request<Incoming>, activity: &Activity) -> Result<(),
     if !request.extensions().is_empty() {
         decline_h2c(request);
     }
-    settle_host(request, &activity.site().host)
+    settle_host(request, &activity.site().host)?;
+    dedicate_after_login(request, activity);
+    Ok(())
+}
+
+fn dedicate_after_login(request: &mut Request<Incoming>, activity: &Activity) {
+    if activity.dedicated.get().is_some() || DedicatedConnection::is_needed_by(request.headers()) {
+        request.extensions_mut().insert(activity.dedicated.get_or_init(DedicatedConnection::default).clone());
+    }
 }
 
 pub fn head_too_large() -> Problem {

@@ -51,7 +51,7 @@ async fn close(wire: Wire) {
 fn poll_request(wire: &Wire, idle: Pin<&mut Sleep>, cx: &mut Context) -> Poll<bool> {
     match wire.poll_readable(cx) {
         Poll::Ready(result) => Poll::Ready(result.is_ok()),
-        Poll::Pending if wire.activity.site().closing.load(Relaxed) => Poll::Ready(false),
+        Poll::Pending if wire.activity.must_close(cx) => Poll::Ready(false),
         Poll::Pending => idle.poll(cx).map(|()| false),
     }
 }

@@ -11,12 +11,12 @@ use http::{HeaderValue, Request, Response, StatusCode, Version, header};
 use http_body::{Body as _, Frame, SizeHint};
 use hyper::body::Incoming;
 
-use super::Reply;
 use super::activity::{Activity, Open};
 use super::admit::admit;
+use super::{Reply, max_forwards};
 use crate::model::body::{Body, BodyError};
 use crate::model::fields;
-use crate::upstream::{STALL_LIMIT, Stall};
+use crate::upstream::{DedicatedConnection, STALL_LIMIT, Stall};
 
 type Polled = Poll<Option<Result<Frame<Bytes>, BodyError>>>;
 
@@ -40,9 +40,16 @@ impl hyper::service::Service<Request<Incoming>> for Handler {
         if !request.body().is_end_stream() {
             activity.bodies_due.fetch_add(1, Relaxed);
         }
+        let service = activity.site().service;
         let reply = match admitted {
-            Ok(()) => activity.site().service.call(with_body(request, activity), &activity.peer),
-            Err(problem) => activity.site().service.refuse(&request.into_parts().0, &problem, &activity.peer),
+            Ok(()) => {
+                let mut request = with_body(request, activity);
+                match max_forwards::count_hop(&mut request, service.methods()) {
+                    Some(answer) => Reply::Now(answer),
+                    None => service.call(request, &activity.peer),
+                }
+            }
+            Err(problem) => service.refuse(&request.into_parts().0, &problem, &activity.peer),
         };
         Exchange { pending: Some((reply, Open::new(activity))), version, refused }
     }
@@ -59,7 +66,8 @@ impl Exchange {
     /// But one that is told stops sending, which after an early success would cut its upload short.
     fn is_last(&self, activity: &Activity, status: StatusCode) -> bool {
         let loses_body = activity.flags.left_a_body.get() || (activity.is_body_due() && !status.is_success());
-        self.refused || loses_body || activity.site().draining.load(Relaxed)
+        let lost_login = activity.dedicated.get().is_some_and(DedicatedConnection::is_lost);
+        self.refused || loses_body || lost_login || activity.site().draining.load(Relaxed)
     }
 }
 

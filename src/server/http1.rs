@@ -4,7 +4,6 @@ use std::cell::Cell;
 use std::future::poll_fn;
 use std::io;
 use std::pin::Pin;
-use std::sync::atomic::Ordering::Relaxed;
 use std::task::Poll;
 use std::time::{Duration, SystemTime};
 
@@ -72,7 +71,7 @@ pub async fn serve(wire: Wire) -> Next {
     activity.flags.called.set(false);
     let end = poll_fn(|cx| match Pin::new(&mut connection).poll(cx) {
         Poll::Ready(result) => Poll::Ready(result.map_or_else(End::Failed, |()| End::Closed)),
-        Poll::Pending if activity.site().closing.load(Relaxed) && !activity.is_busy() => Poll::Ready(End::Closed),
+        Poll::Pending if activity.must_close(cx) && !activity.is_busy() => Poll::Ready(End::Closed),
         Poll::Pending if AWAKE.get() > CROWD && activity.has_just_answered() => Poll::Ready(End::TooLong(State::Idle)),
         Poll::Pending => watchdog.poll(cx, &activity, REST_AFTER).map(End::TooLong),
     })

@@ -38,7 +38,8 @@ pub async fn serve(wire: Wire) {
     poll_fn(|cx| {
         loop {
             let refused = activity.seat.over_limit && activity.flags.called.get();
-            if !leaving && (expired || refused || activity.site().draining.load(Relaxed)) {
+            if !leaving && (expired || refused || activity.has_lost_login(cx) || activity.site().draining.load(Relaxed))
+            {
                 leaving = true;
                 connection.as_mut().graceful_shutdown();
             }

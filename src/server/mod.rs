@@ -8,6 +8,7 @@ mod head;
 mod http1;
 mod http2;
 mod listener;
+mod max_forwards;
 mod serving;
 mod target;
 #[cfg(test)]
@@ -30,6 +31,11 @@ pub use self::workers::Workers;
 pub trait Service: Sync + 'static {
     /// The request has one `Host`, and its target has no scheme or authority.
     fn call(&'static self, request: Request<Body>, peer: &Peer) -> Reply;
+
+    /// For `Allow`, in answers that the server makes itself.
+    fn methods(&self) -> &'static str {
+        "GET, HEAD, POST, PUT, PATCH, DELETE, OPTIONS, TRACE, QUERY"
+    }
 
     /// Answers a request that the server does not admit.
     fn refuse(&self, _request: &Parts, problem: &Problem, _peer: &Peer) -> Reply {

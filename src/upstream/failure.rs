@@ -26,6 +26,7 @@ pub(super) enum Kind {
     Certificate,
     Tls,
     Closed,
+    LoginLost,
     ResponseTimeout,
     Malformed,
     HeadTooLarge,
@@ -47,6 +48,9 @@ impl Kind {
             Kind::Certificate => (bad, "tls_certificate_error", "The upstream's certificate is not trusted."),
             Kind::Tls => (bad, "tls_protocol_error", "The TLS handshake with the upstream failed."),
             Kind::Closed => (bad, "connection_terminated", "The upstream closed the connection before it answered."),
+            Kind::LoginLost => {
+                (bad, "connection_terminated", "The upstream connection that this client logged in on has closed.")
+            }
             Kind::ResponseTimeout => (late, "http_response_timeout", "The upstream did not answer in time."),
             Kind::Malformed => (bad, "http_protocol_error", "The upstream's response is not valid HTTP."),
             Kind::HeadTooLarge => {
@@ -67,7 +71,7 @@ impl Kind {
 impl Failure {
     pub(super) fn new(kind: Kind, cause: impl fmt::Display) -> Failure {
         use Kind::*;
-        let delivered = !matches!(kind, Dns | Refused | Unreachable | ConnectTimeout | Certificate | Tls);
+        let delivered = !matches!(kind, Dns | Refused | Unreachable | ConnectTimeout | Certificate | Tls | LoginLost);
         Failure { kind, cause: cause.to_string().into(), delivered }
     }
 

@@ -1,6 +1,5 @@
 //! gRPC, the one thing that needs HTTP/2 all the way to the upstream.
 
-use std::pin::pin;
 use std::sync::Arc;
 
 use http::uri::{Authority, Uri};
@@ -8,12 +7,12 @@ use http::{Request, Response, Version, header};
 use http_body_util::BodyExt as _;
 use hyper::client::conn::http2;
 use hyper_util::rt::{TokioExecutor, TokioIo};
-use tokio::time::{Instant, timeout_at};
+use tokio::time::Instant;
 
 use super::connect::Protocol;
 use super::failure::{Failure, Kind};
 use super::pool::MAX_AGE;
-use super::{Patience, Upstream};
+use super::{DedicatedConnection, Patience, Upstream};
 use crate::model::body::Body;
 use crate::model::fields;
 
@@ -38,9 +37,37 @@ impl Channel {
         let handshake = builder.max_header_list_size(64 * 1024).handshake(TokioIo::new(stream));
         let (sender, connection) = handshake.await.map_err(|error| Failure::of_exchange(&error, false))?;
         tokio::spawn(connection);
-        let channel = Channel { sender, opened: Arc::new(Instant::now()) };
-        upstream.pool.with(|connections| connections.channels.push(channel.clone()));
+        Ok(Channel { sender, opened: Arc::new(Instant::now()) })
+    }
+
+    /// One with room for a call: the client's own if it has a dedicated connection, and otherwise the pool's.
+    async fn find(
+        upstream: &Upstream,
+        dedicated: Option<&DedicatedConnection>,
+        deadline: Instant,
+    ) -> Result<Channel, Failure> {
+        let existing = match dedicated {
+            Some(dedicated) => dedicated.channel().lock().clone().filter(|channel| !channel.sender.is_closed()),
+            None => upstream.pool.with(|connections| connections.channels.iter().find(|c| c.has_room()).cloned()),
+        };
+        if let Some(channel) = existing {
+            return Ok(channel);
+        }
+        let channel = Channel::open(upstream, deadline).await?;
+        match dedicated {
+            Some(dedicated) => *dedicated.channel().lock() = Some(channel.clone()),
+            None => upstream.pool.with(|connections| connections.channels.push(channel.clone())),
+        }
         Ok(channel)
+    }
+
+    /// Gives it no more calls.
+    fn retire(&self, upstream: &Upstream, dedicated: Option<&DedicatedConnection>) {
+        let is_this = |other: &Channel| Arc::ptr_eq(&other.opened, &self.opened);
+        match dedicated {
+            Some(dedicated) => drop(dedicated.channel().lock().take_if(|channel| is_this(channel))),
+            None => upstream.pool.with(|connections| connections.channels.retain(|channel| !is_this(channel))),
+        }
     }
 
     pub fn is_current(&self) -> bool {
@@ -61,24 +88,17 @@ pub fn is_call(request: &Request<Body>) -> bool {
 pub async fn send(
     upstream: &Upstream,
     mut request: Request<Body>,
+    dedicated: Option<&DedicatedConnection>,
     patience: &mut Patience,
 ) -> Result<Response<Body>, Failure> {
     move_host_to_target(&mut request, upstream);
-    let pooled = upstream.pool.with(|connections| connections.channels.iter().find(|c| c.has_room()).cloned());
-    let mut channel = match pooled {
-        Some(channel) => channel,
-        None => Channel::open(upstream, patience.until).await?,
-    };
-    let mut answer = pin!(channel.sender.try_send_request(request));
-    let answer = loop {
-        match timeout_at(patience.until, &mut answer).await {
-            Ok(answer) => break answer,
-            Err(_) => patience.extend()?,
-        };
-    };
+    // It names `TE`, which hyper would then remove, and gRPC needs.
+    request.headers_mut().remove(header::CONNECTION);
+    let mut channel = Channel::find(upstream, dedicated, patience.until).await?;
+    let answer = patience.wait_for(channel.sender.try_send_request(request)).await?;
     let response = answer.map_err(|error| {
         // It may be one that the upstream is closing, which takes no new calls.
-        upstream.pool.with(|connections| connections.channels.retain(|c| !Arc::ptr_eq(&c.opened, &channel.opened)));
+        channel.retire(upstream, dedicated);
         Failure::of_exchange(error.error(), error.message().is_none())
     })?;
     if response.status().is_informational() {

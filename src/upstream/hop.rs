@@ -23,12 +23,14 @@ pub fn prepare(parts: &mut request::Parts, client: Option<&HeaderValue>) {
         let upgrades = parts.extensions.get::<OnUpgrade>().is_some() && lists(headers, header::CONNECTION, b"upgrade");
         let protocols: Vec<_> = headers.get_all(header::UPGRADE).iter().filter(|_| upgrades).cloned().collect();
         strip(headers);
-        if trailers {
-            headers.insert(header::TE, HeaderValue::from_static("trailers"));
-        }
         if upgrades {
             headers.insert(header::CONNECTION, HeaderValue::from_static("upgrade"));
             headers.extend(protocols.into_iter().map(|protocol| (header::UPGRADE, protocol)));
+        }
+        if trailers {
+            headers.insert(header::TE, HeaderValue::from_static("trailers"));
+            // RFC 9110 10.1.4.
+            append_member(headers, header::CONNECTION, HeaderValue::from_static("TE"));
         }
     }
     let via = match parts.version {

@@ -22,6 +22,7 @@ use tokio::time::Instant;
 
 use super::Patience;
 use super::connect::Stream;
+use super::dedicated::Loan;
 use super::failure::Failure;
 use super::wire::Wire;
 use crate::model::body::Body;
@@ -47,6 +48,8 @@ pub struct Link {
     pub opened: Instant,
     /// How long the upstream said that it keeps an idle connection.
     pub keep_alive: Option<Duration>,
+    /// Set while a dedicated connection is in use.
+    pub loan: Option<Loan>,
 }
 
 struct Relay {
@@ -85,6 +88,7 @@ impl Link {
             waker,
             opened: Instant::now(),
             keep_alive: None,
+            loan: None,
         }))
     }
 
@@ -152,6 +156,31 @@ impl Link {
     pub fn is_open(&mut self) -> bool {
         self.catch_up();
         self.is_ready()
+    }
+
+    /// False once its connection has ended, or has a task of its own.
+    pub fn is_attached(&self) -> bool {
+        self.connection.is_some()
+    }
+
+    /// Drives the connection until it has ended or `is_done`.
+    pub async fn drive_until(&mut self, is_done: impl Fn() -> bool) {
+        poll_fn(|cx| if self.poll_closed(cx).is_ready() || is_done() { Poll::Ready(()) } else { Poll::Pending }).await
+    }
+
+    /// Waits for the last exchange to leave the connection. False if that has ended instead.
+    pub async fn becomes_ready(&mut self) -> bool {
+        poll_fn(|cx| match self.poll_closed(cx) {
+            Poll::Ready(()) => Poll::Ready(false),
+            Poll::Pending if self.sender.is_ready() => Poll::Ready(true),
+            Poll::Pending => Poll::Pending,
+        })
+        .await
+    }
+
+    pub fn poll_closed(&mut self, cx: &mut Context) -> Poll<()> {
+        _ = self.drive(cx, |_| Poll::<()>::Pending);
+        if self.is_attached() { Poll::Pending } else { Poll::Ready(()) }
     }
 
     /// Gives the connection a task of its own. It will not be reused, and once the link is dropped it lasts until

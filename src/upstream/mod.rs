@@ -1,6 +1,7 @@
 //! The client side: sends a request to the upstream and hands back its response as it arrives.
 
 mod connect;
+mod dedicated;
 mod download;
 mod failure;
 mod grpc;
@@ -12,13 +13,14 @@ mod tunnel;
 mod upload;
 mod wire;
 
+use std::pin::pin;
 use std::time::Duration;
 
 use http::request::Parts;
 use http::{Request, Response, StatusCode};
 use hyper::client::conn::TrySendError;
 use hyper::upgrade::OnUpgrade;
-use tokio::time::Instant;
+use tokio::time::{Instant, timeout_at};
 
 use self::connect::{Connector, Protocol};
 use self::failure::Kind;
@@ -28,6 +30,7 @@ use self::upload::Upload;
 use crate::config;
 use crate::model::body::Body;
 
+pub use self::dedicated::DedicatedConnection;
 pub use self::failure::Failure;
 pub use self::hop::prepare;
 pub use self::stall::{STALL_LIMIT, Stall};
@@ -78,8 +81,11 @@ impl Upstream {
         let (upload, client) = (Upload::watch(&mut request), tunnel::offer(&mut request));
         let mut patience = Patience { until: now + self.timeout, timeout: self.timeout, upload };
         // The rare ways are boxed, since each move of a future copies all of it.
+        let dedicated = head.extensions.get::<DedicatedConnection>();
         let result = if grpc::is_call(&request) {
-            Box::pin(grpc::send(self, request, &mut patience)).await
+            Box::pin(grpc::send(self, request, dedicated, &mut patience)).await
+        } else if let Some(dedicated) = dedicated {
+            Box::pin(dedicated.send(self, request, client, &mut patience)).await
         } else if let Some(mut link) = self.pool.take(spare.is_some(), now) {
             match link.send(request, &mut patience).await {
                 Ok(Ok(response)) => self.receive(response, link, client, &patience),
@@ -172,6 +178,16 @@ impl Patience {
             false => tracing::warn!("{failure}"),
         }
         failure
+    }
+
+    async fn wait_for<T>(&mut self, work: impl Future<Output = T>) -> Result<T, Failure> {
+        let mut work = pin!(work);
+        loop {
+            match timeout_at(self.until, &mut work).await {
+                Ok(value) => return Ok(value),
+                Err(_) => self.extend()?,
+            };
+        }
     }
 
     /// Call when `until` has come. Moves it on if an upload has progressed, and fails otherwise.

@@ -68,7 +68,11 @@ impl Pool {
         }
     }
 
+    /// The one way back for every link. A dedicated one returns to its owner.
     pub fn put(self, mut link: Box<Link>) {
+        if let Some(loan) = link.loan.take() {
+            return loan.give_back(link);
+        }
         let since = Instant::now();
         if since - link.opened < MAX_AGE && link.is_ready() {
             self.with(|connections| {

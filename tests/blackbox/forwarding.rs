@@ -28,9 +28,10 @@ async fn hop_by_hop_headers_stop_at_seawall() {
     let response = request.header("upgrade", "websocket").header("te", "gzip, trailers").await;
 
     let call = upstream.last_call();
-    for name in ["connection", "x-outer", "keep-alive", "proxy-connection", "upgrade"] {
+    for name in ["x-outer", "keep-alive", "proxy-connection", "upgrade"] {
         assert_eq!(call.header(name), None, "{name}");
     }
+    assert_eq!(call.headers.all("connection"), ["TE"]);
     assert_eq!((call.header("host"), call.header("te"), call.text()), (Some("api.test"), Some("trailers"), "data"));
     for name in ["connection", "x-inner", "keep-alive", "upgrade"] {
         assert_eq!(response.header(name), None, "{name}");
@@ -193,5 +194,56 @@ async fn interim_responses_and_an_http_1_0_upstream_are_understood() {
     for _ in 0..2 {
         let response = connection.send(seawall.get("/a")).await;
         assert_eq!((response.status, response.text(), response.header("x-folded")), (200, "to the end", Some("a b")));
+    }
+}
+
+#[tokio::test]
+async fn te_is_forwarded_as_an_option_of_the_new_connection() {
+    let upstream = Upstream::answering(|_| Reply::ok("")).await;
+    let seawall = Seawall::start(&upstream, "").await;
+    seawall.request("POST", "/a").header("connection", "TE").header("te", "trailers").await;
+    let call = upstream.last_call();
+    assert_eq!((call.header("te"), call.header("connection")), (Some("trailers"), Some("TE")));
+    seawall.request("POST", "/a").header("connection", "TE").header("te", "gzip").await;
+    let call = upstream.last_call();
+    assert_eq!((call.header("te"), call.header("connection")), (None, None));
+}
+
+#[tokio::test]
+async fn max_forwards_counts_down_and_ends_at_seawall() {
+    let upstream = Upstream::answering(|_| Reply::ok("")).await;
+    let seawall = Seawall::start(&upstream, "").await;
+    let options = seawall.request("OPTIONS", "*").header("max-forwards", 0).await;
+    assert!(options.status == 200 && options.header("allow").unwrap().contains("GET"), "{options:?}");
+    let trace = seawall.request("TRACE", "/a").header("max-forwards", 0).header("x-api-key", "secret").await;
+    assert_eq!(trace.text(), "TRACE /a HTTP/1.1\r\nhost: api.test\r\nmax-forwards: 0\r\n\r\n");
+    assert_eq!(upstream.count(), 0);
+
+    let cases = [
+        ("OPTIONS", "1", "0"),
+        ("TRACE", "10", "9"),
+        ("TRACE", "99999999999999999999999", "18446744073709551614"),
+        ("OPTIONS", "-1", "-1"),
+        ("POST", "0", "0"),
+    ];
+    for (method, sent, forwarded) in cases {
+        seawall.request(method, "/a").header("max-forwards", sent).await;
+        assert_eq!(upstream.last_call().header("max-forwards"), Some(forwarded));
+    }
+}
+
+#[tokio::test]
+async fn every_405_lists_the_allowed_methods() {
+    let upstream = Upstream::answering(|_| Reply::ok("")).await;
+    let seawall = Seawall::start(&upstream, "").await;
+    let cases = [
+        (seawall.request("CONNECT", "api.test:443"), "GET, HEAD, POST, PUT, PATCH, DELETE, OPTIONS, TRACE, QUERY"),
+        (seawall.admin("CONNECT", "api.test:443"), "GET, HEAD, POST"),
+        (seawall.admin("DELETE", "/stats"), "GET, HEAD"),
+        (seawall.admin("GET", "/purge"), "POST"),
+    ];
+    for (request, allowed) in cases {
+        let response = request.await;
+        assert_eq!((response.status, response.header("allow")), (405, Some(allowed)));
     }
 }

@@ -22,6 +22,7 @@ mod history;
 mod lifetimes;
 mod limits;
 mod locks;
+mod logins;
 mod logs;
 mod memory;
 mod metrics;

@@ -18,22 +18,22 @@ use tokio_rustls::TlsAcceptor;
 
 use crate::harness::{Barrier, Connection, Launch, Reply, Seawall, Upstream, eventually, within};
 
-type Http2 = SendRequest<Full<Bytes>>;
+pub type Http2 = SendRequest<Full<Bytes>>;
 
-async fn http2(seawall: &Seawall) -> Http2 {
+pub async fn http2(seawall: &Seawall) -> Http2 {
     let socket = TokioIo::new(TcpStream::connect(seawall.address).await.unwrap());
     let (sender, connection) = handshake(TokioExecutor::new(), socket).await.unwrap();
     tokio::spawn(connection);
     sender
 }
 
-async fn ask(client: &Http2, method: &str, path: &str, headers: &[(&str, &str)], body: &str) -> Response<Incoming> {
+pub async fn ask(client: &Http2, method: &str, path: &str, headers: &[(&str, &str)], body: &str) -> Response<Incoming> {
     let request = Request::builder().method(method).uri(format!("http://api.test{path}"));
     let request = headers.iter().fold(request, |request, &(name, value)| request.header(name, value));
     within("a response", client.clone().send_request(request.body(body.to_owned().into()).unwrap())).await.unwrap()
 }
 
-async fn text(response: Response<Incoming>) -> Bytes {
+pub async fn text(response: Response<Incoming>) -> Bytes {
     within("a body", response.collect()).await.unwrap().to_bytes()
 }
 
