@@ -36,7 +36,7 @@ impl Shapes {
         self.0 |= shape as u8;
     }
 
-    pub fn have(self, shape: Shape) -> bool {
+    fn have(self, shape: Shape) -> bool {
         self.0 & shape as u8 != 0
     }
 

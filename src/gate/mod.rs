@@ -2,6 +2,7 @@
 
 mod id;
 mod known;
+mod readings;
 mod reload;
 mod reply;
 mod sharing;
@@ -17,9 +18,10 @@ use http::{HeaderMap, Response};
 use parking_lot::RwLock;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore, watch};
 
-use self::id::{Id, Print, Shape};
-pub use self::id::{Shapes, is_text};
+pub use self::id::is_text;
+use self::id::{Id, Print};
 use self::known::{Known, Room};
+pub use self::readings::{splits, splits_one_way};
 use self::reply::Replies;
 pub use self::sharing::{Heard, Sharing};
 use self::trust::Trust;
@@ -131,15 +133,10 @@ impl Gate {
         Health { loaded, doubted: self.is_doubted(trust), ids: trust.size(), failed_loads: trust.failures() }
     }
 
-    /// Whether a value that a create answers with could be its id. Among numbers, `ok` and `new` could not.
-    pub fn is_plausible(&self, id: &str, allow: fn(Shapes, Shape) -> bool) -> bool {
+    /// Whether a value is of a kind that the source lists. Among numbers, `new` and `bulk` are not.
+    pub fn could_list(&self, id: &str) -> bool {
         let (id, known) = (self.read(id), &self.state.read().known);
-        match (id.fits, id.shape) {
-            (Some(true), _) => true,
-            (Some(false), Shape::Text) => false,
-            (_, shape) if known.is_loaded() => allow(known.shapes(), shape),
-            (_, shape) => shape != Shape::Text,
-        }
+        id.fits.unwrap_or_else(|| known.shapes().cover(id.shape))
     }
 
     /// Decides what becomes of a request for an id.

@@ -1,129 +1,138 @@
-//! Finds the new rows in a write, for the gates to learn and for their nulls to end.
+//! Finds the new rows in a write, for the gates to learn and for their nulls to end. docs/gate.md has the rules.
 
-use http::HeaderMap;
+use http::{HeaderMap, Method, Uri};
 
-use super::gated::{Candidate, Gated};
-use crate::gate::{Shapes, Verdict, is_text};
+use super::gated::Gated;
+use crate::gate::{Verdict, is_text};
 use crate::model::record::{Created, Record};
 use crate::model::target::escaped;
 use crate::routing::tags::place_of;
-use crate::routing::tree::segments;
 
-/// How an id came to be taken for a new row's. The gate learns it in any case.
+/// What a write that was not refused says about the rows that it may have made.
+pub struct Creation<'a> {
+    /// The method that the upstream takes it for.
+    pub method: &'a Method,
+    pub uri: &'a Uri,
+    pub headers: &'a HeaderMap,
+    /// The answer was a 201.
+    pub is_created: bool,
+    /// The targets in `Location` and `Content-Location`.
+    pub locations: &'a [String],
+    pub declared: Declared<'a>,
+    /// What `ids_in` found in the response.
+    pub ids: &'a [String],
+}
+
+/// What a write rule's `creates` came to.
 #[derive(Clone, Copy)]
-enum Evidence {
-    /// A path names the row.
-    Named,
-    /// The response to a create holds it. It may be the row's number, where the gate has its slug.
-    Answered,
-    /// It may as well be an action, a count or a job, so it spares the gate no doubt.
-    Mentioned,
+pub enum Declared<'a> {
+    NoRule,
+    Paths(&'a [String]),
+    /// The template found nothing, so the row is somewhere beneath its fixed part.
+    Beneath(&'a str),
 }
 
-/// The rows that one write made.
-pub struct Rows<'a> {
-    gates: &'a [Gated],
-    headers: &'a HeaderMap,
-    found: Record,
-    /// Gates that have a new row, whether or not its id was seen.
-    grown: Vec<&'a Gated>,
-    /// The names of the gates that need no doubt, or have it already.
-    told: Vec<&'a str>,
+impl Creation<'_> {
+    /// Adds the new rows to a record, and doubt for each gate that may have a row that the write does not name.
+    pub fn add_to(&self, record: &mut Record, gates: &[Gated]) {
+        for path in self.declared_paths() {
+            add_row(record, gates, path, self.headers);
+        }
+        if self.is_created {
+            record.tags.extend(self.locations.iter().map(|location| place_of(location).nulls()));
+        }
+        for gated in gates {
+            self.teach(record, gated);
+            if self.may_have_made_a_row(gated) && !self.names_a_row(gated) {
+                record.created.push(Created { gate: gated.name().to_owned(), print: None });
+                record.tags.extend(gated.collection_of(self.uri.path()).map(|path| place_of(&path).nulls()));
+            }
+        }
+    }
+
+    fn target(&self) -> &str {
+        self.uri.path_and_query().map_or("/", |target| target.as_str())
+    }
+
+    fn declared_paths(&self) -> &[String] {
+        match self.declared {
+            Declared::Paths(paths) => paths,
+            Declared::NoRule | Declared::Beneath(_) => &[],
+        }
+    }
+
+    /// Learning a value that is no id only lets its requests through, so the gate learns whatever may be one.
+    fn teach(&self, record: &mut Record, gated: &Gated) {
+        for location in self.locations {
+            gated.ids_within(location, self.headers).iter().for_each(|id| learn(record, gated, id));
+        }
+        for id in gated.ids_within(self.target(), self.headers) {
+            // Once learned, the `bulk` of `POST /shops/bulk` would pass for a known row.
+            if self.method == Method::PUT || (self.is_created && !is_text(&id)) {
+                learn(record, gated, &id);
+            }
+        }
+        let Some(collection) = gated.collection_of(self.uri.path()) else { return };
+        let is_at_collection = gated.is_collection(self.uri.path());
+        for value in self.ids {
+            let row = format!("{collection}/{}", escaped(value.clone()));
+            let ids = match gated.id.sole_source() {
+                Some(_) => vec![value.clone()],
+                None => gated.ids_at(&row, self.headers),
+            };
+            // An update or a search answers with rows that the gate has already.
+            for id in ids.iter().filter(|id| is_at_collection || gated.gate.verdict(id) != Verdict::Present) {
+                learn(record, gated, id);
+                record.tags.push(place_of(if gated.id_is_in_path { &row } else { &collection }).nulls());
+            }
+        }
+    }
+
+    fn may_have_made_a_row(&self, gated: &Gated) -> bool {
+        let is_declared = match self.declared {
+            Declared::NoRule => false,
+            Declared::Paths(paths) => paths.iter().any(|path| gated.covers(path)),
+            Declared::Beneath(prefix) => gated.overlaps(prefix),
+        };
+        let is_located = self.is_created && self.locations.iter().any(|location| gated.is_row(location));
+        is_declared || is_located || (gated.covers(self.uri.path()) && !self.updates_a_known_row(gated))
+    }
+
+    fn updates_a_known_row(&self, gated: &Gated) -> bool {
+        // Where the id is not in the path, a row and its collection have the same one.
+        if self.is_created || (self.method == Method::POST && gated.is_collection(self.uri.path())) {
+            return false;
+        }
+        let is_known = |id: &String| gated.gate.verdict(id) == Verdict::Present && gated.gate.could_list(id);
+        let ids = gated.ids_at(self.target(), self.headers);
+        !ids.is_empty() && ids.iter().all(is_known)
+    }
+
+    fn names_a_row(&self, gated: &Gated) -> bool {
+        let is_declared = self.declared_paths().iter().any(|path| !gated.ids_within(path, self.headers).is_empty());
+        let mut named: Vec<String> = self.locations.iter().flat_map(|it| gated.ids_at(it, self.headers)).collect();
+        if !gated.is_row(self.uri.path()) {
+            // `POST /shops/7/copy` may well redirect to the shop that it copied.
+            let own = gated.ids_within(self.target(), self.headers);
+            named.retain(|id| !own.contains(id));
+        }
+        if self.method == Method::PUT {
+            named.extend(gated.ids_at(self.target(), self.headers));
+        }
+        is_declared || named.iter().any(|id| gated.gate.could_list(id))
+    }
 }
 
-impl<'a> Rows<'a> {
-    pub fn new(gates: &'a [Gated], headers: &'a HeaderMap) -> Rows<'a> {
-        Rows { gates, headers, found: Record::default(), grown: Vec::new(), told: Vec::new() }
+/// A new row is known to be at `target`.
+pub fn add_row(record: &mut Record, gates: &[Gated], target: &str, headers: &HeaderMap) {
+    record.tags.push(place_of(target).nulls());
+    for gated in gates {
+        gated.ids_within(target, headers).iter().for_each(|id| learn(record, gated, id));
     }
+}
 
-    /// A row exists at `target`. If it `is_new`, the nulls there end even without a gate.
-    pub fn add_path(&mut self, target: &str, is_new: bool) {
-        self.add_to_gates(target, is_new);
-        if is_new {
-            self.found.tags.push(place_of(target).nulls());
-        }
-    }
-
-    pub fn add_to_gates(&mut self, target: &str, is_new: bool) {
-        self.add_target(target, is_new, |_| Evidence::Named);
-    }
-
-    /// The target of a POST or PATCH that ended in 201. `/shops/bulk` made no row named `bulk`.
-    pub fn add_posted(&mut self, target: &str) {
-        let path = target.split('?').next().unwrap_or_default();
-        self.add_target(target, true, |gated| if gated.is_word(path) { Evidence::Mentioned } else { Evidence::Named });
-    }
-
-    fn add_target(&mut self, target: &str, is_new: bool, evidence: impl Fn(&Gated) -> Evidence) {
-        for gated in self.gates {
-            let Some(ids) = gated.ids_at(target, self.headers) else { continue };
-            self.grown.extend(is_new.then_some(gated));
-            for id in ids {
-                self.learn(gated, &id, evidence(gated));
-            }
-        }
-    }
-
-    pub fn add_to_collection(&mut self, path: &str, ids: &[Candidate]) {
-        for gated in self.gates.iter().filter(|gated| gated.is_collection(path)) {
-            self.grown.push(gated);
-            ids.iter().for_each(|id| self.add_row(gated, path, id, Evidence::Answered));
-        }
-    }
-
-    /// The rows in the answer to a write at a word. A search lists many that the gate has already.
-    pub fn add_beside(&mut self, path: &str, ids: &[Candidate]) {
-        let collection = path.trim_end_matches('/').rsplit_once('/').unwrap_or_default().0;
-        for gated in self.gates.iter().filter(|gated| gated.is_word(path)) {
-            for id in ids.iter().filter(|it| gated.gate.verdict(&it.id) != Verdict::Present) {
-                self.add_row(gated, collection, id, Evidence::Mentioned);
-            }
-        }
-    }
-
-    fn add_row(&mut self, gated: &'a Gated, collection: &str, candidate: &Candidate, evidence: Evidence) {
-        let Candidate { id, member } = candidate;
-        let is_likeliest = gated.is_named_by(member);
-        let row = format!("{collection}/{}", escaped(id.to_owned()));
-        let spelled = match gated.id.sole_source() {
-            Some(_) => vec![id.to_owned()],
-            None => gated.ids_at(&row, self.headers).unwrap_or_default(),
-        };
-        for id in spelled {
-            // Any text looks like an id where ids are text, so then only the member's name can tell.
-            self.learn(gated, &id, if is_likeliest || !is_text(&id) { evidence } else { Evidence::Mentioned });
-            self.found.tags.push(place_of(if gated.id_is_in_path { &row } else { collection }).nulls());
-        }
-    }
-
-    pub fn add_unseen_beneath(&mut self, prefix: &str) {
-        let prefix: Vec<&str> = segments(prefix).collect();
-        self.grown.extend(self.gates.iter().filter(|gated| gated.agrees_with(&prefix)));
-    }
-
-    /// Adds the rows to a record, and doubt for each gate that has grown by an id that nobody saw.
-    pub fn finish(mut self, record: &mut Record) {
-        for gated in self.grown {
-            if !self.told.contains(&gated.name()) {
-                self.told.push(gated.name());
-                self.found.created.push(Created { gate: gated.name().to_owned(), print: None });
-            }
-        }
-        record.tags.append(&mut self.found.tags);
-        record.created.append(&mut self.found.created);
-    }
-
-    fn learn(&mut self, gated: &'a Gated, id: &str, evidence: Evidence) {
-        let is_seen = || match evidence {
-            Evidence::Named => gated.gate.is_plausible(id, Shapes::cover),
-            Evidence::Answered => gated.gate.is_plausible(id, Shapes::have),
-            Evidence::Mentioned => false,
-        };
-        if !self.told.contains(&gated.name()) && is_seen() {
-            self.told.push(gated.name());
-        }
-        for print in gated.gate.prints(id) {
-            self.found.created.push(Created { gate: gated.name().to_owned(), print: Some(print) });
-        }
+fn learn(record: &mut Record, gated: &Gated, id: &str) {
+    for print in gated.gate.prints(id) {
+        record.created.push(Created { gate: gated.name().to_owned(), print: Some(print) });
     }
 }

@@ -6,11 +6,11 @@ use std::time::Duration;
 use http::request::Parts;
 use http::{HeaderMap, HeaderName, HeaderValue, Method, StatusCode, Uri, header};
 
-use super::creates::Rows;
-use super::gated::{Candidate, Gated, ids_in};
+use super::creates::{Creation, Declared};
+use super::gated::{ids_in, may_hold_ids};
 use crate::config::{self, DEFAULT_SETTLE, Origin};
 use crate::model::body::Body;
-use crate::model::fields::{is_json, members};
+use crate::model::fields::members;
 use crate::model::fold::fold_path;
 use crate::model::json::Document;
 use crate::model::pattern::{Pattern, Segment};
@@ -63,7 +63,7 @@ pub struct Findings {
     /// For each of `invalidates`; `None` where it found nothing.
     invalidates: Vec<Option<Vec<String>>>,
     creates: Option<Vec<String>>,
-    ids: Vec<Candidate>,
+    ids: Vec<String>,
 }
 
 impl Write {
@@ -95,11 +95,9 @@ impl Write {
     }
 
     pub fn reads_response(&self, response: &HeaderMap) -> bool {
-        let path = self.uri.path();
-        let may_name_rows = |gated: &Gated| gated.is_collection(path) || (gated.is_word(path) && is_json(response));
         self.templates().any(Template::reads_response)
             || self.rule.as_ref().is_some_and(|rule| rule.rejected_when.is_some())
-            || self.routes.gated().iter().any(may_name_rows)
+            || may_hold_ids(self.routes.gated(), self.uri.path(), response)
     }
 
     pub fn findings(&self, response: Option<&Document>) -> Findings {
@@ -135,7 +133,7 @@ impl Write {
             }
         }
         if ending != (Ending::Redirected { repeated: true }) {
-            self.add_created(&mut record, ending, locations, findings);
+            self.add_created(&mut record, ending, &locations, &findings);
         }
         record.tags.sort_unstable();
         record.tags.dedup();
@@ -154,31 +152,25 @@ impl Write {
         tags.extend(tags::of_credentials(&self.routes.unrouted.keying.fields(&self.headers)));
     }
 
-    fn add_created(&self, record: &mut Record, ending: Ending, locations: Vec<String>, findings: Findings) {
-        let mut rows = Rows::new(self.routes.gated(), &self.headers);
-        let created = ending == Ending::Done { created: true };
-        let target = self.uri.path_and_query().map_or("/", |target| target.as_str());
-        for location in &locations {
-            rows.add_path(location, created);
-        }
-        if self.method == Method::PUT {
-            rows.add_to_gates(target, created);
-        } else if created {
-            rows.add_posted(target);
-        }
-        match (self.rule.as_ref().and_then(|rule| rule.creates.as_ref()), findings.creates) {
-            (Some(_), Some(paths)) => paths.iter().for_each(|path| rows.add_path(path, true)),
+    fn add_created(&self, record: &mut Record, ending: Ending, locations: &[String], findings: &Findings) {
+        let declared = match (self.rule.as_ref().and_then(|rule| rule.creates.as_ref()), &findings.creates) {
+            (Some(_), Some(paths)) => Declared::Paths(paths),
             (Some(template), None) => {
                 record.tags.push(self.broad_tag(template, ending, Place::nulls));
-                rows.add_unseen_beneath(fixed_part(template));
+                Declared::Beneath(fixed_part(template))
             }
-            (None, _) => {}
-        }
-        if self.method == Method::POST || created {
-            rows.add_to_collection(self.uri.path(), &findings.ids);
-        }
-        rows.add_beside(self.uri.path(), &findings.ids);
-        rows.finish(record);
+            (None, _) => Declared::NoRule,
+        };
+        let creation = Creation {
+            method: &self.method,
+            uri: &self.uri,
+            headers: &self.headers,
+            is_created: ending == Ending::Done { created: true },
+            locations,
+            declared,
+            ids: &findings.ids,
+        };
+        creation.add_to(record, self.routes.gated());
     }
 
     /// `POST /shops/7` changes what is beneath it, unlike `POST /shops`.

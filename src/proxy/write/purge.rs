@@ -3,7 +3,7 @@
 use http::HeaderMap;
 use serde::{Deserialize, Serialize};
 
-use super::creates::Rows;
+use super::creates::add_row;
 use crate::config::DEFAULT_SETTLE;
 use crate::model::fold::fold_path;
 use crate::model::record::Record;
@@ -34,12 +34,10 @@ impl Proxy {
     pub async fn created(&self, paths: &[String]) {
         let (routes, headers) = (self.routes.load_full(), HeaderMap::new());
         let mut record = Record { settle: DEFAULT_SETTLE, ..Record::default() };
-        let mut rows = Rows::new(routes.gated(), &headers);
         for path in paths {
-            rows.add_path(path, true);
+            add_row(&mut record, routes.gated(), path, &headers);
             record.tags.extend(Place::lineage(&fold_path(path)).map(Place::here));
         }
-        rows.finish(&mut record);
         record.tags.sort_unstable();
         record.tags.dedup();
         self.publish(record).await;

@@ -1,0 +1,19 @@
+//! Upstreams differ in how they split a path, so one path can name a row in several ways.
+
+use crate::model::fold::fold_path;
+
+/// The segments of a path: as sent, without `;parameters`, and decoded with dot segments resolved.
+pub fn splits(path: &str) -> Vec<Vec<String>> {
+    let sent = || path.split('/').filter(|segment| !segment.is_empty());
+    let mut splits = vec![sent().map(str::to_owned).collect()];
+    if !splits_one_way(path) {
+        splits.push(sent().filter_map(|segment| segment.split(';').next()).map(str::to_owned).collect());
+        splits.push(fold_path(path));
+        splits.dedup();
+    }
+    splits
+}
+
+pub fn splits_one_way(path: &str) -> bool {
+    !path.bytes().any(|byte| matches!(byte, b'%' | b';' | b'.'))
+}
