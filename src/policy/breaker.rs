@@ -17,15 +17,29 @@ const REPEAT_INTERVAL: Duration = Duration::from_millis(500);
 const REPEAT_REST: Duration = Duration::from_secs(4);
 const PROBES_REMEMBERED: usize = 64;
 const WORDS: usize = 32;
+const WORKED_REMEMBERED: usize = 1024;
 
-#[derive(Default)]
 pub struct Breaker {
     open: AtomicBool,
     score: AtomicU32,
     /// A bit for each URL whose last fetch failed. URLs that share one count once.
     failing: [AtomicU64; WORDS],
+    /// The marks of URLs that have worked. Each takes the place of an earlier one.
+    worked: Box<[AtomicU32]>,
     /// `Some` while it is open.
     probes: Mutex<Option<Probes>>,
+}
+
+impl Default for Breaker {
+    fn default() -> Breaker {
+        Breaker {
+            open: false.into(),
+            score: 0.into(),
+            failing: Default::default(),
+            worked: (0..WORKED_REMEMBERED).map(|_| 0.into()).collect(),
+            probes: Mutex::new(None),
+        }
+    }
 }
 
 struct Probes {
@@ -62,8 +76,16 @@ impl Breaker {
         }
     }
 
+    /// It may have forgotten a URL that worked long ago.
+    pub fn has_worked(&self, url: u64) -> bool {
+        let (place, mark) = self.mark(url);
+        place.load(Relaxed) == mark
+    }
+
     /// True if this closed it.
     pub fn succeeded(&self, url: u64, passage: Passage) -> bool {
+        let (place, mark) = self.mark(url);
+        place.store(mark, Relaxed);
         let (word, bit) = self.bit(url);
         if word.load(Relaxed) & bit != 0 {
             word.fetch_and(!bit, Relaxed);
@@ -89,6 +111,10 @@ impl Breaker {
         let mut probes = self.probes.lock();
         probes.get_or_insert(Probes { next: now + PROBE_INTERVAL, next_repeat: now, made: VecDeque::new() });
         !self.open.swap(true, Relaxed)
+    }
+
+    fn mark(&self, url: u64) -> (&AtomicU32, u32) {
+        (&self.worked[url as usize % WORKED_REMEMBERED], (url >> 32) as u32 | 1)
     }
 
     fn bit(&self, url: u64) -> (&AtomicU64, u64) {
@@ -153,6 +179,16 @@ mod tests {
         assert_eq!((0..60_000).filter(|millis| ask(&breaker, *millis, false, at(*millis))).count(), 59);
         assert!(ask(&breaker, 7, true, at(60_000)) && !breaker.is_open());
         assert_eq!((1000..2000).filter(|url| ask(&breaker, *url, false, at(60_000))).count(), 32);
+    }
+
+    #[test]
+    fn it_takes_no_stranger_for_a_url_that_has_worked() {
+        let (breaker, mut random) = (Breaker::default(), fastrand::Rng::with_seed(1));
+        for _ in 0..10_000 {
+            let (real, junk) = (random.u64(..), random.u64(..));
+            breaker.succeeded(real, Passage::Closed);
+            assert!(breaker.has_worked(real) && !breaker.has_worked(junk));
+        }
     }
 
     #[test]
