@@ -3,6 +3,7 @@
 //! The store has `cache.memory`, and this budget half as much. What remains of twice `cache.memory` is for the program
 //! itself, its fixed tables and the allocator's slack.
 
+use std::fmt;
 use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
 
 use tokio::sync::{Mutex, Notify};
@@ -19,6 +20,8 @@ pub struct MemoryBudget {
     released: Notify,
     /// Those who wait take turns, so that small reservations cannot starve a large one.
     queue: Mutex<()>,
+    /// Small ones have a queue of their own, so that they never wait behind a large one.
+    small_queue: Mutex<()>,
 }
 
 /// Bytes that count towards the budget until this is dropped.
@@ -30,7 +33,13 @@ pub struct Reservation {
 impl MemoryBudget {
     pub const fn new(limit: usize) -> MemoryBudget {
         let (limit, used) = (AtomicUsize::new(limit), AtomicUsize::new(0));
-        MemoryBudget { limit, used, released: Notify::const_new(), queue: Mutex::const_new(()) }
+        MemoryBudget {
+            limit,
+            used,
+            released: Notify::const_new(),
+            queue: Mutex::const_new(()),
+            small_queue: Mutex::const_new(()),
+        }
     }
 
     pub fn derive_from(&self, cache_memory: usize) {
@@ -50,7 +59,7 @@ impl MemoryBudget {
         self.limit() / 4 * 3
     }
 
-    pub fn empty(&'static self) -> Reservation {
+    pub const fn empty(&'static self) -> Reservation {
         Reservation { budget: self, bytes: 0 }
     }
 
@@ -59,9 +68,15 @@ impl MemoryBudget {
         reservation.try_grow(bytes).then_some(reservation)
     }
 
+    /// For work that can be left undone. However small, it leaves the last quarter alone.
+    pub fn try_reserve_spare(&'static self, bytes: usize) -> Option<Reservation> {
+        let mut reservation = self.empty();
+        reservation.try_grow_within(bytes, self.large_limit()).then_some(reservation)
+    }
+
     /// Waits for room, in order of arrival. The caller sets the deadline, since there may never be enough.
     pub async fn reserve(&'static self, bytes: usize) -> Reservation {
-        let _turn = self.queue.lock().await;
+        let _turn = if bytes <= SMALL { &self.small_queue } else { &self.queue }.lock().await;
         loop {
             let released = self.released.notified();
             if let Some(reservation) = self.try_reserve(bytes) {
@@ -81,10 +96,14 @@ impl Reservation {
     pub fn try_grow(&mut self, more: usize) -> bool {
         let total = self.bytes.saturating_add(more);
         let limit = if total <= SMALL { self.budget.limit() } else { self.budget.large_limit() };
+        self.try_grow_within(more, limit)
+    }
+
+    fn try_grow_within(&mut self, more: usize, limit: usize) -> bool {
         let add = |used: usize| used.checked_add(more).filter(|sum| *sum <= limit);
         let has_room = self.budget.used.try_update(SeqCst, SeqCst, add).is_ok();
         if has_room {
-            self.bytes = total;
+            self.bytes += more;
         }
         has_room
     }
@@ -98,6 +117,12 @@ impl Reservation {
             self.budget.released.notify_waiters();
         }
         self.bytes = bytes;
+    }
+}
+
+impl fmt::Debug for Reservation {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        write!(f, "{} bytes", self.bytes)
     }
 }
 

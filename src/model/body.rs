@@ -1,12 +1,13 @@
 //! The one body type, for requests and responses alike.
 
 use std::pin::Pin;
-use std::sync::atomic::{AtomicUsize, Ordering};
 use std::task::{Context, Poll};
 
 use bytes::Bytes;
 use http_body::{Body as _, Frame, SizeHint};
 use http_body_util::BodyExt as _;
+
+use crate::memory::{BUDGET, Reservation, SMALL};
 
 pub type BodyError = Box<dyn std::error::Error + Send + Sync>;
 
@@ -72,8 +73,11 @@ impl http_body::Body for Body {
 /// Reads a body into memory without losing the means to send it on whole.
 pub struct Gatherer {
     read: Held,
+    /// Data that has been read, and that `read` has no room for yet.
+    next: Bytes,
     trailers: Option<Frame<Bytes>>,
     rest: Option<Body>,
+    may_overdraw: bool,
 }
 
 #[derive(Debug, PartialEq, Eq)]
@@ -82,14 +86,22 @@ pub enum Gathered {
     TooLarge,
     /// All the data was read, and trailers follow it.
     Trailers,
+    /// The memory budget is used up for now. Gathering can go on after `wait_for_room`.
+    NoRoom,
 }
 
 impl Gatherer {
+    /// For the operator's own requests, which are counted but never lack room.
     pub fn new(body: Body) -> Gatherer {
-        Gatherer { read: Held::default(), trailers: None, rest: Some(body) }
+        Gatherer { may_overdraw: true, ..Gatherer::within_budget(body) }
     }
 
-    /// Reads to the end, or until the body is known to pass `limit` or the budget of all bodies. Cancelling it loses nothing.
+    pub fn within_budget(body: Body) -> Gatherer {
+        let read = Held { bytes: Vec::new(), room: BUDGET.empty() };
+        Gatherer { read, next: Bytes::new(), trailers: None, rest: Some(body), may_overdraw: false }
+    }
+
+    /// Reads to the end, or until the body is known to pass `limit` or the budget. Cancelling it loses nothing.
     pub async fn gather(&mut self, limit: usize) -> Result<Gathered, BodyError> {
         loop {
             if let Some(end) = self.step(limit).await? {
@@ -98,26 +110,67 @@ impl Gatherer {
         }
     }
 
-    /// Reads one more frame; `None` while there is more to read.
+    /// Takes in one more frame; `None` while there is more to read.
     pub async fn step(&mut self, limit: usize) -> Result<Option<Gathered>, BodyError> {
-        let announced = self.rest.as_ref().map_or(0, |rest| rest.size_hint().lower());
-        if announced.saturating_add(self.bytes().len() as u64) > limit as u64 || self.read.is_past_budget(limit) {
+        let limit = if self.may_overdraw { limit } else { limit.min(BUDGET.large_limit()) };
+        if self.next.is_empty() && self.known_length() <= limit {
+            let Some(rest) = &mut self.rest else {
+                return Ok(Some(if self.trailers.is_some() { Gathered::Trailers } else { Gathered::Complete }));
+            };
+            match rest.frame().await.transpose()?.map(Frame::into_data) {
+                Some(Ok(data)) => {
+                    if rest.is_end_stream() {
+                        self.rest = None;
+                    }
+                    self.next = data;
+                }
+                Some(Err(trailers)) => (self.trailers, self.rest) = (Some(trailers), None),
+                None => self.rest = None,
+            }
+        }
+        if self.known_length() > limit {
             return Ok(Some(Gathered::TooLarge));
         }
-        let Some(rest) = &mut self.rest else {
-            return Ok(Some(if self.trailers.is_some() { Gathered::Trailers } else { Gathered::Complete }));
-        };
-        match rest.frame().await.transpose()?.map(Frame::into_data) {
-            Some(Ok(data)) => {
-                if rest.is_end_stream() {
-                    self.rest = None;
-                }
-                self.read.push(&data, announced as usize);
+        if let Some(capacity) = self.wanted_capacity(limit) {
+            let mut room = BUDGET.empty();
+            if self.may_overdraw {
+                room.resize(capacity);
+            } else if !room.try_grow(capacity) {
+                return Ok(Some(Gathered::NoRoom));
             }
-            Some(Err(trailers)) => (self.trailers, self.rest) = (Some(trailers), None),
-            None => self.rest = None,
+            self.read.move_into(room);
         }
+        self.read.bytes.extend_from_slice(&std::mem::take(&mut self.next));
         Ok(None)
+    }
+
+    /// The caller sets the deadline. Cancelling it loses nothing.
+    pub async fn wait_for_room(&mut self, limit: usize) {
+        if let Some(capacity) = self.wanted_capacity(limit.min(BUDGET.large_limit())) {
+            self.read.move_into(BUDGET.reserve(capacity).await);
+        }
+    }
+
+    /// What has been read, and what is announced to follow.
+    fn known_length(&self) -> usize {
+        let announced = self.rest.as_ref().map_or(0, |rest| rest.size_hint().lower());
+        usize::try_from(announced).unwrap_or(usize::MAX).saturating_add(self.read.bytes.len() + self.next.len())
+    }
+
+    /// `None` if `next` fits as it is.
+    fn wanted_capacity(&self, limit: usize) -> Option<usize> {
+        let needed = self.read.bytes.len() + self.next.len();
+        if needed <= self.read.bytes.capacity() {
+            return None;
+        }
+        let is_announced = self.rest.as_ref().is_none_or(|rest| rest.size_hint().exact().is_some());
+        // An announced length is believed once a fair part has come. Then all of it is reserved, so that bodies which
+        // have begun can end, and do not each wait for the room that the others hold.
+        if is_announced && (needed > SMALL || self.known_length() <= 2 * SMALL) {
+            Some(self.known_length())
+        } else {
+            Some(needed.next_power_of_two().min(limit).max(needed))
+        }
     }
 
     pub fn bytes(&self) -> &[u8] {
@@ -128,56 +181,36 @@ impl Gatherer {
     pub fn into_body(self, sent: usize) -> Body {
         let first = Bytes::from_owner(self.read).slice(sent..);
         match (self.trailers, self.rest) {
-            (None, None) => Body::Whole(first),
-            (trailers, rest) => Body::stream(Resumed { first, trailers, rest: rest.unwrap_or_default() }),
+            (None, None) if self.next.is_empty() => Body::Whole(first),
+            (trailers, rest) => {
+                Body::stream(Resumed { read: [first, self.next], trailers, rest: rest.unwrap_or_default() })
+            }
         }
     }
 }
 
-/// Bytes in memory. Those past `SMALL` count towards one budget for the process, until they are dropped.
-#[derive(Default)]
-struct Held(Vec<u8>);
-
-const SMALL: usize = 64 << 10;
-const LEAST_BUDGET: usize = 128 << 20;
-static HELD: AtomicUsize = AtomicUsize::new(0);
+/// Bytes that count towards the budget until they are dropped.
+struct Held {
+    bytes: Vec<u8>,
+    room: Reservation,
+}
 
 impl Held {
-    /// `announced` counts `data` too. It is trusted with a small allocation only.
-    fn push(&mut self, data: &[u8], announced: usize) {
-        let before = self.counted();
-        self.0.reserve(announced.min(2 * SMALL));
-        self.0.extend_from_slice(data);
-        if self.counted() > before {
-            HELD.fetch_add(self.counted() - before, Ordering::Relaxed);
-        }
-    }
-
-    fn counted(&self) -> usize {
-        self.0.len().saturating_sub(SMALL)
-    }
-
-    fn is_past_budget(&self, limit: usize) -> bool {
-        self.counted() > 0 && HELD.load(Ordering::Relaxed) > LEAST_BUDGET.max(limit.saturating_mul(4))
+    /// The old room is given up last, since growing may copy.
+    fn move_into(&mut self, room: Reservation) {
+        self.bytes.reserve_exact(room.bytes() - self.bytes.len());
+        self.room = room;
     }
 }
 
 impl AsRef<[u8]> for Held {
     fn as_ref(&self) -> &[u8] {
-        &self.0
-    }
-}
-
-impl Drop for Held {
-    fn drop(&mut self) {
-        if self.counted() > 0 {
-            HELD.fetch_sub(self.counted(), Ordering::Relaxed);
-        }
+        &self.bytes
     }
 }
 
 struct Resumed {
-    first: Bytes,
+    read: [Bytes; 2],
     trailers: Option<Frame<Bytes>>,
     rest: Body,
 }
@@ -187,8 +220,8 @@ impl http_body::Body for Resumed {
     type Error = BodyError;
 
     fn poll_frame(mut self: Pin<&mut Self>, cx: &mut Context) -> Poll<Option<Result<Frame<Bytes>, BodyError>>> {
-        if !self.first.is_empty() {
-            return Poll::Ready(Some(Ok(Frame::data(std::mem::take(&mut self.first)))));
+        if let Some(data) = self.read.iter_mut().find(|data| !data.is_empty()) {
+            return Poll::Ready(Some(Ok(Frame::data(std::mem::take(data)))));
         }
         match self.trailers.take() {
             Some(trailers) => Poll::Ready(Some(Ok(trailers))),
@@ -199,32 +232,10 @@ impl http_body::Body for Resumed {
     fn size_hint(&self) -> SizeHint {
         match self.rest.size_hint().exact() {
             // HTTP/1.1 carries trailers only on a body of unannounced length.
-            Some(rest) if self.trailers.is_none() => SizeHint::with_exact(rest + self.first.len() as u64),
+            Some(rest) if self.trailers.is_none() => {
+                SizeHint::with_exact(rest + self.read.iter().map(Bytes::len).sum::<usize>() as u64)
+            }
             _ => SizeHint::new(),
         }
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[tokio::test]
-    async fn bodies_share_one_budget_and_lose_nothing_past_it() {
-        const SIZE: usize = 20 << 20;
-        let source = Bytes::from(vec![7; SIZE]);
-        let gather = async || {
-            let mut gatherer = Gatherer::new(source.clone().into());
-            (gatherer.gather(SIZE).await.unwrap(), gatherer.into_body(0))
-        };
-        let mut held = Vec::new();
-        for _ in 0..LEAST_BUDGET / SIZE {
-            held.push(gather().await);
-        }
-        assert!(held.iter().all(|(end, _)| *end == Gathered::Complete));
-        let (end, body) = gather().await;
-        assert_eq!((end, body.size_hint().exact()), (Gathered::TooLarge, Some(SIZE as u64)));
-        drop((held, body));
-        assert_eq!(gather().await.0, Gathered::Complete);
     }
 }

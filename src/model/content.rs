@@ -8,6 +8,8 @@ use std::sync::Arc;
 use bytes::{Buf as _, BufMut as _, Bytes};
 use http::{HeaderMap, HeaderName, HeaderValue};
 
+use super::charge::{Charge, Charged};
+
 macro_rules! names {
     ($($name:literal)*) => { [$(HeaderName::from_static($name)),*] };
 }
@@ -30,6 +32,7 @@ const LENGTH: usize = size_of::<u32>();
 pub struct Content {
     /// Where the body starts; for each header its name, the length of its value and the value; then the body.
     packed: Arc<[u8]>,
+    charge: Charge,
 }
 
 enum Name<'a> {
@@ -61,7 +64,7 @@ impl Content {
         room.put_u32_le(body_start as u32);
         room.put_slice(&fields);
         room.put_slice(body);
-        Content { packed }
+        Content { charge: Charge::of(packed.len()), packed }
     }
 
     pub fn headers(&self) -> impl Iterator<Item = (HeaderName, HeaderValue)> {
@@ -80,7 +83,7 @@ impl Content {
     }
 
     pub fn lend(&self) -> Loan<'_> {
-        Loan { content: self, shared: Bytes::from_owner(self.packed.clone()) }
+        Loan { content: self, shared: Bytes::from_owner(Charged(self.packed.clone(), self.charge.clone())) }
     }
 
     /// The first value of a header.
@@ -95,6 +98,10 @@ impl Content {
     /// The allocator rounds a size up by as much as a quarter.
     pub fn weight(&self) -> usize {
         mimalloc::good_size(self.packed.len())
+    }
+
+    pub fn charged(&self) -> usize {
+        Charge::size_for(self.packed.len())
     }
 
     fn body_start(&self) -> usize {

@@ -6,6 +6,7 @@ use std::sync::{Arc, OnceLock};
 use bytes::Bytes;
 use http::{HeaderName, StatusCode};
 
+use super::charge::Charge;
 pub use super::content::Content;
 use super::digest::Key;
 use super::record::Position;
@@ -42,6 +43,12 @@ impl Entry {
             self.stamp.read(),
             self.selector.by_credential,
         ));
+    }
+
+    /// The part of its weight that is counted for as long as any client holds it.
+    pub fn charged(&self) -> usize {
+        let compressed = self.compressed.get().into_iter().flat_map(|bodies| bodies.iter());
+        self.content.charged() + compressed.map(|body| Charge::size_for(body.len())).sum::<usize>()
     }
 
     /// The bytes of memory that it holds.

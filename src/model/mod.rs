@@ -1,6 +1,7 @@
 //! The values that every other part speaks in. Nothing here does I/O.
 
 pub mod body;
+pub mod charge;
 pub mod coding;
 pub mod content;
 pub mod digest;

@@ -9,9 +9,12 @@ use crate::model::time::Moment;
 const SHORTEST_REST: Duration = Duration::from_secs(5);
 /// Resting this many times as long as a sweep took keeps sweeps under 1% of a core.
 const REST_FACTOR: u32 = 100;
+/// The allocator keeps a freed block for seconds, where no budget counts it. One of this size goes back at once.
+const RETURNED_AT_ONCE_KIB: std::ffi::c_long = 512;
 
 impl Proxy {
     pub async fn keep_tidy(&'static self) {
+        mimalloc::option_set(mimalloc::sys::mi_option_arena_purge_immediate_size, RETURNED_AT_ONCE_KIB);
         let mut rest = SHORTEST_REST;
         loop {
             _ = tokio::time::timeout(rest, self.tags.crowded()).await;
@@ -23,6 +26,7 @@ impl Proxy {
 
     fn sweep(&self, now: Moment) {
         self.store.sweep(now, |entry| entry.life.keep_until <= now || self.validity(entry) == Validity::Invalid);
+        self.store.overflow();
         // By itself the allocator returns freed memory only while the process is busy.
         mimalloc::collect(true);
     }

@@ -9,6 +9,8 @@ use http::{HeaderMap, StatusCode};
 use tokio::sync::mpsc;
 
 use super::Store;
+use crate::memory::BUDGET;
+use crate::model::charge::{Charge, Charged};
 use crate::model::coding::{Coding, is_encoded};
 use crate::model::entry::Entry;
 use crate::model::fields::is_json;
@@ -39,8 +41,16 @@ impl Compressor {
         std::thread::Builder::new().name("compressor".to_owned()).spawn(move || {
             while let Some(order) = queue.blocking_recv() {
                 let Some(entry) = order.upgrade() else { continue };
-                entry.compressed.get_or_init(|| Box::new(Coding::ALL.map(|c| compress(&entry.content.body(), c))));
+                let body = entry.content.body();
+                let room = BUDGET.try_reserve_spare(2 * body.len()).filter(|_| store.has_room(body.len()));
+                if room.is_none() {
+                    // A later hit orders it again.
+                    entry.compression_ordered.store(false, Ordering::Relaxed);
+                    continue;
+                }
+                entry.compressed.get_or_init(|| Box::new(Coding::ALL.map(|coding| compress(&body, coding))));
                 store.reweigh(&entry);
+                store.overflow();
             }
         })?;
         Ok(Compressor { orders })
@@ -65,11 +75,17 @@ fn compress(body: &[u8], coding: Coding) -> Bytes {
     let packed = match coding {
         Coding::Zstd => zstd::bulk::compress(body, zstd::DEFAULT_COMPRESSION_LEVEL),
         Coding::Gzip => {
-            let mut packed = Vec::new();
+            let mut packed = Vec::with_capacity(body.len());
             flate2::bufread::GzEncoder::new(body, flate2::Compression::default())
+                .take(body.len() as u64)
                 .read_to_end(&mut packed)
                 .map(|_| packed)
         }
     };
-    packed.ok().filter(|packed| packed.len() < body.len()).map_or_else(Bytes::new, |p| Bytes::copy_from_slice(&p))
+    match packed {
+        Ok(packed) if packed.len() < body.len() => {
+            Bytes::from_owner(Charged(Box::<[u8]>::from(&packed[..]), Charge::of(packed.len())))
+        }
+        _ => Bytes::new(),
+    }
 }

@@ -13,6 +13,8 @@ use parking_lot::Mutex;
 use quick_cache::sync::{Cache, DefaultLifecycle, EntryAction};
 use quick_cache::{DefaultHashBuilder, OptionsBuilder, Weighter};
 
+use crate::memory::{BUDGET, Reservation, SMALL};
+use crate::model::charge::{self, Stay};
 use crate::model::digest::Key;
 use crate::model::entry::{Content, Entry, Selector};
 use crate::model::time::Moment;
@@ -41,11 +43,25 @@ pub struct Usage {
 
 type Shelf = Cache<Key, Slot, BySlot>;
 
-#[derive(Clone)]
 struct Slot {
     item: Item,
     /// Kept here because an entry grows when it is compressed, and the cache must see each change.
     weight: usize,
+    stay: Stay,
+}
+
+impl Slot {
+    fn of(entry: &Arc<Entry>) -> Slot {
+        let item = Item::Entry(entry.clone(), entry.content.clone());
+        Slot { item, weight: entry.weight() + OVERHEAD, stay: Stay::of(entry.charged()) }
+    }
+}
+
+/// Only the slot that the cache holds is in the store.
+impl Clone for Slot {
+    fn clone(&self) -> Slot {
+        Slot { item: self.item.clone(), weight: self.weight, stay: Stay::default() }
+    }
 }
 
 enum Item {
@@ -137,14 +153,37 @@ impl Store {
         Usage { bytes: rows.weight() + nulls.weight(), limit: *limit, entries: rows.len() + nulls.len() }
     }
 
+    /// Whether a new entry with a body of this length may be made.
+    ///
+    /// An entry that has left the store lives on while clients read it. Such entries may fill the store's free space,
+    /// and then a part of the budget. Large ones are the first to be turned away.
+    pub fn has_room(&self, length: usize) -> bool {
+        self.overflow() <= if length <= SMALL { BUDGET.limit() / 2 } else { BUDGET.limit() / 8 }
+    }
+
+    /// Room for the copy of a body that an entry is made of, to be held until the entry is inserted.
+    pub fn reserve(&self, length: usize) -> Option<Reservation> {
+        if !self.has_room(length) {
+            return None;
+        }
+        // A worker makes one copy at a time, so small ones need no count.
+        if length <= SMALL { Some(BUDGET.empty()) } else { BUDGET.try_reserve(length) }
+    }
+
+    /// Charges the budget with what all entries, in the store or not, hold beyond its limit.
+    pub fn overflow(&self) -> usize {
+        charge::overflow(|| self.limit.saturating_sub(self.usage().bytes as usize))
+    }
+
     /// False if the entry is too large for the memory. A `personal` variant does not count towards `MAX_VARIANTS`.
     pub fn insert(&self, base: Key, entry: &Arc<Entry>, personal: bool) -> bool {
-        let weight = entry.weight() + OVERHEAD;
+        let slot = Slot::of(entry);
         // The cache would drop an item near one shard's budget without saying so.
-        if weight as u64 > self.shelves(entry.null).0.shard_capacity() / 4 * 3 {
+        if slot.weight as u64 > self.shelves(entry.null).0.shard_capacity() / 4 * 3 {
             return false;
         }
-        self.put(entry.key, Slot { item: Item::Entry(entry.clone(), entry.content.clone()), weight }, entry.null);
+        self.put(entry.key, slot, entry.null);
+        self.overflow();
         if entry.key != base {
             self.post(base, entry, personal);
         }
@@ -172,7 +211,7 @@ impl Store {
     fn reweigh(&self, entry: &Arc<Entry>) {
         self.shelves(entry.null).0.entry(&entry.key, Some(Duration::ZERO), |_, slot| {
             if slot.item.is(entry) {
-                slot.weight = entry.weight() + OVERHEAD;
+                (slot.weight, slot.stay) = (entry.weight() + OVERHEAD, Stay::of(entry.charged()));
             }
             EntryAction::Retain(())
         });
@@ -190,7 +229,11 @@ impl Store {
                 let variants = Mutex::new(Variants { counted: VecDeque::new(), keep_until });
                 let signpost = Arc::new(Signpost { selector: entry.selector.clone(), variants });
                 let weight = size_of::<Signpost>() + entry.selector.weight() + OVERHEAD;
-                self.put(base, Slot { item: Item::Signpost(signpost.clone()), weight }, entry.null);
+                self.put(
+                    base,
+                    Slot { item: Item::Signpost(signpost.clone()), weight, stay: Stay::default() },
+                    entry.null,
+                );
                 signpost
             }
         };
