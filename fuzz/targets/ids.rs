@@ -1,4 +1,4 @@
-//! A gate's source: lines, JSON and NDJSON, and the paging that follows them.
+//! A gate's source: lines, CSV, JSON and NDJSON, and the paging that follows them.
 #![no_main]
 // The gate's private files are compiled in whole, and find the rest of seawall under `crate`.
 #![allow(dead_code)]
@@ -16,6 +16,7 @@ mod gate {
         pub mod lines;
         pub mod page;
         pub mod paging;
+        pub mod table;
     }
 }
 

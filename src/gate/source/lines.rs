@@ -4,23 +4,40 @@ use std::io::{BufRead, Read as _};
 
 use super::harvest::Harvest;
 use super::page::Page;
+use super::table::Layout;
 use crate::gate::id::{Id, Shape};
 use crate::model::template::MAX_LENGTH;
 
-const SEPARATORS: [char; 4] = [',', ';', '\t', '|'];
+pub const SEPARATORS: [char; 4] = [',', ';', '\t', '|'];
 /// Comments, and the fences of a list pasted from Markdown.
 const REMARKS: [char; 2] = ['#', '`'];
 const MAX_HEADINGS: usize = 8;
+const MAX_TITLE_LINES: u64 = 20;
 
-pub fn read(mut text: impl BufRead, harvest: &mut Harvest) -> Result<Page, String> {
+pub fn read(mut text: impl BufRead, parameter: Option<&str>, harvest: &mut Harvest) -> Result<Page, String> {
     let (mut page, mut line, mut headings) = (Page::default(), Vec::new(), Vec::new());
+    // A line that cannot be read is no fault if it turns out to be a title above a table.
+    let mut fault = None;
     for number in 1u64.. {
         line.clear();
         let read = text.by_ref().take(MAX_LENGTH as u64 + 1).read_until(b'\n', &mut line);
         if read.map_err(|error| error.to_string())? == 0 {
             break;
         }
-        let id = id_in(&line).map_err(|cause| format!("line {number} {cause}"))?;
+        let blame = |cause| format!("line {number} {cause}");
+        if page.rows == 0
+            && let Some(layout) = Layout::of(&line, parameter).map_err(blame)?
+        {
+            headings.iter().try_for_each(|title: &String| harvest.allow(title))?;
+            return layout.read(line.as_slice().chain(text), harvest);
+        }
+        let id = id_in(&line).unwrap_or_else(|cause| {
+            fault.get_or_insert(blame(cause));
+            ""
+        });
+        if fault.is_some() && (page.rows > 0 || number > MAX_TITLE_LINES) {
+            break;
+        }
         if id.starts_with(REMARKS) {
             harvest.allow(id)?;
         } else if !id.is_empty() {
@@ -38,6 +55,9 @@ pub fn read(mut text: impl BufRead, harvest: &mut Harvest) -> Result<Page, Strin
             }
             page.take(id, harvest)?;
         }
+    }
+    if let Some(fault) = fault {
+        return Err(fault);
     }
     page.first_word = page.first_word.or(headings.first().cloned());
     // A heading alone is the export of an empty table.
@@ -60,14 +80,34 @@ fn id_in(line: &[u8]) -> Result<&str, String> {
     let inside = |quote| cell.strip_prefix(quote)?.strip_suffix(quote).filter(|inner| !inner.contains(quote));
     let quoted = inside('"').or_else(|| inside('\''));
     match quoted.map_or(cell, str::trim) {
-        id if id.bytes().all(|byte| byte.is_ascii_alphanumeric()) || id.starts_with(REMARKS) => Ok(id),
+        id if id.starts_with(REMARKS) => Ok(id),
         id if quoted.is_none() && id.contains(SEPARATORS) => {
-            Err("has several columns; keep only the ids, and quote one that holds a separator".to_owned())
+            Err("has several columns, and none is headed `id`; add headings, or quote an id that holds a separator"
+                .to_owned())
         }
-        id if id.contains(char::is_control) => Err("has a control character; end lines with LF or CRLF".to_owned()),
-        id if (id.contains("E+") || id.contains("e+") || id.ends_with(".0")) && id.parse::<f64>().is_ok() => {
-            Err(format!("is `{id}`, a number that a spreadsheet has rewritten; export the column as text"))
-        }
-        id => Ok(id),
+        id => checked(id),
     }
+}
+
+/// A cell without spaces, a byte-order mark, or the quotes that a parser leaves after a space.
+pub fn trimmed(cell: &str) -> &str {
+    let cell = cell.trim_matches(|c: char| c.is_whitespace() || c == '\u{feff}');
+    let inside = |quote| cell.strip_prefix(quote)?.strip_suffix(quote);
+    inside('"').or_else(|| inside('\'')).map_or(cell, str::trim)
+}
+
+pub fn checked(id: &str) -> Result<&str, String> {
+    if id.len() > MAX_LENGTH {
+        return Err(format!("has an id longer than {MAX_LENGTH} bytes"));
+    }
+    if id.bytes().all(|byte| byte.is_ascii_alphanumeric()) {
+        return Ok(id);
+    }
+    if id.contains(char::is_control) {
+        return Err("has a control character; end lines with LF or CRLF".to_owned());
+    }
+    if (id.contains("E+") || id.contains("e+") || id.ends_with(".0")) && id.parse::<f64>().is_ok() {
+        return Err(format!("is `{id}`, a number that a spreadsheet has rewritten; export the column as text"));
+    }
+    Ok(id)
 }

@@ -5,6 +5,7 @@ mod json;
 mod lines;
 mod page;
 mod paging;
+mod table;
 #[cfg(test)]
 mod tests;
 

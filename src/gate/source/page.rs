@@ -9,6 +9,7 @@ use super::json::JsonFormat;
 use super::lines;
 use crate::config;
 use crate::model::json::JsonRule;
+use crate::model::template::{Source, Template};
 
 /// The most that all the pages of a load may decode to.
 const MAX_BYTES: u64 = 4 << 30;
@@ -40,22 +41,28 @@ impl Page {
 
 pub struct Reader {
     pub harvest: Harvest,
-    /// `None`: one id a line.
+    /// `None`: one id a line, or a table.
     json: Option<JsonFormat>,
+    /// The name that the request has for the id, which a table may head its column with.
+    parameter: Option<String>,
     bytes_left: u64,
 }
 
 impl Reader {
     pub fn new(settings: &config::Gate, error_when: Option<&JsonRule>) -> Reader {
         let harvest = Harvest::new(settings.pattern.clone(), settings.total.is_some());
-        Reader { harvest, json: JsonFormat::new(settings, error_when), bytes_left: MAX_BYTES }
+        let parameter = match settings.id.as_ref().and_then(Template::sole_source) {
+            Some(Source::Path(name) | Source::Query(name)) => Some(name.clone()),
+            _ => None,
+        };
+        Reader { harvest, json: JsonFormat::new(settings, error_when), parameter, bytes_left: MAX_BYTES }
     }
 
     pub fn read(&mut self, bytes: impl Read) -> Result<Page, String> {
         let mut text = decoded(bytes).map_err(|error| error.to_string())?.take(self.bytes_left);
         let page = match &self.json {
             Some(json) => json.read(&mut text, &mut self.harvest),
-            None => lines::read(BufReader::new(&mut text), &mut self.harvest),
+            None => lines::read(BufReader::new(&mut text), self.parameter.as_deref(), &mut self.harvest),
         };
         self.bytes_left = text.limit();
         if self.bytes_left == 0 {

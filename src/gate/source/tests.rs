@@ -63,6 +63,33 @@ fn lines_that_could_be_misread_are_refused() {
 }
 
 #[test]
+fn an_export_is_read_by_its_id_column() {
+    for text in [
+        "id,name\n1,Ann\n2,Bob\n3,Eve",
+        "\u{feff}\"name\";\"ID\"\r\n\"a;b\";\"1\"\r\n\r\n;\r\n\"two\r\nlines\";2\r\nno id yet;\r\nc; 3\r\n",
+        "Shops, as of Monday\n\nowner_id\tid\n9\t1\n9\t2\nowner_id\tid\n9\t3\n",
+        "id,name\r1,a\r2,b\r3,c\r",
+    ] {
+        assert_eq!(assert_lists("", text, &["1", "2", "3"]).rows, 3);
+        assert_lists("", gzip(text), &["1", "2", "3"]);
+    }
+    assert_lists("", b"id,name\n1,caf\xe9\n", &["1"]);
+    assert_lists("id = '{query:sku}'", "id,sku\n1,70\n2,80\n", &["70", "80"]);
+}
+
+#[test]
+fn an_export_that_could_be_misread_is_refused() {
+    assert_refused("", "number,name\n1,a\n", "line 1 has several columns, and none is headed `id`");
+    assert_refused("", "id,name,ID\n1,a,2\n", "line 1 heads several columns `id`");
+    assert_refused("", "name,id\na,1\nb, c,2\n", "row 2 below the headings has 3 columns, not 2");
+    assert_refused("", "id,name\n1,a\n2,\"b\n3,c\n", "row 2 below the headings opens a quote");
+    assert_refused("", format!("id,name\n1,\"{}", "b\n".repeat(1 << 20)), "over 1 MiB");
+    assert_refused("", "id,name\n1;a\n", "another separator");
+    assert_refused("", "id,name\n9.00719E+15,a\n", "spreadsheet");
+    assert_refused("", "id,name\n", "no ids");
+}
+
+#[test]
 fn json_is_read_in_every_layout() {
     let ids = ["1", "18446744073709551615", "c"];
     assert_lists("ids = '$[*]'", "\u{feff}[1,\r\n18446744073709551615,\"c\",null]\n", &ids);

@@ -1,0 +1,97 @@
+//! An export with several columns, one of which is headed `id` or named like the gate's parameter.
+
+use std::io::Read;
+
+use csv::{ByteRecord, ReaderBuilder};
+
+use super::harvest::Harvest;
+use super::lines::{SEPARATORS, checked, trimmed};
+use super::page::Page;
+
+const MAX_ROW: u64 = 1 << 20;
+/// A row that is added at the end. The parser closes an open quote there in silence, and this row is then missing.
+const LAST_ROW: &[u8] = b"\n\0";
+
+/// Where the ids are.
+pub struct Layout {
+    separator: u8,
+    columns: usize,
+    column: usize,
+    heading: String,
+}
+
+impl Layout {
+    /// `None` unless the line heads several columns, with the ids among them.
+    pub fn of(line: &[u8], parameter: Option<&str>) -> Result<Option<Layout>, String> {
+        for name in parameter.into_iter().chain(["id"]) {
+            for separator in SEPARATORS.map(|separator| separator as u8) {
+                let Some(Ok(cells)) = parser(separator, line).into_byte_records().next() else { continue };
+                let is_named = |index: &usize| is_heading(&String::from_utf8_lossy(&cells[*index]), name);
+                match (0..cells.len()).filter(is_named).collect::<Vec<_>>()[..] {
+                    [column] if cells.len() > 1 => {
+                        return Ok(Some(Layout { separator, columns: cells.len(), column, heading: name.to_owned() }));
+                    }
+                    [_, _, ..] => return Err(format!("heads several columns `{name}`; rename all but one")),
+                    _ => {}
+                }
+            }
+        }
+        Ok(None)
+    }
+
+    /// `text` begins with the headings.
+    pub fn read(&self, text: impl Read, harvest: &mut Harvest) -> Result<Page, String> {
+        let mut rows = parser(self.separator, text.chain(LAST_ROW).take(MAX_ROW));
+        let (mut page, mut row) = (Page::default(), ByteRecord::new());
+        let mut is_closed = false;
+        let mut number = 0u64;
+        while rows.read_byte_record(&mut row).map_err(|error| error.to_string())? {
+            let blame = |cause: &str| format!("row {number} below the headings {cause}");
+            if rows.get_ref().limit() == 0 {
+                return Err(blame("is over 1 MiB, or opens a quote that is never closed"));
+            }
+            rows.get_mut().set_limit(MAX_ROW);
+            is_closed = row.as_slice() == &LAST_ROW[1..];
+            if !is_closed && let Some(id) = self.id_in(&row).map_err(|cause| blame(&cause))? {
+                page.take(id, harvest)?;
+            }
+            number += 1;
+        }
+        if !is_closed {
+            return Err(format!("row {} below the headings opens a quote that is never closed", number.max(1) - 1));
+        }
+        Ok(page)
+    }
+
+    fn id_in<'a>(&self, row: &'a ByteRecord) -> Result<Option<&'a str>, String> {
+        let filled = row.iter().rposition(|cell| !cell.trim_ascii().is_empty()).map_or(0, |last| last + 1);
+        if filled == 0 || (row.len() < self.columns && row[0].starts_with(b"#")) {
+            return Ok(None);
+        }
+        // With a cell too many or too few, another column's value may stand in the id's place.
+        if self.column > 0 && (filled > self.columns || row.len() < self.columns) {
+            return Err(format!(
+                "has {} columns, not {}; quote a value that holds a separator",
+                row.len(),
+                self.columns
+            ));
+        }
+        let cell = str::from_utf8(&row[self.column]).map_err(|_| "is not UTF-8; save the file as UTF-8")?;
+        // Files that were joined have the headings at each seam.
+        if trimmed(cell).is_empty() || is_heading(cell, &self.heading) {
+            return Ok(None);
+        }
+        if row.len() == 1 && cell.contains(SEPARATORS) {
+            return Err("has another separator than the headings; use one throughout".to_owned());
+        }
+        checked(trimmed(cell)).map(Some)
+    }
+}
+
+fn is_heading(cell: &str, name: &str) -> bool {
+    trimmed(cell).eq_ignore_ascii_case(name)
+}
+
+fn parser<R: Read>(separator: u8, text: R) -> csv::Reader<R> {
+    ReaderBuilder::new().delimiter(separator).has_headers(false).flexible(true).from_reader(text)
+}
