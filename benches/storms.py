@@ -68,7 +68,7 @@ async def penetration(name: str) -> Outcome:
     random.shuffle(ids)
     async with Upstream(items) as upstream, fleet(name, upstream, config=config) as [port]:
         replies = await fetch_all(port, (f"/items/{i}" for i in ids))
-    wrong = sum(r.status != (200 if i in known else 404) for i, r in zip(ids, replies))
+    wrong = sum(r.status not in ((200,) if i in known else (404, 429)) for i, r in zip(ids, replies))
     leaked = upstream.calls("/items") - 500
     return wrong == 0 and leaked <= 150, f"{leaked} of 10000 reached the upstream, {wrong} wrong answers"
 

@@ -68,7 +68,7 @@ groups:
         labels: { severity: warning }
         annotations:
           summary: "The gate of {{ $labels.route }} on {{ $labels.instance }} has no filter that it trusts"
-          description: The log says what is wrong with its source.
+          description: The log names the fault in its source, or the reason for doubt.
 
       - alert: SeawallRedisOutOfReach
         expr: seawall_redis_up == 0 or min_over_time(seawall_redis_unsent_records[1m]) > 100

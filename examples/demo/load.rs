@@ -29,12 +29,16 @@ impl Ask {
         Ask { method: Method::GET, target, statuses: vec![status] }
     }
 
+    pub fn get_any(target: String, statuses: &[u16]) -> Ask {
+        Ask { method: Method::GET, target, statuses: statuses.into() }
+    }
+
     pub fn post(target: String, statuses: &[u16]) -> Ask {
         Ask { method: Method::POST, target, statuses: statuses.into() }
     }
 }
 
-/// Sends `count` requests, one every `gap` while a client is free, and returns their latencies.
+/// Sends `count` requests, one every `gap` while a client is free, and returns each answer's status and latency.
 /// What is unsent when `limit` has passed stays unsent. A wrong status is an error.
 pub async fn send(
     address: SocketAddr,
@@ -42,14 +46,14 @@ pub async fn send(
     count: u64,
     gap: Duration,
     limit: Duration,
-) -> Result<Vec<Duration>> {
+) -> Result<Vec<(u16, Duration)>> {
     let (next, start) = (Cell::new(0), Instant::now());
-    let client = async |_| -> Result<Vec<Duration>> {
+    let client = async |_| -> Result<Vec<(u16, Duration)>> {
         let socket = TcpStream::connect(address).await?;
         socket.set_nodelay(true)?;
         let (mut sender, connection) = http1::handshake(TokioIo::new(socket)).await?;
         tokio::spawn(connection);
-        let mut latencies = Vec::new();
+        let mut answers = Vec::new();
         while next.get() < count && start.elapsed() < limit {
             let number = next.replace(next.get() + 1);
             let Ask { method, target, statuses } = ask(number);
@@ -58,13 +62,14 @@ pub async fn send(
             sender.ready().await?;
             let sent = Instant::now();
             let response = sender.send_request(request.body(String::new())?).await?;
-            if !statuses.contains(&response.status().as_u16()) {
+            let status = response.status().as_u16();
+            if !statuses.contains(&status) {
                 return Err(format!("{target} got {}, not one of {statuses:?}", response.status()).into());
             }
             response.collect().await?;
-            latencies.push(sent.elapsed());
+            answers.push((status, sent.elapsed()));
         }
-        Ok(latencies)
+        Ok(answers)
     };
     Ok(try_join_all((0..CLIENTS).map(client)).await?.concat())
 }

@@ -8,6 +8,7 @@ mod sale;
 mod shop;
 mod storms;
 
+use std::collections::BTreeMap;
 use std::io::{IsTerminal as _, Write as _};
 use std::net::SocketAddr;
 use std::time::Duration;
@@ -62,9 +63,15 @@ async fn measure(storm: &Storm, shop: &Shop, through: &'static str, address: Soc
     load::send(address, storm.ask, storm.warm_up, Duration::ZERO, RUN).await?;
     shop.take_queries();
     let count = RUN.as_secs() * u64::from(REQUESTS_A_SECOND);
-    let latencies = load::send(address, storm.ask, count, Duration::from_secs(1) / REQUESTS_A_SECOND, RUN).await?;
+    let answers = load::send(address, storm.ask, count, Duration::from_secs(1) / REQUESTS_A_SECOND, RUN).await?;
     let queries = shop.take_queries();
-    println!("{} answers, {} database calls", latencies.len(), queries.len());
+    let mut statuses = BTreeMap::new();
+    for (status, _) in &answers {
+        *statuses.entry(status).or_insert(0) += 1;
+    }
+    let statuses: Vec<String> = statuses.iter().map(|(status, count)| format!("{status}: {count}")).collect();
+    println!("{} answers ({}), {} database calls", answers.len(), statuses.join(", "), queries.len());
+    let latencies = answers.iter().map(|(_, latency)| *latency).collect();
     Ok(Row { storm: storm.name, through, latencies, queries })
 }
 

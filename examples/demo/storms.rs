@@ -19,20 +19,34 @@ pub const STORMS: [Storm; 3] = [
     Storm {
         name: "Unknown ids",
         story: "nineteen requests in twenty ask for a shop that does not exist, never the same one",
-        configurations: &[(
-            "seawall",
-            r#"
-            [[route]]
-            path = "/shops/{id}"
-            ttl = "5m"
-            shared = true
-            gate = { source = "/shop-ids", ids = "$[*]" }
-            "#,
-        )],
+        configurations: &[
+            // The gate does not know that its list is whole, so it says 429: try again.
+            (
+                "seawall",
+                r#"
+                [[route]]
+                path = "/shops/{id}"
+                ttl = "5m"
+                shared = true
+                gate = { source = "/shop-ids", ids = "$[*]" }
+                "#,
+            ),
+            // Here it does, and says 404.
+            (
+                "seawall, complete",
+                r#"
+                [[route]]
+                path = "/shops/{id}"
+                ttl = "5m"
+                shared = true
+                gate = { source = "/shop-ids", ids = "$[*]", complete = true }
+                "#,
+            ),
+        ],
         warm_up: 0,
         ask: |number| match number % 20 {
             0 => Ask::get(format!("/shops/{}", 1 + number / 20 % 50), 200),
-            _ => Ask::get(format!("/shops/{}", ROWS + number), 404),
+            _ => Ask::get_any(format!("/shops/{}", ROWS + number), &[404, 429]),
         },
     },
     Storm {

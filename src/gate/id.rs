@@ -36,13 +36,9 @@ impl Shapes {
         self.0 |= shape as u8;
     }
 
-    fn have(self, shape: Shape) -> bool {
-        self.0 & shape as u8 != 0
-    }
-
     /// Where ids are free text, any value could be one.
     pub fn cover(self, shape: Shape) -> bool {
-        self.have(shape) || self.have(Shape::Text)
+        self.0 & (shape as u8 | Shape::Text as u8) != 0
     }
 }
 
@@ -65,7 +61,7 @@ impl Id {
     pub fn read(text: &str, pattern: Option<&Regex>) -> Id {
         // The commonest id is its own folded form, which matters ten million times over in a load.
         let plain = is_digits(text) && !text.starts_with('0');
-        let folded = if plain { Cow::Borrowed(text) } else { Cow::Owned(fold(text)) };
+        let folded = if plain { Cow::Borrowed(text) } else { Cow::Owned(canonical(text)) };
         let shape = match &*folded {
             _ if is_uuid(text) => Shape::Uuid,
             folded if is_digits(folded.strip_prefix('-').unwrap_or(folded)) => Shape::Number,
@@ -78,7 +74,7 @@ impl Id {
             id.fits = Some(spelling.is_some());
             let groups = spelling.filter(|_| pattern.captures_len() > 1).and_then(|text| pattern.captures(text));
             let group = groups.and_then(|groups| groups.iter().skip(1).flatten().next());
-            id.captured = group.map(|group| print(&fold(group.as_str()))).filter(|part| *part != id.whole);
+            id.captured = group.map(|group| print(&canonical(group.as_str()))).filter(|part| *part != id.whole);
         }
         id
     }
@@ -86,6 +82,15 @@ impl Id {
     pub fn prints(&self) -> impl Iterator<Item = Print> {
         std::iter::once(self.whole).chain(self.captured)
     }
+}
+
+/// A path's empty segments never reach `{*rest}`, so they do not count in a listed id either.
+fn canonical(text: &str) -> String {
+    let folded = fold(text);
+    if !folded.contains('/') {
+        return folded;
+    }
+    folded.split('/').filter(|segment| !segment.is_empty()).collect::<Vec<_>>().join("/")
 }
 
 fn print(folded: &str) -> Print {
@@ -124,7 +129,7 @@ mod tests {
 
         #[test]
         fn the_print_is_that_of_the_folded_form(text in "[0-9]{1,40}|[0-9a-fA-F%.-]{0,40}|.{0,9}") {
-            prop_assert_eq!(Id::read(&text, None).whole, print(&fold(&text)));
+            prop_assert_eq!(Id::read(&text, None).whole, print(&canonical(&text)));
         }
     }
 }

@@ -1,8 +1,11 @@
 //! The Bloom gate: it answers a flood of ids that do not exist, and never invents a 404. docs/gate.md has the rules.
 
+mod check;
 mod id;
 mod known;
+mod ration;
 mod readings;
+mod refusals;
 mod reload;
 mod reply;
 mod sharing;
@@ -18,10 +21,12 @@ use http::{HeaderMap, Response};
 use parking_lot::RwLock;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore, watch};
 
+pub use self::check::Check;
 pub use self::id::is_text;
 use self::id::{Id, Print};
 use self::known::{Known, Room};
-pub use self::readings::{splits, splits_one_way};
+use self::ration::{Claim, Ration};
+pub use self::readings::{Reading, splits, splits_one_way};
 use self::reply::Replies;
 pub use self::sharing::{Heard, Sharing};
 use self::trust::Trust;
@@ -36,13 +41,17 @@ const MAX_WAITERS: usize = 10_000;
 const MAX_WAIT: Duration = Duration::from_secs(10);
 /// Checks beyond `verify`, to learn the CORS headers for an origin that is new in the middle of a flood.
 const NEW_ORIGINS: Rate = Rate { count: 4, per: Duration::from_secs(4) };
+/// The budget where `verify` is zero. It is only for values that no list can rule out, such as `search` among numbers.
+const UNLISTABLE: Rate = Rate { count: 4, per: Duration::from_secs(2) };
 
 pub struct Gate {
     route: String,
     settings: config::Gate,
     error_when: Option<JsonRule>,
     state: RwLock<State>,
-    absences: Budget,
+    /// The source has every row, and every create is seen. Only then is there anything to doubt.
+    is_complete: bool,
+    ration: Ration,
     new_origins: Budget,
     checks: Arc<Semaphore>,
     waiters: Semaphore,
@@ -62,13 +71,25 @@ struct State {
     shared: u64,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+/// From `Misfit` on these are suspects, and each is less surely absent than the one before.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Verdict {
-    Suspect,
-    Present,
     NotLoaded,
-    /// It is unlike every loaded id, as `search` is among numbers.
+    Present,
+    /// It fails `pattern`.
+    Misfit,
+    /// The source does not list it.
+    Suspect,
+    /// It is unlike every loaded id, as `search` is among numbers, so it may be no id at all.
     OtherShape,
+    /// The request names several ids, and not all are known.
+    Several,
+}
+
+impl Verdict {
+    pub fn passes(self) -> bool {
+        matches!(self, Verdict::NotLoaded | Verdict::Present)
+    }
 }
 
 #[derive(serde::Serialize)]
@@ -98,21 +119,25 @@ pub enum Doubt {
     RowsMoved,
     /// Redis was out of reach, or lost its data.
     Unheard,
+    /// A write went through an instance that lacks this gate.
+    Stranger,
 }
 
 impl Gate {
     pub fn new(route: &config::Route) -> Option<Arc<Gate>> {
         let settings = route.gate.clone()?;
         let state = State { known: Known::default(), trust: Trust::new(settings.reload), shared: 0 };
+        let never_verifies = settings.verify.count == 0;
         Some(Arc::new(Gate {
             route: route.path.as_str().to_owned(),
             error_when: route.error_when.clone(),
             state: RwLock::new(state),
-            absences: Budget::new(settings.verify),
+            is_complete: settings.source.is_some() && (settings.complete || never_verifies),
+            ration: Ration::new(if never_verifies { UNLISTABLE } else { settings.verify }),
             new_origins: Budget::new(NEW_ORIGINS),
             checks: Arc::new(Semaphore::new(MAX_CHECKS)),
             waiters: Semaphore::new(MAX_WAITERS),
-            replies: Replies::new(settings.reply.as_ref()),
+            replies: Replies::new(settings.reply.as_ref(), settings.verify),
             nudge: watch::Sender::new(()),
             tried: watch::Sender::new(settings.source.is_none()),
             born: Moment::now(),
@@ -127,6 +152,14 @@ impl Gate {
         self.judge(&self.state.read().known, &id)
     }
 
+    pub fn verdict_on(&self, readings: &[Reading]) -> Verdict {
+        self.judge_request(&self.state.read().known, readings).0
+    }
+
+    pub fn is_complete(&self) -> bool {
+        self.is_complete
+    }
+
     pub fn health(&self) -> Health {
         let State { known, trust, .. } = &*self.state.read();
         let loaded = known.is_loaded() || self.settings.source.is_none();
@@ -139,20 +172,24 @@ impl Gate {
         id.fits.unwrap_or_else(|| known.shapes().cover(id.shape))
     }
 
-    /// Decides what becomes of a request for an id.
-    pub fn admit(self: &Arc<Self>, id: &str, request: &HeaderMap) -> Admission {
-        self.decide(id, request, Moment::now(), || self.checks.clone().try_acquire_owned().ok())
+    /// Decides what becomes of a request.
+    pub fn admit(self: &Arc<Self>, readings: &[Reading], request: &HeaderMap) -> Admission {
+        self.decide(readings, request, Moment::now(), || self.checks.clone().try_acquire_owned().ok())
     }
 
     /// Queues for a check, and never returns `Wait`. A waiter that no longer needs its turn hands it to the next.
-    pub async fn wait(self: &Arc<Self>, id: &str, request: &HeaderMap) -> Admission {
+    pub async fn wait(self: &Arc<Self>, readings: &[Reading], request: &HeaderMap) -> Admission {
         let turn = match self.waiters.try_acquire() {
             Ok(_place) => tokio::time::timeout(MAX_WAIT, self.checks.clone().acquire_owned()).await.ok(),
             Err(_) => None,
         };
         let now = Moment::now();
-        match self.decide(id, request, now, || turn?.ok()) {
-            Admission::Wait => Admission::Refuse(self.replies.unsure(request, now)),
+        match self.decide(readings, request, now, || turn?.ok()) {
+            Admission::Wait => {
+                let (_, suspect) = self.judge_request(&self.state.read().known, readings);
+                self.ration.refuse(suspect, now);
+                Admission::Refuse(self.replies.unsure(request, now))
+            }
             decided => decided,
         }
     }
@@ -171,7 +208,7 @@ impl Gate {
     pub fn inherit(&self, old: &Gate) {
         let (old, mut state) = (old.state.read(), self.state.write());
         state.known.inherit(&old.known);
-        if self.settings.source.is_some() {
+        if self.is_complete {
             state.trust.inherit(&old.trust);
         }
     }
@@ -193,21 +230,21 @@ impl Gate {
 
     /// Stops the gate saying "not found" until a load that begins after now has succeeded.
     pub fn doubt(&self, why: Doubt) {
-        // A pattern alone holds no list that a create could outdate.
-        if self.settings.source.is_none() && why != Doubt::ProvedWrong {
+        if !self.is_complete {
             return;
         }
         if self.state.write().trust.doubt(why, Moment::now()) {
             let why = match why {
                 Doubt::ProvedWrong => "the upstream has an id that the gate took for absent",
                 Doubt::UnseenCreate => {
-                    "a row was created whose id could not be seen; a write rule's `creates` names it"
+                    "a write may have made a row that it does not name; a write rule's `creates` can name it"
                 }
                 Doubt::TooManyLearned => "more ids were created since the last load than the gate can remember",
                 Doubt::RowsMoved => "rows were deleted while the pages were read",
                 Doubt::Unheard => "ids that other instances created may not have reached this one",
+                Doubt::Stranger => "a write went through an instance that does not have this gate",
             };
-            tracing::warn!(route = self.route, "the gate is in doubt, and answers a flood with 503 for now: {why}");
+            tracing::warn!(route = self.route, "the gate is in doubt, and answers a flood with 429 for now: {why}");
         }
         self.nudge.send_replace(());
     }
@@ -215,7 +252,7 @@ impl Gate {
     /// While Redis is out of reach, other instances may be creating ids that this one cannot hear of.
     fn is_doubted(&self, trust: &Trust) -> bool {
         let is_cut_off = |sharing: &&Sharing| sharing.heard.borrow().is_none();
-        trust.is_doubted() || (self.settings.source.is_some() && self.sharing.get().is_some_and(is_cut_off))
+        self.is_complete && (trust.is_doubted() || self.sharing.get().is_some_and(is_cut_off))
     }
 
     fn read(&self, id: &str) -> Id {
@@ -228,63 +265,74 @@ impl Gate {
             _ if listed && !known.is_loaded() => Verdict::NotLoaded,
             _ if known.contains(id) => Verdict::Present,
             Some(true) if !listed => Verdict::Present,
+            Some(false) => Verdict::Misfit,
             None if !known.shapes().cover(id.shape) => Verdict::OtherShape,
             _ => Verdict::Suspect,
         }
     }
 
+    /// A request passes if it does in any reading. The number stands for its ids among those that were refused.
+    fn judge_request(&self, known: &Known, readings: &[Reading]) -> (Verdict, u64) {
+        let (mut verdict, mut suspect) = (Verdict::NotLoaded, 0u64);
+        for reading in readings {
+            let mut worst = Verdict::NotLoaded;
+            for id in reading {
+                let id = self.read(id);
+                suspect = suspect.rotate_left(1) ^ id.whole.0;
+                worst = worst.max(self.judge(known, &id));
+            }
+            if reading.is_empty() || (reading.len() > 1 && !worst.passes()) {
+                worst = Verdict::Several;
+            }
+            if worst.passes() {
+                return (worst, suspect);
+            }
+            verdict = verdict.max(worst);
+        }
+        (verdict, suspect)
+    }
+
     fn decide(
         self: &Arc<Self>,
-        id: &str,
+        readings: &[Reading],
         request: &HeaderMap,
         now: Moment,
         turn: impl FnOnce() -> Option<OwnedSemaphorePermit>,
     ) -> Admission {
         // Judged afresh after a wait: a load may have brought the id and ended a doubt.
-        let id = self.read(id);
         let state = self.state.read();
-        if self.judge(&state.known, &id) != Verdict::Suspect {
-            return Admission::Pass;
-        }
-        let doubted = self.is_doubted(&state.trust);
+        let (verdict, suspect) = self.judge_request(&state.known, readings);
+        let is_absent = match verdict {
+            Verdict::NotLoaded | Verdict::Present => return Admission::Pass,
+            Verdict::Misfit => true,
+            Verdict::Suspect => self.is_complete && !self.is_doubted(&state.trust),
+            Verdict::OtherShape | Verdict::Several => false,
+        };
         drop(state);
 
-        let verify = |turn| Admission::Verify(Check { gate: self.clone(), id, _turn: turn });
-        if self.absences.has_room(now) {
-            return turn().map_or(Admission::Wait, verify);
+        let verifies = self.settings.verify.count > 0;
+        if verifies || matches!(verdict, Verdict::OtherShape | Verdict::Several) {
+            let verify = |claim, turn| {
+                Admission::Verify(Check {
+                    gate: self.clone(),
+                    readings: readings.to_vec(),
+                    owed: Some(claim),
+                    _turn: turn,
+                })
+            };
+            if let Some(claim) = self.ration.claim(suspect, now) {
+                return turn().map_or(Admission::Wait, |turn| verify(claim, turn));
+            }
+            if verifies
+                && self.replies.is_new_origin(request, now)
+                && self.new_origins.has_room(now)
+                && let Some(turn) = turn()
+            {
+                self.new_origins.spend(now);
+                return verify(Claim::First, turn);
+            }
+            self.ration.refuse(suspect, now);
         }
-        if self.settings.verify.count > 0
-            && self.replies.is_new_origin(request, now)
-            && self.new_origins.has_room(now)
-            && let Some(turn) = turn()
-        {
-            self.new_origins.spend(now);
-            return verify(turn);
-        }
-        Admission::Refuse(if doubted { self.replies.unsure(request, now) } else { self.replies.absent(request, now) })
-    }
-}
-
-/// Leave to ask the upstream about one suspect. Dropping it says that the answer was an error, which proves nothing.
-pub struct Check {
-    gate: Arc<Gate>,
-    id: Id,
-    _turn: OwnedSemaphorePermit,
-}
-
-impl Check {
-    /// The upstream answered with a null.
-    pub fn absent(self, request: &HeaderMap, response: &HeaderMap) {
-        self.gate.saw_null(request, response);
-        self.gate.absences.spend(Moment::now());
-    }
-
-    /// The upstream has the row.
-    pub fn present(self) {
-        // A create or a load may have overtaken the check, and then the gate was not wrong.
-        if !self.gate.state.read().known.contains(&self.id) {
-            self.gate.doubt(Doubt::ProvedWrong);
-            self.id.prints().for_each(|print| self.gate.learn(print.0));
-        }
+        Admission::Refuse(if is_absent { self.replies.absent(request, now) } else { self.replies.unsure(request, now) })
     }
 }

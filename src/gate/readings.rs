@@ -2,6 +2,10 @@
 
 use crate::model::fold::fold_path;
 
+/// The ids that a request names, in one way to read its path. There is one, unless a parameter or header is repeated.
+/// None stands for more than can be read.
+pub type Reading = Vec<String>;
+
 /// The segments of a path: as sent, without `;parameters`, and decoded with dot segments resolved.
 pub fn splits(path: &str) -> Vec<Vec<String>> {
     let sent = || path.split('/').filter(|segment| !segment.is_empty());

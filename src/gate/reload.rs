@@ -45,7 +45,7 @@ impl Gate {
     async fn tend(self: &Arc<Self>, upstream: &config::Upstream) -> Duration {
         let now = Moment::now();
         let Some(source) = &self.settings.source else {
-            return self.state.write().trust.outwait(now).since(now);
+            return Moment::NEVER.since(now);
         };
         if self.state.read().trust.next_load() <= now {
             if let Err(cause) = self.load(source, upstream, now).await {
@@ -124,10 +124,10 @@ impl Gate {
     fn fail(&self, cause: &str, began: Moment) {
         let mut state = self.state.write();
         state.trust.failed(began, Moment::now());
-        let effect = match (state.known.is_loaded(), state.trust.is_doubted()) {
+        let effect = match (state.known.is_loaded(), self.is_doubted(&state.trust)) {
             (false, _) => "lets everything through",
             (true, false) => "keeps the ids it has",
-            (true, true) => "answers a flood with 503",
+            (true, true) => "answers a flood with 429",
         };
         drop(state);
         tracing::warn!(route = self.route, "the gate could not load its source, and {effect}: {cause}");

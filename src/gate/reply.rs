@@ -11,6 +11,8 @@ use crate::model::problem::Problem;
 use crate::model::time::Moment;
 use crate::policy::cors::{Asker, Grants};
 
+const MAX_RETRY_AFTER: Duration = Duration::from_secs(60);
+
 pub struct Replies {
     absent: Prepared,
     unsure: Prepared,
@@ -24,14 +26,15 @@ struct Prepared {
 }
 
 impl Replies {
-    pub fn new(reply: Option<&config::Reply>) -> Replies {
+    pub fn new(reply: Option<&config::Reply>, verify: config::Rate) -> Replies {
         let absent = Problem::own(StatusCode::NOT_FOUND, "gate", "There is nothing with this id.");
         let absent = match reply {
             Some(reply) => reply.in_place_of(absent, StatusCode::NOT_FOUND),
             None => absent.response(),
         };
-        let why = "Too many unknown ids are being asked for to check this one.";
-        let unsure = Problem::own(StatusCode::SERVICE_UNAVAILABLE, "gate", why).retry_after(Duration::from_secs(2));
+        // By then the budget has room for a retry.
+        let wait = verify.per.checked_div(verify.count).unwrap_or_default().min(MAX_RETRY_AFTER);
+        let unsure = Problem::own(StatusCode::TOO_MANY_REQUESTS, "gate", "Too many unknown ids.").retry_after(wait);
         Replies { absent: absent.into(), unsure: unsure.response().into(), grants: Grants::default() }
     }
 

@@ -15,6 +15,8 @@ use crate::redis_tier::shelf::{Parcel, Shelf, Stored};
 
 /// A filter travels in pieces, each well within a call's deadline.
 const PIECE: usize = 512 << 10;
+/// Changes with the way that ids are printed, so that no release takes another's filter.
+const FORMAT: &str = "gate 2";
 const SHORTEST_LIFE: Duration = Duration::from_secs(5);
 
 /// What the gates need of the fleet.
@@ -51,7 +53,7 @@ impl Gate {
     pub(super) async fn ask_fleet(self: &Arc<Self>, sharing: &Sharing) -> Shared {
         let Some(heard) = *sharing.heard.borrow() else { return Shared::Turn(None) };
         let settings = format!("{} {:?} {:?}", self.route, self.settings, self.error_when);
-        let key = Digest::default().part("gate").part(heard.epoch.to_le_bytes()).part(settings).finish();
+        let key = Digest::default().part(FORMAT).part(heard.epoch.to_le_bytes()).part(settings).finish();
         let heard_since = if self.born > heard.told_from { self.born.max(heard.since) } else { heard.since };
         let mut contest = Contest::new(&sharing.shelf, key, Moment::now() + source::MAX_TIME);
         loop {

@@ -18,7 +18,7 @@ impl Fixture {
         let file = NamedTempFile::new().unwrap();
         let text = format!(
             "upstream.url = 'http://127.0.0.1:1'\n[[route]]\npath = '/shops/{{id}}'\nshared = true\n[route.gate]\n\
-             false_positive_rate = 1e-9\n{}",
+             false_positive_rate = 1e-9\ncomplete = true\n{}",
             keys.replace("FILE", &format!("source = 'file:{}'", file.path().display()))
         );
         let mut config = config::parse(&text).unwrap();
@@ -44,11 +44,11 @@ impl Fixture {
     }
 
     fn admit(&self, id: &str) -> Admission {
-        self.gate.admit(id, &HeaderMap::new())
+        self.gate.admit(&one(id), &HeaderMap::new())
     }
 
     fn granted(&self, origin: &'static str) -> Option<String> {
-        let response = refusal(self.gate.admit("99", &headers([(ORIGIN, origin)])));
+        let response = refusal(self.gate.admit(&one("99"), &headers([(ORIGIN, origin)])));
         response.headers().get(ALLOW_ORIGIN).map(|value| value.to_str().unwrap().to_owned())
     }
 
@@ -73,8 +73,13 @@ fn refusal(admission: Admission) -> Response<Body> {
     response
 }
 
+fn one(id: &str) -> [Reading; 1] {
+    [vec![id.to_owned()]]
+}
+
+/// The upstream had no row.
 fn confirm(check: Check) {
-    check.absent(&HeaderMap::new(), &HeaderMap::new());
+    drop(check);
 }
 
 #[tokio::test]
@@ -99,14 +104,14 @@ async fn a_pattern_picks_out_the_id_and_suspects_the_rest() {
     fixture.load("7 8-old legacy").await.unwrap();
     fixture.learn("9-new");
     assert_eq!(fixture.verdicts(["7-slug", "%37-SLUG", "8", "8-renamed", "9", "legacy"]), [Verdict::Present; 6]);
-    assert_eq!(fixture.verdicts(["6-slug", "search"]), [Verdict::Suspect; 2]);
+    assert_eq!(fixture.verdicts(["6-slug", "search"]), [Verdict::Suspect, Verdict::Misfit]);
 }
 
 #[test]
 fn a_pattern_needs_no_source() {
     let fixture = Fixture::new(0, "pattern = '[1-9][0-9]*'");
     fixture.gate.doubt(Doubt::UnseenCreate);
-    assert_eq!(fixture.verdicts(["7", "0"]), [Verdict::Present, Verdict::Suspect]);
+    assert_eq!(fixture.verdicts(["7", "0"]), [Verdict::Present, Verdict::Misfit]);
     assert_eq!(refusal(fixture.admit("x")).status(), 404);
 }
 
@@ -140,7 +145,7 @@ async fn too_many_learned_ids_bring_a_load_and_then_doubt() {
     assert!(fixture.gate.state.read().trust.next_load() < Moment::now() + Duration::from_secs(60));
     assert_eq!(refusal(fixture.admit("2")).status(), 404);
     learn(MAX_LEARNED + 1);
-    assert_eq!(refusal(fixture.admit("2")).status(), 503);
+    assert_eq!(refusal(fixture.admit("2")).status(), 429);
     for _ in 0..3 {
         assert_eq!(fixture.gate.state.read().known.learned().len(), MAX_LEARNED);
         fixture.load("1").await.unwrap();
@@ -149,16 +154,16 @@ async fn too_many_learned_ids_bring_a_load_and_then_doubt() {
 }
 
 #[tokio::test]
-async fn only_confirmed_absences_spend_the_budget() {
+async fn only_checks_that_were_made_spend_the_budget() {
     let fixture = Fixture::loaded(2, "", "1").await;
-    (0..100).for_each(|_| drop(check(fixture.admit("2"))));
+    (0..100).for_each(|_| check(fixture.admit("2")).unused());
     (0..2).for_each(|_| confirm(check(fixture.admit("2"))));
     let response = refusal(fixture.admit("2"));
     assert_eq!((response.status().as_u16(), &response.headers()["cache-control"]), (404, &"no-store".parse().unwrap()));
 }
 
 #[tokio::test]
-async fn being_proved_wrong_turns_404_into_503_until_a_load() {
+async fn being_proved_wrong_turns_404_into_429_until_a_load() {
     let fixture = Fixture::loaded(1, "", "1").await;
     check(fixture.admit("2")).present();
     confirm(check(fixture.admit("9")));
@@ -167,6 +172,15 @@ async fn being_proved_wrong_turns_404_into_503_until_a_load() {
     fixture.load("1 2 3").await.unwrap();
     assert!(matches!(fixture.admit("3"), Admission::Pass));
     assert_eq!(refusal(fixture.admit("9")).status(), 404);
+}
+
+#[tokio::test]
+async fn a_word_that_exists_is_learned_without_doubt_even_where_nothing_is_verified() {
+    let fixture = Fixture::loaded(0, "", "1").await;
+    check(fixture.admit("search")).present();
+    (0..UNLISTABLE.count).for_each(|_| confirm(check(fixture.admit("x"))));
+    assert!(matches!(fixture.admit("search"), Admission::Pass));
+    assert_eq!(["y", "2"].map(|id| refusal(fixture.admit(id)).status()), [429, 404]);
 }
 
 #[tokio::test]
@@ -184,13 +198,13 @@ async fn suspects_wait_for_the_checks_in_flight() {
     let mut checks: Vec<Check> = (0..MAX_CHECKS).map(|_| check(fixture.admit("2"))).collect();
     assert!(matches!(fixture.admit("3"), Admission::Wait));
     let none = HeaderMap::new();
-    let wait = |id| fixture.gate.wait(id, &none);
-    assert_eq!(refusal(wait("3").await).status(), 503);
+    let wait = async |id| fixture.gate.wait(&one(id), &none).await;
+    assert_eq!(refusal(wait("3").await).status(), 429);
 
-    let (after_an_error, ()) = tokio::join!(biased; wait("3"), async { drop(checks.pop()) });
+    let (next_turn, ()) = tokio::join!(biased; wait("3"), async { checks.pop().unwrap().unused() });
     let verdict = async {
         fixture.learn("4");
-        confirm(check(after_an_error));
+        confirm(check(next_turn));
     };
     let began = tokio::time::Instant::now();
     let (first, learned, last, ()) = tokio::join!(biased; wait("3"), wait("4"), wait("5"), verdict);
@@ -218,10 +232,11 @@ async fn a_new_origin_is_asked_about_even_in_a_flood() {
     let fixture = Fixture::loaded(1, "", "1").await;
     confirm(check(fixture.admit("2")));
     let request = headers([(ORIGIN, "https://a")]);
-    check(fixture.gate.admit("2", &request)).absent(&request, &headers([(ALLOW_ORIGIN, "https://a")]));
+    check(fixture.gate.admit(&one("2"), &request));
+    fixture.gate.saw_null(&request, &headers([(ALLOW_ORIGIN, "https://a")]));
     assert_eq!(fixture.granted("https://a").unwrap(), "https://a");
     let (other, now) = (headers([(ORIGIN, "https://b")]), Moment::now());
-    let admit = || fixture.gate.decide("2", &other, now, || fixture.gate.checks.clone().try_acquire_owned().ok());
+    let admit = || fixture.gate.decide(&one("2"), &other, now, || fixture.gate.checks.clone().try_acquire_owned().ok());
     assert!((0..100).filter(|_| matches!(admit(), Admission::Verify(_))).count() <= 4);
 }
 

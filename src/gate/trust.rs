@@ -52,7 +52,9 @@ impl Trust {
         let is_new = !self.is_doubted();
         self.hasten(now);
         self.doubted = Some(now);
-        if matches!(why, Doubt::UnseenCreate | Doubt::TooManyLearned) {
+        // Before the first load, a stranger's write is from the log's past, and the file may well be younger.
+        let is_news = why == Doubt::Stranger && self.last.is_some();
+        if is_news || matches!(why, Doubt::UnseenCreate | Doubt::TooManyLearned) {
             self.lost = Some(now);
         }
         is_new
@@ -116,12 +118,6 @@ impl Trust {
     pub fn failed(&mut self, began: Moment, now: Moment) {
         self.ended(began, now);
         self.failures = self.failures.saturating_add(1);
-    }
-
-    /// For a gate with nothing to load, whose doubt ends after `reload` without a new reason. Returns when to ask again.
-    pub fn outwait(&mut self, now: Moment) -> Moment {
-        self.doubted = self.doubted.filter(|doubted| *doubted + self.reload > now);
-        self.doubted.map_or(Moment::NEVER, |doubted| doubted + self.reload)
     }
 
     fn ended(&mut self, began: Moment, now: Moment) {
@@ -216,13 +212,5 @@ mod tests {
         let accepted = [(1000, 0), (500, 1), (100, 2), (500, 3), (100, 4000), (100, 7599), (100, 7600)]
             .map(|(size, second)| trust.accept(size, at(second)).is_ok());
         assert_eq!(accepted, [true, true, false, true, false, false, true]);
-    }
-
-    #[test]
-    fn doubt_without_a_source_ends_by_itself() {
-        let mut trust = Trust::new(Duration::from_secs(300));
-        trust.doubt(Doubt::ProvedWrong, at(10));
-        assert_eq!((trust.outwait(at(309)), trust.is_doubted()), (at(310), true));
-        assert_eq!((trust.outwait(at(310)), trust.is_doubted()), (Moment::NEVER, false));
     }
 }

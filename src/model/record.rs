@@ -32,3 +32,14 @@ pub struct Created {
     /// A digest of its id, since the id may be a credential. `None`: a row was made, but its id could not be seen.
     pub print: Option<u64>,
 }
+
+impl Created {
+    /// No row: it says that the record's writer had the gate with this digest. No route has an empty pattern.
+    pub fn seal(digest: u64) -> Created {
+        Created { gate: String::new(), print: Some(digest) }
+    }
+
+    pub fn is_seal(&self) -> bool {
+        self.gate.is_empty()
+    }
+}

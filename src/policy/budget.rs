@@ -32,6 +32,11 @@ impl Budget {
         spent.map(drop).map_err(|paid| after(paid).since(now + self.per))
     }
 
+    /// Gives up what has been saved. A debt stays.
+    pub fn drain(&self, now: Moment) {
+        self.paid.fetch_max((now + self.per).0, Ordering::Relaxed);
+    }
+
     pub fn spend(&self, now: Moment) {
         let cost = self.cost.unwrap_or_default();
         self.paid.update(Ordering::Relaxed, Ordering::Relaxed, |paid| (Moment(paid).max(now) + cost).0);

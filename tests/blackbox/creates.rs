@@ -34,7 +34,7 @@ fn post(seawall: &Seawall, target: &str, status: &str, reply: &str) -> Request {
     seawall.request("POST", target).header("reply-status", status).header("reply-body", reply)
 }
 
-/// 200 from the upstream; from the gate 404, or 503 while it is in doubt.
+/// 200 from the upstream; from the gate 404, or 429 while it is in doubt.
 async fn shop(seawall: &Seawall, id: u64) -> u16 {
     seawall.get(&format!("/shops/{id}")).await.status
 }
@@ -48,14 +48,7 @@ async fn each_means_of_naming_the_row_teaches_the_gate() {
         (10, located("201", "/shops/10")),
         (11, located("201", "http://api.test/shops/011/")),
         (12, located("303", "/shops/12")),
-        (13, post(&seawall, "/shops", "201", r#"{"id":13}"#)),
-        (14, post(&seawall, "/shops/", "200", r#"{"data":{"id":"14"}}"#)),
-        (15, post(&seawall, "/SHOPS.json", "200", r#"{"code":200,"data":15}"#)),
-        (17, post(&seawall, "/shops", "201", r#"[{"id":16},{"id":17}]"#)),
-        (u64::MAX, post(&seawall, "/shops", "201", r#"{"id":18446744073709551615}"#)),
         (18, seawall.request("PUT", "/shops/18")),
-        (19, post(&seawall, "/shops/19", "201", "")),
-        (22, post(&seawall, "/shops/bulk", "200", r#"[{"id":22}]"#)),
         (20, post(&seawall, "/signup", "200", r#"{"shop":{"id":20}}"#)),
         (21, seawall.admin("POST", "/created").json(r#"{"paths":["/shops/21"]}"#)),
     ] {
@@ -66,18 +59,34 @@ async fn each_means_of_naming_the_row_teaches_the_gate() {
 }
 
 #[tokio::test]
+async fn an_id_in_a_response_is_learned_and_proves_nothing() {
+    for (id, target, status, reply) in [
+        (13, "/shops", "201", r#"{"id":13}"#),
+        (14, "/shops/", "200", r#"{"data":{"id":"14"}}"#),
+        (15, "/SHOPS.json", "200", r#"{"code":200,"data":15}"#),
+        (17, "/shops", "201", r#"[{"id":16},{"id":17}]"#),
+        (u64::MAX, "/shops", "201", r#"{"id":18446744073709551615}"#),
+        (19, "/shops/19", "201", ""),
+        (22, "/shops/bulk", "200", r#"[{"id":22}]"#),
+        (23, "/shops/1/copy", "200", r#"{"id":23}"#),
+    ] {
+        let (_upstream, seawall, _loads) = start("").await;
+        post(&seawall, target, status, reply).await;
+        assert_eq!([shop(&seawall, id).await, shop(&seawall, 999).await], [200, 429], "{id}");
+    }
+}
+
+#[tokio::test]
 async fn a_new_slug_is_learned_or_else_raises_doubt() {
     for (method, target, status, reply, expected) in [
-        ("POST", "/shops", "201", r#"{"id":4,"slug":"c#"}"#, [200, 404]),
-        ("POST", "/shops", "201", r#"{"id":4}"#, [503, 503]),
-        ("POST", "/shops", "201", r#"{"id":"65f0c1","data":"ok"}"#, [503, 503]),
+        ("POST", "/shops", "201", r#"{"id":4,"slug":"c#"}"#, [200, 429]),
+        ("POST", "/shops", "201", r#"{"id":4}"#, [429, 429]),
+        ("POST", "/shops", "200", r#"{"data":"ok"}"#, [429, 429]),
         ("PATCH", "/shops/a", "200", r#"{"id":1,"slug":"c#"}"#, [200, 404]),
-        ("POST", "/shops/bulk", "200", r#"[{"slug":"c#"}]"#, [200, 404]),
-        ("POST", "/shops/bulk", "201", r#"[{"slug":"c#"}]"#, [200, 503]),
-        ("POST", "/shops/bulk", "201", r#"{"data":"ok"}"#, [503, 503]),
-        ("PUT", "/shops/2024", "201", "", [404, 404]),
-        ("POST", "/shops/bulk", "201", "", [503, 503]),
-        ("POST", "/shops/a/reviews", "201", r#"{"id":"c#"}"#, [404, 404]),
+        ("POST", "/shops/bulk", "200", r#"[{"slug":"c#"}]"#, [200, 429]),
+        ("PUT", "/shops/c%23", "201", "", [200, 404]),
+        ("POST", "/shops/bulk", "201", "", [429, 429]),
+        ("POST", "/shops/a", "201", "", [429, 429]),
     ] {
         let (_upstream, seawall, _loads) = start_listing(r#"[{"slug":"a"},{"slug":"b"}]"#, "ids = '$[*].slug'").await;
         seawall.request(method, target).header("reply-status", status).header("reply-body", reply).await;
@@ -87,21 +96,10 @@ async fn a_new_slug_is_learned_or_else_raises_doubt() {
 }
 
 #[tokio::test]
-async fn a_text_id_named_id_raises_no_doubt() {
-    for (list, ids) in
-        [(r#"{"results":["a"]}"#, "$.results"), (r#"[{"shopId":"a"}]"#, "$[*].shopId"), (r#"["a"]"#, "$[*]")]
-    {
-        let (_upstream, seawall, _loads) = start_listing(list, &format!("ids = '{ids}'")).await;
-        post(&seawall, "/shops", "201", r#"{"id":"b"}"#).await;
-        assert_eq!([seawall.get("/shops/b").await.status, seawall.get("/shops/c").await.status], [200, 404], "{ids}");
-    }
-}
-
-#[tokio::test]
 async fn an_id_of_two_parts_takes_its_last_from_the_member_of_that_name() {
     let repos = "[[route]]\npath = '/repos/{org}/{name}'\nshared = true\n\
         gate = { source = '/ids', id = '{org}/{name}', verify = '0/s' }";
-    for (reply, expected) in [(r#"{"id":123,"name":"new"}"#, [200, 404]), (r#"{"id":123}"#, [503, 503])] {
+    for (reply, expected) in [(r#"{"id":123,"name":"new"}"#, [200, 429]), (r#"{"id":123}"#, [429, 429])] {
         let (_upstream, seawall, _loads) = start_listing("acme/old\n", repos).await;
         post(&seawall, "/repos/acme", "201", reply).await;
         assert_eq!([seawall.get("/repos/acme/new").await.status, seawall.get("/repos/acme/x").await.status], expected);
@@ -127,12 +125,17 @@ async fn a_location_is_resolved_as_a_client_would() {
 }
 
 #[tokio::test]
-async fn a_refused_create_teaches_nothing_and_raises_no_doubt() {
-    let (_upstream, seawall, _loads) = start("[[write]]\npath = '/shops'\nrejected_when = '@.code == 400'").await;
+async fn a_write_that_made_no_row_raises_no_doubt() {
+    let rules = "[[write]]\npath = '/shops'\nrejected_when = '@.code == 400'\n\
+                 [[write]]\npath = '/shops/{id}/reviews'\ncreates = '/shops/{id}/reviews/{response:$.review}'";
+    let (_upstream, seawall, _loads) = start(rules).await;
     post(&seawall, "/shops", "422", r#"{"id":10}"#).await;
     post(&seawall, "/shops", "200", r#"{"code":400,"id":10}"#).await;
-    post(&seawall, "/shops/1/reviews", "201", r#"{"id":10}"#).await;
-    post(&seawall, "/shops/search", "200", "[]").await;
+    post(&seawall, "/shops/1/reviews", "201", r#"{"review":10}"#).await;
+    post(&seawall, "/orders", "201", r#"{"id":10}"#).await;
+    for method in ["POST", "PUT", "PATCH", "DELETE"] {
+        seawall.request(method, "/shops/2").await;
+    }
     assert_eq!(shop(&seawall, 10).await, 404);
 }
 
@@ -140,7 +143,7 @@ async fn a_refused_create_teaches_nothing_and_raises_no_doubt() {
 async fn a_load_that_began_before_a_create_does_not_lose_it() {
     let (upstream, seawall, loads) = start("reload = '1s'").await;
     eventually("a reload", async || upstream.count_of("/ids") >= 2).await;
-    post(&seawall, "/shops", "201", r#"{"id":10}"#).await;
+    post(&seawall, "/shops", "201", "").header("reply-with", "location: /shops/10").await;
     assert_eq!(shop(&seawall, 10).await, 200);
     let begun = upstream.count_of("/ids");
     loads.open();
@@ -161,12 +164,16 @@ async fn a_create_whose_id_is_unseen_raises_doubt() {
         ("", "/shops", "200", r#"{"data":1}"#),
         (owners, "/shops", "201", r#"{"number":10,"owner":5}"#),
         ("", "/shops/bulk", "201", ""),
+        ("", "/shops/bulk", "200", r#"{"inserted":3}"#),
+        ("", "/shops/1/copy", "204", ""),
+        ("", "/shops/1:copy", "200", ""),
+        ("", "/shops;v=2", "202", ""),
         ("", "/shops/import", "201", r#"{"id":7,"data":3}"#),
         ("[[write]]\npath = '/signup'\ncreates = '/shops/{response:$.id}'", "/signup", "200", "{}"),
     ] {
         let (_upstream, seawall, _loads) = start(config).await;
         post(&seawall, target, status, reply).await;
-        if shop(&seawall, 10).await != 503 {
+        if shop(&seawall, 10).await != 429 {
             trusted.push((config, target, status, reply));
         }
     }
@@ -174,10 +181,12 @@ async fn a_create_whose_id_is_unseen_raises_doubt() {
 }
 
 #[tokio::test]
-async fn a_count_is_no_id_though_the_source_lists_its_ids_under_the_same_name() {
-    let (_upstream, seawall, _loads) = start_listing(r#"{"data":[1,2,3]}"#, "ids = '$.data'").await;
-    post(&seawall, "/shops", "200", r#"{"data":1}"#).await;
-    assert_eq!(shop(&seawall, 10).await, 503);
+async fn a_location_must_name_a_row_other_than_the_one_written_beneath() {
+    for (location, expected) in [("/shops/1", 429), ("/shops/1/copy/5", 429), ("/jobs/5", 429), ("/shops/5", 404)] {
+        let (_upstream, seawall, _loads) = start("").await;
+        post(&seawall, "/shops/1/copy", "303", "").header("reply-with", format!("location: {location}")).await;
+        assert_eq!(shop(&seawall, 10).await, expected, "{location}");
+    }
 }
 
 #[tokio::test]
@@ -185,7 +194,7 @@ async fn a_location_that_names_no_row_leaves_doubt_until_the_next_load() {
     let (_upstream, seawall, loads) = start("").await;
     post(&seawall, "/shops", "303", "").header("reply-with", "location: /shops/new").await;
     let unsure = seawall.get("/shops/10").await;
-    assert_eq!((unsure.status, unsure.header("retry-after").is_some()), (503, true));
+    assert_eq!((unsure.status, unsure.header("retry-after").is_some()), (429, true));
     assert_eq!(shop(&seawall, 1).await, 200);
     loads.open();
     repeat_until(seawall.get("/shops/10"), |response| response.status == 404).await;

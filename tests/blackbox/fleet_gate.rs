@@ -50,7 +50,7 @@ async fn one_instance_loads_and_every_gate_learns_of_a_create() {
 }
 
 #[tokio::test]
-async fn a_set_is_a_source_and_without_redis_the_gate_says_503() {
+async fn a_set_is_a_source_and_without_redis_the_gate_says_429() {
     let (redis, upstream) = (Redis::start(Deployment::Single).await, shops().await);
     let ids: Vec<u32> = (1..=5000).collect();
     redis.servers[0].query::<()>(redis::cmd("SADD").arg("shop-ids").arg(ids)).await.unwrap();
@@ -59,9 +59,9 @@ async fn a_set_is_a_source_and_without_redis_the_gate_says_503() {
     redis.servers[0].call::<()>("SADD shop-ids 5001").await;
     redis.servers[0].pause();
     outlive(20).await;
-    assert_eq!(statuses(&seawall, [2, 5001]).await, [200, 503]);
+    assert_eq!(statuses(&seawall, [2, 5001]).await, [200, 429]);
     redis.servers[0].resume();
-    repeat_until(seawall.get("/shops/5001"), |response| response.status != 503).await;
+    repeat_until(seawall.get("/shops/5001"), |response| response.status != 429).await;
     assert_eq!(statuses(&seawall, [5001, 5002]).await, [200, 404]);
 }
 

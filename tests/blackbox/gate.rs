@@ -2,6 +2,7 @@
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
+use std::time::{Duration, Instant};
 
 use futures_util::future::join_all;
 use parking_lot::Mutex;
@@ -10,7 +11,7 @@ use serde_json::json;
 use crate::harness::{Barrier, Call, Launch, Reply, Response, Seawall, Upstream, eventually, gzip};
 
 /// No budget comes back while a test runs.
-const TWO_CHECKS: &str = "verify = '2/h'";
+const TWO_CHECKS: &str = "verify = '2/h'\ncomplete = true";
 const NO_CHECKS: &str = "verify = '0/s'";
 const LIST: &str = "source = '/ids'\nids = '$[*]'";
 
@@ -65,7 +66,7 @@ async fn a_flood_is_answered_once_the_budget_is_spent() {
     assert_eq!(upstream.count(), 3);
     let refused = seawall.get("/shops/150").await;
     assert_eq!((refused.header("cache-control"), &refused.json()["status"]), (Some("no-store"), &json!(404)));
-    for real in ["7", "007", "%37", "7.json", "7/", "search"] {
+    for real in ["7", "007", "%37", "7.json", "7/", "7;v=2"] {
         assert_eq!(seawall.get(&format!("/shops/{real}")).await.status, 200, "{real}");
     }
 }
@@ -75,7 +76,7 @@ async fn at_most_32_checks_are_in_flight_and_the_rest_take_their_verdict() {
     let (shops, held) = (Shops::up_to(10), Barrier::new());
     held.open();
     let upstream = Upstream::answering(held.holding(move |call| shops.answer(&call))).await;
-    let seawall = Seawall::start(&upstream, &config(&[LIST, "verify = '1/h'"])).await;
+    let seawall = Seawall::start(&upstream, &config(&[LIST, "verify = '1/h'\ncomplete = true"])).await;
     held.shut();
     let flood = join_all((100..200).map(|id| seawall.get(&format!("/shops/{id}")).begin())).await;
     upstream.wait_for_calls(1 + 32).await;
@@ -87,24 +88,25 @@ async fn at_most_32_checks_are_in_flight_and_the_rest_take_their_verdict() {
 }
 
 #[tokio::test]
-async fn errors_confirm_nothing() {
+async fn every_check_that_finds_no_row_spends_the_budget() {
     let upstream = Upstream::answering(|call| match call.path() {
         "/ids" => Reply::json("[1]"),
         "/shops/10" => Reply::status(500),
         "/shops/11" => Reply::status(401),
+        "/shops/13" => Reply::status(302),
         "/shops/12" => Reply::json(r#"{"code":500}"#),
         _ => Reply::status(404),
     })
     .await;
-    let seawall = Seawall::start(&upstream, &config(&[LIST, TWO_CHECKS])).await;
+    let seawall = Seawall::start(&upstream, &config(&[LIST, "verify = '5/h'"])).await;
     for id in 10..15 {
         assert_eq!(gated(&seawall, id).await, None, "{id}");
     }
-    assert_eq!(gated(&seawall, 15).await, Some(404));
+    assert_eq!(gated(&seawall, 15).await, Some(429));
 }
 
 #[tokio::test]
-async fn a_gate_proved_wrong_answers_503_until_it_has_reloaded() {
+async fn a_gate_proved_wrong_answers_429_until_it_has_reloaded() {
     let (shops, reload) = (Shops::up_to(10), Barrier::new());
     let (table, held) = (shops.clone(), reload.clone());
     let upstream = Upstream::answering(move |call| match (call.path(), call.nth) {
@@ -117,7 +119,7 @@ async fn a_gate_proved_wrong_answers_503_until_it_has_reloaded() {
     assert_eq!(seawall.get("/shops/11").await.status, 200);
     assert_eq!([gated(&seawall, 101).await, gated(&seawall, 102).await], [None, None]);
     let unsure = seawall.get("/shops/12").await;
-    assert_eq!((by_gate(&unsure), unsure.header("retry-after").is_some()), (Some(503), true));
+    assert_eq!((by_gate(&unsure), unsure.header("retry-after").is_some()), (Some(429), true));
     reload.open();
     eventually("the doubt ends", async || gated(&seawall, 103).await == Some(404)).await;
     assert_eq!(seawall.get("/shops/12").await.status, 200);
@@ -132,7 +134,7 @@ async fn a_source_that_shrinks_sharply_is_not_believed() {
     .await;
     let seawall = Seawall::start(&upstream, &config(&[LIST, NO_CHECKS, "reload = '50ms'"])).await;
     seawall.wait_for_log("down from 5").await;
-    eventually("failures raise doubt", async || gated(&seawall, 99).await == Some(503)).await;
+    eventually("failures raise doubt", async || gated(&seawall, 99).await == Some(429)).await;
     assert_eq!(gated(&seawall, 5).await, None);
 }
 
@@ -274,4 +276,78 @@ async fn a_read_that_skips_the_cache_does_not_skip_the_gate() {
         verdicts.push(by_gate(&seawall.get(&format!("/shops/{id}")).header("if-match", "*").await));
     }
     assert_eq!(verdicts, [None, None, Some(404), None]);
+}
+
+#[tokio::test]
+async fn only_a_pattern_or_a_complete_list_earns_a_404() {
+    let upstream = Shops::up_to(10).serve().await;
+    for (keys, expected) in [
+        ("", [429, 429]),
+        ("pattern = '[0-9]+'", [429, 404]),
+        ("complete = true", [404, 429]),
+        ("complete = true\npattern = '[0-9]+'", [404, 404]),
+    ] {
+        let seawall = Seawall::start(&upstream, &config(&[LIST, "verify = '1/h'", keys])).await;
+        assert_eq!(gated(&seawall, 100).await, None);
+        for (id, status) in ["101", "search"].into_iter().zip(expected) {
+            let refused = seawall.get(&format!("/shops/{id}")).await;
+            assert_eq!((by_gate(&refused), refused.header("retry-after").is_some()), (Some(status), status == 429));
+        }
+    }
+}
+
+#[tokio::test]
+async fn a_client_that_retries_finds_a_new_row_during_a_flood() {
+    let shops = Shops::up_to(10);
+    let upstream = shops.serve().await;
+    let seawall = Seawall::start(&upstream, &config(&[LIST, "verify = '2/s'"])).await;
+    shops.0.lock().insert(11);
+    let (mut flood, mut statuses) = (1000.., Vec::new());
+    while statuses.last() != Some(&200) && statuses.len() < 3 {
+        let retry_after = Duration::from_secs(if statuses.is_empty() { 0 } else { 1 });
+        let began = Instant::now();
+        while gated(&seawall, flood.next().unwrap()).await.is_none() || began.elapsed() < retry_after {}
+        statuses.push(seawall.get("/shops/11").await.status);
+    }
+    assert!(matches!(statuses[..], [200] | [429, 200] | [429, 429, 200]), "{statuses:?}");
+    seawall.request("POST", "/shops").await;
+    assert!(!seawall.log().contains("doubt"), "{}", seawall.log());
+    assert_eq!(upstream.count_of("/ids"), 1);
+}
+
+#[tokio::test]
+async fn an_id_that_is_known_in_any_reading_passes() {
+    let upstream = Upstream::answering(|call| match call.path() {
+        "/ids" => Reply::json(r#"["web", "a;b", "/docs/intro", "img/", "x//y"]"#),
+        _ => Reply::json("{}"),
+    })
+    .await;
+    let seawall = Seawall::start(&upstream, &config(&[LIST, NO_CHECKS]).replace("{id}", "{*rest}")).await;
+    for id in ["web;jsessionid=1", "a;b", "a%3Bb", "docs/intro", "docs;v=1/intro/", "docs%2Fintro", "img/", "x//y"] {
+        assert_eq!(gated(&seawall, id).await, None, "{id}");
+    }
+    for id in ["app;jsessionid=1", "docs/other", "a"] {
+        assert_eq!(gated(&seawall, id).await, Some(404), "{id}");
+    }
+}
+
+#[tokio::test]
+async fn several_ids_are_no_way_round_the_gate_and_get_no_404() {
+    let upstream = Upstream::answering(|_| Reply::json("[1,2]")).await;
+    let seawall = Seawall::start(&upstream, &config(&[LIST, TWO_CHECKS, "id = '{query:id}'"])).await;
+    let long = format!("id={}", "9".repeat(2000));
+    let mut verdicts = Vec::new();
+    for query in ["id=1&id=7", "id=8&id=1", "id=1&id=9", "id=10&id=11", &long, "id=1&id=2", "id=7"] {
+        verdicts.push(gated(&seawall, format!("all?{query}")).await);
+    }
+    assert_eq!(verdicts, [None, None, Some(429), Some(429), Some(429), None, Some(404)]);
+}
+
+#[tokio::test]
+async fn a_csv_export_is_a_source() {
+    let upstream = Shops::up_to(3).serve().await;
+    let export = "\u{feff}name;id;floor\r\n\"Bread; cakes\";1;3\r\nBooks;2;3\r\n";
+    let launch = Launch::config(&upstream.url(), &config(&["source = 'file:shops.csv'", NO_CHECKS]));
+    let seawall = launch.file("shops.csv", export).start().await;
+    assert_eq!([gated(&seawall, 1).await, gated(&seawall, 2).await, gated(&seawall, 3).await], [None, None, Some(404)]);
 }

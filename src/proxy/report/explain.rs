@@ -226,18 +226,28 @@ fn without_secrets(query: &str) -> String {
 
 fn gate_finding(route: &Route, request: &Parts) -> Option<Finding> {
     let gate = route.gate.as_ref()?;
-    let (verdict, summary) = match route.verdict(request) {
-        None => ("no-id", "The request names no single id, so it passes."),
+    let (verdict, summary) = match route.exact_verdict(request) {
+        None => ("no-id", "The request names no id, so it passes."),
         Some(Verdict::Present) => ("present", "The id is known, so it passes."),
         Some(Verdict::NotLoaded) => ("not-loaded", "The gate has not loaded, so everything passes."),
-        Some(Verdict::OtherShape) => ("other-shape", "The id is unlike every loaded one, so it passes."),
-        Some(Verdict::Suspect) if gate.health().doubted => {
-            ("absent", "The id is unknown, and the gate is in doubt: past the verify budget it answers 503.")
+        Some(Verdict::OtherShape) => {
+            ("other-shape", "The value is unlike every loaded id: past the verify budget the gate answers 429.")
         }
-        Some(Verdict::Suspect) => (
-            "absent",
-            "The id is unknown: the upstream is asked within the verify budget, and past it the gate answers.",
-        ),
+        Some(Verdict::Several) => {
+            ("several", "Of several ids, not all are known: past the verify budget the gate answers 429.")
+        }
+        Some(Verdict::Misfit) => {
+            ("absent", "The id fails the pattern: past the verify budget the gate answers that it is not found.")
+        }
+        Some(Verdict::Suspect) if !gate.is_complete() => {
+            ("absent", "The id is unknown, and the gate is not complete: past the verify budget it answers 429.")
+        }
+        Some(Verdict::Suspect) if gate.health().doubted => {
+            ("absent", "The id is unknown, and the gate is in doubt: past the verify budget it answers 429.")
+        }
+        Some(Verdict::Suspect) => {
+            ("absent", "The id is unknown: past the verify budget the gate answers that it is not found.")
+        }
     };
     Some(Finding { verdict, summary })
 }

@@ -6,6 +6,7 @@ use http::HeaderMap;
 use serde_json::Value;
 
 use crate::gate::{Gate, is_text, splits};
+use crate::model::digest::Key;
 use crate::model::fields::is_json;
 use crate::model::fold::fold;
 use crate::model::json::{Document, JsonPath, elements, scalar_text};
@@ -25,6 +26,8 @@ pub struct Gated {
     pub(super) id_is_in_path: bool,
     /// The members of a response that are likely to hold the id, beside `id` itself.
     id_names: Vec<String>,
+    /// The same on every instance that finds the same ids in a write.
+    pub(super) seal: u64,
 }
 
 impl Gated {
@@ -48,7 +51,8 @@ impl Gated {
         let listed = id.sole_source().and(settings.ids.as_ref()).and_then(JsonPath::last_member);
         let id_names = listed.into_iter().chain(parameter).map(str::to_owned).collect();
         let gate = route.gate.clone()?;
-        Some(Gated { gate, id, path, row_length, root_length, id_is_in_path: last_read.is_some(), id_names })
+        let seal = Key::of(&format!("{path:?} {id:?} {:?}", settings.pattern)).short();
+        Some(Gated { gate, id, path, row_length, root_length, id_is_in_path: last_read.is_some(), id_names, seal })
     }
 
     pub fn name(&self) -> &str {

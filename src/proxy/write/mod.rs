@@ -6,6 +6,7 @@ pub mod gated;
 pub mod lock;
 mod publish;
 pub mod purge;
+mod seals;
 
 use std::sync::Arc;
 

@@ -1,0 +1,53 @@
+//! One look at the upstream for a suspect.
+
+use std::sync::Arc;
+
+use tokio::sync::OwnedSemaphorePermit;
+
+use super::ration::Claim;
+use super::{Doubt, Gate, Reading, Verdict};
+use crate::model::time::Moment;
+
+/// Leave to ask the upstream. However it ends, it spends the budget unless it is told otherwise.
+pub struct Check {
+    pub(super) gate: Arc<Gate>,
+    pub(super) readings: Vec<Reading>,
+    pub(super) owed: Option<Claim>,
+    pub(super) _turn: OwnedSemaphorePermit,
+}
+
+impl Check {
+    /// The answer came from the cache, or from another request's fetch.
+    pub fn unused(mut self) {
+        self.owed = None;
+    }
+
+    /// The upstream has the row.
+    pub fn present(mut self) {
+        match self.gate.verdict_on(&self.readings) {
+            // The answer may be for a known id, with the unknown one only there to get past the gate.
+            Verdict::Several => return,
+            // A create or a load has overtaken the check.
+            Verdict::Present | Verdict::NotLoaded => {}
+            Verdict::Misfit | Verdict::Suspect | Verdict::OtherShape => self.learn(),
+        }
+        self.owed = None;
+    }
+
+    fn learn(&self) {
+        let ids = || self.readings.iter().flatten();
+        // A word such as `search` among numbers says nothing about the list.
+        if ids().any(|id| self.gate.verdict(id) == Verdict::Suspect) {
+            self.gate.doubt(Doubt::ProvedWrong);
+        }
+        ids().flat_map(|id| self.gate.prints(id)).for_each(|print| self.gate.learn(print));
+    }
+}
+
+impl Drop for Check {
+    fn drop(&mut self) {
+        if let Some(claim) = self.owed {
+            self.gate.ration.spend(claim, Moment::now());
+        }
+    }
+}

@@ -1,0 +1,113 @@
+//! Shares out the `verify` budget. A flood names each id once and a real client retries, so retries come first.
+
+use std::sync::atomic::{AtomicI64, Ordering};
+use std::time::Duration;
+
+use super::refusals::Refusals;
+use crate::config::Rate;
+use crate::model::time::Moment;
+use crate::policy::budget::Budget;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Claim {
+    First,
+    Retry,
+}
+
+pub struct Ration {
+    period: Duration,
+    /// Every check that finds no row is paid from this, but only a first claim needs room in it.
+    all: Budget,
+    /// The same rate, counting retries alone. What they take, first claims go without.
+    retries: Budget,
+    refusals: Refusals,
+    /// A `Moment`, kept to within half a period so that a flood seldom writes it.
+    last_refusal: AtomicI64,
+}
+
+impl Ration {
+    pub fn new(rate: Rate) -> Ration {
+        Ration {
+            period: rate.per,
+            all: Budget::new(rate),
+            retries: Budget::new(rate),
+            refusals: Refusals::default(),
+            last_refusal: AtomicI64::new(Moment::LONG_AGO.0),
+        }
+    }
+
+    /// `None` if there is no room to check this suspect.
+    pub fn claim(&self, suspect: u64, now: Moment) -> Option<Claim> {
+        if self.refusals.contains(suspect) && self.retries.has_room(now) {
+            return Some(Claim::Retry);
+        }
+        self.all.has_room(now).then_some(Claim::First)
+    }
+
+    pub fn spend(&self, claim: Claim, now: Moment) {
+        self.all.spend(now);
+        if claim == Claim::Retry {
+            self.retries.spend(now);
+        }
+    }
+
+    pub fn refuse(&self, suspect: u64, now: Moment) {
+        let quiet = now.since(Moment(self.last_refusal.load(Ordering::Relaxed)));
+        if quiet > self.period * 2 {
+            // A flood begins, and has had the burst that the quiet time saved up.
+            self.retries.drain(now);
+        }
+        if quiet > self.period / 2 {
+            self.last_refusal.store(now.0, Ordering::Relaxed);
+        }
+        self.refusals.insert(suspect);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const SECOND: i64 = 1_000_000;
+
+    /// Whether the suspect was checked.
+    fn ask(ration: &Ration, suspect: u64, exists: bool, micros: i64) -> bool {
+        let claim = ration.claim(suspect, Moment(micros));
+        match claim {
+            Some(_) if exists => {}
+            Some(claim) => ration.spend(claim, Moment(micros)),
+            None => ration.refuse(suspect, Moment(micros)),
+        }
+        claim.is_some()
+    }
+
+    fn ten_a_second() -> Ration {
+        Ration::new(Rate { count: 10, per: Duration::from_secs(1) })
+    }
+
+    #[test]
+    fn a_real_row_is_found_by_its_second_retry_among_150_000_new_ids_a_second() {
+        let ration = ten_a_second();
+        let mut missing: Vec<u64> = (1..=200).map(|row| u64::MAX - row).collect();
+        let mut checks = 0;
+        for number in 0..=601_000 {
+            let now = number * SECOND / 150_000;
+            checks += usize::from(ask(&ration, number as u64, false, now));
+            if number % 300_000 == 1000 {
+                missing.retain(|row| !ask(&ration, *row, true, now));
+            }
+        }
+        assert_eq!(missing, [0u64; 0]);
+        assert!((45..=55).contains(&checks), "{checks} checks in four seconds");
+    }
+
+    #[test]
+    fn a_flood_that_names_each_id_twice_gets_no_more_checks() {
+        for lag in [0, 1500] {
+            let ration = ten_a_second();
+            let asks = (0..20_000).flat_map(|number| [(number + lag, number), (number, number)]);
+            let checks = asks.filter(|(id, millis)| ask(&ration, *id as u64, false, millis * 1000)).count();
+            assert!((200..=220).contains(&checks), "{checks} checks in twenty seconds");
+        }
+    }
+}
