@@ -49,7 +49,7 @@ WORKLOADS = {
     "hit_h2": Workload("/item/", 10_000, 1.0, h2=True),
     "miss": Workload("/item/", None, 1.1, warm=False),
     "pass": Workload("/pass/", 10_000, 1.0, warm=False),
-    "absent": Workload("/absent/", None, 2.0, warm=False, status=404, config=GATE),
+    "absent": Workload("/absent/", None, 2.0, warm=False, status=429, config=GATE),
 }
 
 

@@ -10,7 +10,7 @@ use crate::model::template::MAX_LENGTH;
 
 pub const SEPARATORS: [char; 4] = [',', ';', '\t', '|'];
 /// Comments, and the fences of a list pasted from Markdown.
-const REMARKS: [char; 2] = ['#', '`'];
+pub const REMARKS: [char; 2] = ['#', '`'];
 const MAX_HEADINGS: usize = 8;
 const MAX_TITLE_LINES: u64 = 20;
 

@@ -5,7 +5,7 @@ use std::io::Read;
 use csv::{ByteRecord, ReaderBuilder};
 
 use super::harvest::Harvest;
-use super::lines::{SEPARATORS, checked, trimmed};
+use super::lines::{REMARKS, SEPARATORS, checked, trimmed};
 use super::page::Page;
 
 const MAX_ROW: u64 = 1 << 20;
@@ -65,7 +65,10 @@ impl Layout {
 
     fn id_in<'a>(&self, row: &'a ByteRecord) -> Result<Option<&'a str>, String> {
         let filled = row.iter().rposition(|cell| !cell.trim_ascii().is_empty()).map_or(0, |last| last + 1);
-        if filled == 0 || (row.len() < self.columns && row[0].starts_with(b"#")) {
+        if filled == 0 {
+            return Ok(None);
+        }
+        if row.len() < self.columns && String::from_utf8_lossy(&row[0]).starts_with(REMARKS) {
             return Ok(None);
         }
         // With a cell too many or too few, another column's value may stand in the id's place.

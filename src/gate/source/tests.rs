@@ -68,6 +68,7 @@ fn an_export_is_read_by_its_id_column() {
         "id,name\n1,Ann\n2,Bob\n3,Eve",
         "\u{feff}\"name\";\"ID\"\r\n\"a;b\";\"1\"\r\n\r\n;\r\n\"two\r\nlines\";2\r\nno id yet;\r\nc; 3\r\n",
         "Shops, as of Monday\n\nowner_id\tid\n9\t1\n9\t2\nowner_id\tid\n9\t3\n",
+        "```csv\nname,id\na,1\n# more\nb,2\nc,3\n```\n",
         "id,name\r1,a\r2,b\r3,c\r",
     ] {
         assert_eq!(assert_lists("", text, &["1", "2", "3"]).rows, 3);
