@@ -51,7 +51,7 @@ impl Gated {
         let listed = id.sole_source().and(settings.ids.as_ref()).and_then(JsonPath::last_member);
         let id_names = listed.into_iter().chain(parameter).map(str::to_owned).collect();
         let gate = route.gate.clone()?;
-        let seal = Key::of(&format!("{path:?} {id:?} {:?}", settings.pattern)).short();
+        let seal = Key::of(format!("{path:?} {id:?} {:?}", settings.pattern)).short();
         Some(Gated { gate, id, path, row_length, root_length, id_is_in_path: last_read.is_some(), id_names, seal })
     }
 
