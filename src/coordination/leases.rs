@@ -8,12 +8,10 @@ use super::backoff::jittered;
 use crate::model::digest::Key;
 use crate::model::time::Moment;
 use crate::redis_tier::log::Cursor;
-use crate::redis_tier::shelf::{Claim, Parcel, Shelf, Stored};
+use crate::redis_tier::shelf::{Claim, OPEN_FOR, Parcel, Shelf, Stored};
 
 /// A holder that dies delays the others by this long at most.
 const LIFE: Duration = Duration::from_secs(2);
-/// Long enough for every waiter to look once more.
-const OPEN_FOR: Duration = Duration::from_millis(500);
 const FIRST_PAUSE: Duration = Duration::from_millis(4);
 const LONGEST_PAUSE: Duration = Duration::from_millis(100);
 

@@ -3,10 +3,11 @@
 -- land between the look and the win.
 local value, lease, signpost = KEYS[1], KEYS[2], KEYS[3]
 local seen, follows, token, deposed, life = ARGV[1], ARGV[2] == '1', ARGV[3], ARGV[4], ARGV[5]
+local last_byte = ARGV[6]
 
-local id = redis.pcall('GETRANGE', value, 0, 7)
+local id = redis.pcall('GETRANGE', value, '0', '7')
 if type(id) == 'string' and id ~= '' and id ~= seen then
-  return { 'value', redis.call('GET', value), redis.call('PTTL', value) }
+  return { 'value', redis.call('GETRANGE', value, '0', last_byte), redis.call('PTTL', value) }
 end
 local directions = follows and redis.pcall('GET', signpost)
 if type(directions) == 'string' then return { 'signpost', directions, 0 } end

@@ -16,7 +16,8 @@ const MAX_HEADERS: u64 = 10_000;
 
 /// `began` is where the fleet's log stood when the entry's fetch began.
 pub fn pack(entry: &Entry, began: Cursor, life: Duration) -> Parcel {
-    Parcel::new(life, |out, now| {
+    let body = entry.content.body();
+    Parcel::with_payload(body.len(), life, |out, now| {
         let Life { born, fresh_until, serve_until, cover_until, keep_until, unsettled } = entry.life;
         out.number(began.epoch).number(began.sequence).flags([entry.null, entry.compressible, unsettled]);
         for moment in [born, fresh_until, serve_until, cover_until, keep_until] {
@@ -27,7 +28,7 @@ pub fn pack(entry: &Entry, began: Cursor, life: Duration) -> Parcel {
         for (name, value) in entry.content.headers() {
             out.bytes(name).bytes(value);
         }
-        out.bytes(entry.content.body());
+        out.bytes(&body);
     })
 }
 

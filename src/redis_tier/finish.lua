@@ -16,6 +16,6 @@ if refused then redis.call('DEL', value) end
 if token ~= '' then
   redis.call('DEL', lease)
   -- With nothing to show for their wait, the others all go at once.
-  if refused or open_for ~= '0' then redis.call('SET', lease, 'open', 'PX', refused and 500 or open_for) end
+  if refused or open_for ~= '0' then redis.call('SET', lease, 'open', 'PX', refused and '500' or open_for) end
 end
 return refused and stored or 1

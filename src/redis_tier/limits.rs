@@ -6,8 +6,8 @@ use super::{Error, Redis, Script};
 use crate::config::Rate;
 use crate::model::digest::Key;
 
-static LIMIT: Script = Script::new(include_str!("limit.lua"));
-static CENSUS: Script = Script::new(include_str!("census.lua"));
+static LIMIT: Script = Script::new(concat!(include_str!("clock.lua"), include_str!("limit.lua")));
+static CENSUS: Script = Script::new(concat!(include_str!("clock.lua"), include_str!("census.lua")));
 
 const COUNTED_FOR_SECONDS: u32 = 5;
 
@@ -20,6 +20,7 @@ impl Redis {
     }
 
     pub async fn count_instances(&self, this: u64) -> Result<u32, Error> {
-        self.run(&CENSUS, &[&self.key("census", "limits")], (this, COUNTED_FOR_SECONDS)).await
+        let keys = [&*self.key("census", "limits"), &*self.key("clock", "limits")];
+        self.run(&CENSUS, &keys, (this, COUNTED_FOR_SECONDS)).await
     }
 }

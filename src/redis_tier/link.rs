@@ -5,35 +5,38 @@ use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use redis::aio::MultiplexedConnection;
-use redis::{AsyncConnectionConfig, Client, Cmd, ErrorKind, PushInfo, PushKind, RedisError, RedisResult, Value};
+use redis::{Cmd, RedisError, Value};
 use tokio::runtime::Handle;
 use tokio::sync::{Notify, watch};
 use tokio::task::AbortHandle;
 
 use super::Error;
+use super::endpoint::Endpoint;
 use crate::model::time::Moment;
 
-/// The least time allowed for DNS, TCP, TLS and the login together.
-const CONNECT_TIMEOUT: Duration = Duration::from_secs(1);
 const RETRY: Duration = Duration::from_millis(200);
-const BETWEEN_WARNINGS: Duration = Duration::from_secs(30);
+pub const BETWEEN_WARNINGS: Duration = Duration::from_secs(30);
 
 #[derive(Clone, Copy)]
 pub enum Lane {
+    /// The log, locks, limits and the renewal of leases.
     Quick,
+    /// Small values, and the user's sets.
     Bulk,
+    /// Values that are too large for a script.
+    Large,
 }
 
 /// A server. Each of its connections is opened when it is first needed.
 pub struct Node {
-    pub client: Client,
+    pub endpoint: Endpoint,
     timeout: Duration,
     runtime: Handle,
-    links: [OnceLock<(Arc<Link>, AbortHandle)>; 2],
+    links: [OnceLock<(Arc<Link>, AbortHandle)>; 3],
 }
 
 pub struct Link {
-    client: Client,
+    endpoint: Endpoint,
     timeout: Duration,
     state: watch::Sender<State>,
     answered: AtomicI64,
@@ -50,14 +53,14 @@ enum State {
 }
 
 impl Node {
-    pub fn new(client: Client, timeout: Duration, runtime: Handle) -> Node {
-        Node { client, timeout, runtime, links: Default::default() }
+    pub fn new(endpoint: Endpoint, timeout: Duration, runtime: Handle) -> Node {
+        Node { endpoint, timeout, runtime, links: Default::default() }
     }
 
     pub fn link(&self, lane: Lane) -> &Link {
         let start = || {
             let link = Arc::new(Link {
-                client: self.client.clone(),
+                endpoint: self.endpoint.clone(),
                 timeout: self.timeout,
                 state: watch::Sender::new(State::Connecting),
                 answered: AtomicI64::new(Moment::LONG_AGO.0),
@@ -76,7 +79,7 @@ impl Drop for Node {
 }
 
 impl Link {
-    /// `asking` follows a Cluster's ASK.
+    /// `asking` follows a Cluster's ASK. A refusal is left to the caller to log.
     pub async fn send(&self, command: &Cmd, asking: bool) -> Result<Value, Error> {
         let (mut connection, broken) = self.connection().await.ok_or(Error::Unreachable)?;
         let sent = Moment::now();
@@ -106,14 +109,13 @@ impl Link {
                 self.hang_up(broken, State::Connecting);
                 return Error::Unanswered;
             }
-            Some("NOSCRIPT" | "MOVED" | "ASK") => {}
             // Its name may lead to the new primary by now.
             Some("READONLY") => {
                 self.warn("it is a replica, and seawall needs the primary");
                 self.hang_up(broken, State::Down);
                 return Error::Unreachable;
             }
-            Some(_) => self.warn(&describe(&error)),
+            Some(_) => {}
         }
         Error::Refused(error)
     }
@@ -145,7 +147,7 @@ impl Link {
     async fn keep_connected(self: Arc<Self>) {
         loop {
             let (began, broken) = (Moment::now(), Arc::new(Notify::new()));
-            match connect(&self.client, self.timeout, broken.clone()).await {
+            match self.endpoint.connect(self.timeout, broken.clone()).await {
                 Ok(connection) => {
                     self.state.send_replace(State::Up(connection, broken.clone()));
                     broken.notified().await;
@@ -164,34 +166,13 @@ impl Link {
         }
     }
 
-    fn warn(&self, cause: &str) {
+    pub fn warn(&self, cause: &str) {
         let now = Moment::now();
         let is_due = |last| (Moment(last) + BETWEEN_WARNINGS <= now).then_some(now.0);
         if self.warned.try_update(Ordering::Relaxed, Ordering::Relaxed, is_due).is_ok() {
-            tracing::warn!(server = %self.client.get_connection_info().addr(), "a call to Redis failed: {cause}");
+            tracing::warn!(server = %self.endpoint.address(), "a call to Redis failed: {cause}");
         }
     }
-}
-
-/// A connection that has just answered in time. `wake` hears of its end, and of any message that it subscribes to.
-pub async fn connect(client: &Client, timeout: Duration, wake: Arc<Notify>) -> Result<MultiplexedConnection, String> {
-    let on_push = move |push: PushInfo| {
-        if matches!(push.kind, PushKind::Disconnection | PushKind::Message) {
-            wake.notify_one();
-        }
-        Ok::<(), ()>(())
-    };
-    let settings =
-        AsyncConnectionConfig::new().set_connection_timeout(None).set_response_timeout(None).set_push_sender(on_push);
-    let opening = client.get_multiplexed_async_connection_with_config(&settings);
-    let mut connection = answer(CONNECT_TIMEOUT.max(timeout), opening).await?;
-    answer(timeout, redis::cmd("PING").exec_async(&mut connection)).await?;
-    Ok(connection)
-}
-
-pub async fn answer<T>(limit: Duration, call: impl Future<Output = RedisResult<T>>) -> Result<T, String> {
-    let result = patiently(limit, call).await.ok_or_else(|| format!("it did not answer within {limit:?}"))?;
-    result.map_err(|error| describe(&error))
 }
 
 /// A time limit in two halves. A process that was paused wakes to a timer that has run out, and the second half
@@ -201,21 +182,5 @@ pub async fn patiently<T>(limit: Duration, work: impl Future<Output = T>) -> Opt
     match tokio::time::timeout(limit / 2, &mut work).await {
         Ok(done) => Some(done),
         Err(_) => tokio::time::timeout(limit / 2, work).await.ok(),
-    }
-}
-
-fn describe(error: &RedisError) -> String {
-    let text = error.to_string();
-    match () {
-        _ if text.contains("NOAUTH") => "it wants a password; put one in the URL, or in redis.password".to_owned(),
-        _ if text.contains("WRONGPASS") || error.kind() == ErrorKind::AuthenticationFailed => {
-            "authentication failed: the password or the user name is wrong".to_owned()
-        }
-        _ if error.code() == Some("OOM") => "its memory is full; set maxmemory-policy to volatile-lru".to_owned(),
-        _ if text.contains("can't run this command") => {
-            "its user lacks a command that seawall needs, such as INFO; docs/fleet.md has the ACL".to_owned()
-        }
-        // Redis repeats the arguments of a command that it does not know, and those of a login hold the password.
-        _ => text.split(", with args").next().unwrap_or_default().to_owned(),
     }
 }

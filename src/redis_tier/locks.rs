@@ -12,8 +12,8 @@ use super::{Error, Redis, Script};
 use crate::config;
 use crate::model::digest::Key;
 
-static TAKE: Script = Script::new(include_str!("lock_take.lua"));
-static KEEP: Script = Script::new(include_str!("lock_keep.lua"));
+static TAKE: Script = Script::new(concat!(include_str!("clock.lua"), include_str!("lock_take.lua")));
+static KEEP: Script = Script::new(concat!(include_str!("clock.lua"), include_str!("lock_keep.lua")));
 static RELEASE: Script = Script::new(include_str!("lock_release.lua"));
 
 /// A waiter that has not asked for this long loses its place.
@@ -101,7 +101,7 @@ impl LockNodes {
 }
 
 async fn run(node: &Redis, script: &Script, name: Key, arguments: impl ToRedisArgs) -> Result<u64, Error> {
-    node.run(script, &[&node.key("lock", name)], arguments).await
+    node.run(script, &[&node.key("lock", name), &node.key("clock", name)], arguments).await
 }
 
 fn millis(duration: Duration) -> u64 {

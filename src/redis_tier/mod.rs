@@ -1,13 +1,16 @@
 //! All Redis code and Lua. Redis is never trusted to answer: each call has a deadline, and each connection a breaker.
 
 mod client;
+mod endpoint;
 pub mod entries;
 mod limits;
 mod link;
 pub mod locks;
 pub mod log;
 pub mod shelf;
+mod tls;
 mod topology;
+mod value;
 mod wire;
 
 pub use client::{Error, Redis, Script};

@@ -1,6 +1,7 @@
 //! Which server holds a key: the only one, the master that the Sentinels name, or the Cluster node for its slot.
 
 use std::collections::HashMap;
+use std::net::IpAddr;
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
@@ -11,8 +12,9 @@ use redis::{FromRedisValue as _, TlsCertificates, Value};
 use tokio::runtime::Handle;
 use tokio::sync::{Notify, watch};
 
-use super::Error;
-use super::link::{Node, answer, connect, patiently};
+use super::endpoint::{Endpoint, answer};
+use super::link::{BETWEEN_WARNINGS, Node, patiently};
+use super::{Error, tls};
 use crate::config::{self, RedisUrl};
 use crate::model::time::Moment;
 
@@ -33,9 +35,11 @@ pub struct Topology {
     nodes: Mutex<HashMap<(String, u16), Weak<Node>>>,
     /// The login, the database and the scheme of every server that holds data.
     pattern: ConnectionInfo,
-    roots: Option<Vec<u8>>,
-    timeout: Duration,
-    is_cluster: bool,
+    certificates: TlsCertificates,
+    /// The hosts of the configured `rediss://` URLs.
+    tls_names: Vec<String>,
+    pub timeout: Duration,
+    pub is_cluster: bool,
     doubted: Arc<Notify>,
     runtime: Handle,
 }
@@ -67,22 +71,24 @@ impl Topology {
         if let Some(password) = settings.password.as_ref().filter(|password| !password.0.is_empty()) {
             login = login.set_password(&password.0);
         }
-        let read = |path| std::fs::read(path).map_err(|error| format!("cannot read redis.ca: {error}"));
         let topology = Arc::new(Topology {
             holders: watch::Sender::new(None),
             nodes: Mutex::default(),
             pattern: first.clone().set_redis_settings(login),
-            roots: settings.ca.as_ref().map(read).transpose()?,
+            certificates: tls::certificates(settings)?,
+            tls_names: seeds.iter().filter_map(tls_name).collect(),
             timeout: settings.timeout,
             is_cluster: !settings.cluster.is_empty(),
             doubted: Arc::default(),
             runtime: Handle::current(),
         });
-        let as_holder = |seed: ConnectionInfo| topology.client(topology.pattern.clone().set_addr(seed.addr().clone()));
+        let as_holder = |seed: ConnectionInfo| {
+            topology.client(topology.pattern.clone().set_addr(seed.addr().clone())).map(Endpoint::new)
+        };
         // The database is the master's: a Sentinel has none.
         let as_sentinel = |seed: ConnectionInfo| {
             let login = seed.redis_settings().clone().set_db(0);
-            topology.client(seed.set_redis_settings(login))
+            topology.client(seed.set_redis_settings(login)).map(Endpoint::new)
         };
         match (&settings.url, &settings.master) {
             (Some(_), _) => topology.hold_all(topology.new_node(as_holder(first.clone())?)),
@@ -110,8 +116,8 @@ impl Topology {
         holders.get(index).map(|(_, node)| node.clone()).ok_or(Error::Unreachable)
     }
 
-    /// The node that a MOVED or an ASK names.
-    pub fn redirected(&self, error: &RedisError) -> Option<Arc<Node>> {
+    /// The node that a MOVED or an ASK from `sender` names.
+    pub fn redirected(&self, sender: &Node, error: &RedisError) -> Option<Arc<Node>> {
         let (host, port) = error.redirect_node()?.0.rsplit_once(':')?;
         if !self.is_cluster {
             static ADVICE: std::sync::Once = std::sync::Once::new();
@@ -119,7 +125,7 @@ impl Topology {
             return None;
         }
         self.doubt();
-        self.node(host, port.parse().ok()?).ok()
+        self.node(announced_host(host, &sender.endpoint)?, port.parse().ok()?).ok()
     }
 
     /// The servers may have changed places.
@@ -127,8 +133,8 @@ impl Topology {
         self.doubted.notify_one();
     }
 
-    async fn follow_sentinels(self: Arc<Self>, sentinels: Vec<Client>, master: String) {
-        let (mut warned, mut newest) = (false, Newest::default());
+    async fn follow_sentinels(self: Arc<Self>, sentinels: Vec<Endpoint>, master: String) {
+        let (mut warned, mut newest) = (Moment::LONG_AGO, Newest::default());
         for (turn, sentinel) in sentinels.iter().cycle().enumerate() {
             let result = self.follow_sentinel(sentinel, &master, &mut newest).await;
             self.report(result, sentinel, turn + 1 >= sentinels.len(), &mut warned).await;
@@ -136,9 +142,9 @@ impl Topology {
     }
 
     /// Returns when calls fail, since this Sentinel may be cut off from the others and know no better.
-    async fn follow_sentinel(&self, sentinel: &Client, master: &str, newest: &mut Newest) -> Result<(), String> {
+    async fn follow_sentinel(&self, sentinel: &Endpoint, master: &str, newest: &mut Newest) -> Result<(), String> {
         let news = Arc::new(Notify::new());
-        let mut connection = connect(sentinel, self.timeout, news.clone()).await?;
+        let mut connection = sentinel.connect(self.timeout, news.clone()).await?;
         // The Sentinel that leads a failover names the new master from the promotion on, well before the switch.
         answer(self.timeout, connection.subscribe(&["+switch-master", "+promoted-slave"])).await?;
         let mut question = redis::cmd("SENTINEL");
@@ -160,12 +166,12 @@ impl Topology {
         }
     }
 
-    async fn follow_cluster(self: Arc<Self>, seeds: Vec<Client>) {
-        let mut warned = false;
+    async fn follow_cluster(self: Arc<Self>, seeds: Vec<Endpoint>) {
+        let mut warned = Moment::LONG_AGO;
         for turn in 0.. {
             let known: Vec<_> = self.nodes.lock().values().filter_map(Weak::upgrade).collect();
             let candidates: Vec<_> =
-                seeds.iter().cloned().chain(known.iter().map(|node| node.client.clone())).collect();
+                seeds.iter().cloned().chain(known.iter().map(|node| node.endpoint.clone())).collect();
             drop(known);
             let asked = &candidates[turn % candidates.len()];
             let result = self.read_slots(asked).await;
@@ -177,17 +183,15 @@ impl Topology {
         }
     }
 
-    async fn read_slots(&self, asked: &Client) -> Result<(), String> {
-        let mut connection = connect(asked, self.timeout, Arc::default()).await?;
+    async fn read_slots(&self, asked: &Endpoint) -> Result<(), String> {
+        let mut connection = asked.connect(self.timeout, Arc::default()).await?;
         let ranges: Vec<Vec<Value>> =
             answer(self.timeout, redis::cmd("CLUSTER").arg("SLOTS").query_async(&mut connection)).await?;
         let holder = |range: &Vec<Value>| {
             let [_, last, Value::Array(master), ..] = &range[..] else { return None };
             let [host, port, ..] = &master[..] else { return None };
-            // A node that names no host means the one that it was reached at.
-            let host = String::from_redis_value_ref(host).ok().filter(|host| !host.is_empty());
-            let host = host.or_else(|| host_of(asked.get_connection_info()))?;
-            let node = self.node(&host, u16::from_redis_value_ref(port).ok()?).ok()?;
+            let host = String::from_redis_value_ref(host).unwrap_or_default();
+            let node = self.node(announced_host(&host, asked)?, u16::from_redis_value_ref(port).ok()?).ok()?;
             Some((u16::from_redis_value_ref(last).ok()?, node))
         };
         let mut holders: Holders = ranges.iter().filter_map(holder).collect();
@@ -200,13 +204,13 @@ impl Topology {
     }
 
     /// Rests between two questions, once each seed has had its first turn.
-    async fn report(&self, result: Result<(), String>, asked: &Client, tried_all: bool, warned: &mut bool) {
+    async fn report(&self, result: Result<(), String>, asked: &Endpoint, tried_all: bool, warned: &mut Moment) {
         if let Err(cause) = &result
-            && !*warned
+            && *warned + BETWEEN_WARNINGS <= Moment::now()
         {
-            tracing::warn!(server = %asked.get_connection_info().addr(), "cannot ask where Redis is: {cause}");
+            *warned = Moment::now();
+            tracing::warn!(server = %asked.address(), "cannot ask where Redis is: {cause}");
         }
-        *warned = result.is_err();
         if tried_all || result.is_ok() {
             self.holders.send_modify(|holders| _ = holders.get_or_insert_default());
             tokio::time::sleep(RETRY).await;
@@ -223,26 +227,33 @@ impl Topology {
         if let Some(node) = nodes.get(&(host.clone(), port)).and_then(Weak::upgrade) {
             return Ok(node);
         }
-        let address = match self.pattern.addr() {
-            ConnectionAddr::TcpTls { .. } => {
-                ConnectionAddr::TcpTls { host: host.clone(), port, insecure: false, tls_params: None }
+        let mut endpoint = Endpoint::new(self.client_at(&host, port)?);
+        if host.parse::<IpAddr>().is_ok() {
+            for name in &self.tls_names {
+                endpoint.aliases.push(self.client_at(name, port)?);
             }
-            _ => ConnectionAddr::Tcp(host.clone(), port),
-        };
-        let node = self.new_node(self.client(self.pattern.clone().set_addr(address))?);
+        }
+        let node = self.new_node(endpoint);
         nodes.insert((host, port), Arc::downgrade(&node));
         Ok(node)
     }
 
-    fn new_node(&self, client: Client) -> Arc<Node> {
-        Arc::new(Node::new(client, self.timeout, self.runtime.clone()))
+    fn new_node(&self, endpoint: Endpoint) -> Arc<Node> {
+        Arc::new(Node::new(endpoint, self.timeout, self.runtime.clone()))
+    }
+
+    fn client_at(&self, host: &str, port: u16) -> Result<Client, String> {
+        let host = host.to_owned();
+        let address = match self.pattern.addr() {
+            ConnectionAddr::TcpTls { .. } => ConnectionAddr::TcpTls { host, port, insecure: false, tls_params: None },
+            _ => ConnectionAddr::Tcp(host, port),
+        };
+        self.client(self.pattern.clone().set_addr(address))
     }
 
     fn client(&self, server: ConnectionInfo) -> Result<Client, String> {
-        let client = match (server.addr(), self.roots.clone()) {
-            (ConnectionAddr::TcpTls { .. }, root_cert @ Some(_)) => {
-                Client::build_with_tls(server, TlsCertificates { client_tls: None, root_cert })
-            }
+        let client = match server.addr() {
+            ConnectionAddr::TcpTls { .. } => Client::build_with_tls(server, self.certificates.clone()),
             _ => Client::open(server),
         };
         client.map_err(|error| format!("cannot set up the connection to Redis: {error}"))
@@ -263,11 +274,16 @@ fn parse(url: &RedisUrl) -> Result<ConnectionInfo, String> {
     Ok(server.set_redis_settings(login).set_tcp_settings(TcpSettings::default().set_nodelay(true)))
 }
 
-fn host_of(server: &ConnectionInfo) -> Option<String> {
+fn tls_name(server: &ConnectionInfo) -> Option<String> {
     match server.addr() {
-        ConnectionAddr::Tcp(host, _) | ConnectionAddr::TcpTls { host, .. } => Some(host.clone()),
+        ConnectionAddr::TcpTls { host, .. } => Some(host.clone()),
         _ => None,
     }
+}
+
+/// A Cluster node that names no host, or "?" for one that it does not know, means the host that it was reached at.
+fn announced_host<'a>(host: &'a str, sender: &'a Endpoint) -> Option<&'a str> {
+    if host.is_empty() || host == "?" { sender.host() } else { Some(host) }
 }
 
 #[cfg(test)]

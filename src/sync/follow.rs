@@ -10,7 +10,7 @@ use crate::gate::{Doubt, Heard};
 use crate::model::record::{Position, Record};
 use crate::model::time::Moment;
 use crate::redis_tier::Error;
-use crate::redis_tier::log::{Cursor, Page};
+use crate::redis_tier::log::{Cursor, LogClient, Page};
 
 /// Between polls that nobody has asked for: when idle, after a recent write, and while Redis is out of reach.
 const IDLE: Duration = Duration::from_secs(5);
@@ -23,6 +23,7 @@ const STARTING_PATIENCE: u32 = 8;
 
 struct Follower<'a, A, D> {
     log: &'a Log,
+    client: LogClient,
     apply: A,
     doubt: D,
     heard: Option<Heard>,
@@ -35,7 +36,8 @@ impl Log {
     /// `apply` applies a record to this process, and `doubt` tells every gate that it may have missed an id.
     pub async fn follow(&self, apply: impl Fn(&Record) -> Position, doubt: impl Fn(Doubt)) {
         let old_window = (Duration::ZERO, Moment::LONG_AGO);
-        let mut follower = Follower { log: self, apply, doubt, heard: None, old_window, owed: 0 };
+        let client = LogClient::new(&self.redis, self.window);
+        let mut follower = Follower { log: self, client, apply, doubt, heard: None, old_window, owed: 0 };
         loop {
             // A connection that was closed while it was idle is no outage.
             let result = match follower.read_to_end().await {
@@ -96,7 +98,7 @@ impl<A: Fn(&Record) -> Position, D: Fn(Doubt)> Follower<'_, A, D> {
         log.wanted.notified().now_or_never();
         let (lines, ticket) = log.outbox.lock().batch(sent);
         let (seen, before) = (log.positions.lock().seen(), *log.appended.borrow());
-        let page = log.redis.exchange(seen, log.window, &lines).await?;
+        let page = self.client.exchange(seen, &lines).await?;
         let (end, window, now) = (page.end, page.window, Moment::now());
         if end.epoch != seen.epoch {
             self.old_window = (before.window, now + WINDOW_MEMORY);

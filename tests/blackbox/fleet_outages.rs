@@ -17,7 +17,7 @@ async fn pair(deployment: Deployment, more: &str) -> (Redis, Upstream, [Seawall;
     (redis, upstream, fleet)
 }
 
-async fn until_shared(from: &Seawall, to: &Seawall) {
+pub async fn until_shared(from: &Seawall, to: &Seawall) {
     eventually("an entry from Redis", async || {
         let target = format!("/rows/new/{}", fastrand::u64(..));
         from.get(&target).await;
@@ -154,31 +154,15 @@ async fn the_documented_acl_is_enough_and_a_wrong_password_is_named() {
         assert!(seawall.get("/rows/1").await.was_stored() && !seawall.log().contains("mistaken"));
     }
     redis.servers[0].login = "seawall:PASSWORD@".into();
-    let [a, b] = instances(&upstream, &(redis.config("namespace = 'shop-api'") + ROUTES)).await;
+    let rule = "write = [{ path = '/orders', lock = 'all', limit = { rate = '1/d', fleet = true } }, ";
+    let config = redis.config("namespace = 'shop-api'") + &ROUTES.replace("write = [", rule);
+    let [a, b] = instances(&upstream, &config).await;
+    assert_eq!((a.request("POST", "/orders").await.status, b.request("POST", "/orders").await.status), (200, 429));
+    eventually("a census", async || a.admin("GET", "/stats").await.json()["instances"] == 2).await;
     until_shared(&a, &b).await;
     b.assert_ends(a.request("PUT", "/rows/1"), &["/rows/1"], &[]).await;
     redis.servers[0].login = ":other@".into();
     assert!(!redis.servers[0].says("ACL LOG", "\"command\"").await);
-}
-
-#[tokio::test]
-async fn tls_needs_a_certificate_that_is_trusted() {
-    let [own, other] = [(); 2].map(|()| rcgen::generate_simple_self_signed(["127.0.0.1".into()]).unwrap());
-    let files = tempfile::tempdir().unwrap();
-    let saved = |name, text: String| {
-        std::fs::write(files.path().join(name), text).unwrap();
-        files.path().join(name).display().to_string()
-    };
-    let (certificate, key) = (saved("own.pem", own.cert.pem()), saved("key.pem", own.signing_key.serialize_pem()));
-    let settings = format!("tls-port SPARE_PORT\ntls-auth-clients no\ntls-cert-file {certificate}\ntls-key-file {key}");
-    let (server, upstream) = (RedisServer::start(&settings).await, Upstream::answering(obliging).await);
-    let (_, port): (String, u16) = server.call("CONFIG GET tls-port").await;
-    let config = |ca| format!("redis = {{ url = 'rediss://127.0.0.1:{port}', namespace = 'a', ca = '{ca}' }}{ROUTES}");
-    let [a, b] = instances(&upstream, &config(certificate)).await;
-    until_shared(&a, &b).await;
-    let [wary] = instances(&upstream, &config(saved("other.pem", other.cert.pem()))).await;
-    wary.wait_for_log("certificate").await;
-    wary.wait_for_log(LOST).await;
 }
 
 #[tokio::test]
@@ -192,8 +176,8 @@ async fn an_instance_that_is_far_behind_the_log_serves_nothing_old() {
     // The purge, over and over, and only then the write.
     let repeat = "local lines = redis.call('XRANGE', KEYS[2], '-', '+')
         redis.call('DEL', KEYS[2])
-        for n = 1, 20000 do redis.call('XADD', KEYS[2], n, unpack(lines[n < 20000 and 1 or 2][2])) end
-        redis.call('HSET', KEYS[1], 'last', 20000)";
+        for n = 1, 20000 do redis.call('XADD', KEYS[2], tostring(n), unpack(lines[n < 20000 and 1 or 2][2])) end
+        redis.call('HSET', KEYS[1], 'last', '20000')";
     let mut command = redis::cmd("EVAL");
     command.arg(repeat).arg(2).arg(&["test:head:{log}", "test:log:{log}"]);
     drop(a);
@@ -206,8 +190,8 @@ async fn an_instance_that_is_far_behind_the_log_serves_nothing_old() {
 async fn a_refusal_is_explained_and_never_repeats_the_password() {
     let upstream = Upstream::answering(obliging).await;
     for (settings, cause) in [
-        ("requirepass hush\nrename-command HELLO \"\"", "unknown command 'HELLO'"),
-        ("user default on >hush ~* +@all -@dangerous", "such as INFO"),
+        ("requirepass hush\nrename-command HELLO \"\"", "needs Redis 7 or later"),
+        ("user default on >hush ~* +@all -@scripting", "docs/fleet.md has the ACL"),
     ] {
         let server = RedisServer::start(settings).await;
         let config = format!("[redis]\nurl = '{}'\npassword = 'hush'\nnamespace = 'a'\ntimeout = '5s'", server.url());

@@ -29,7 +29,8 @@ async fn a_hung_server_costs_one_deadline_and_is_used_again_when_it_wakes() {
 
 #[tokio::test]
 async fn calls_follow_a_slot_that_moves() {
-    let redis = Redis::start(Deployment::Cluster).await;
+    // These nodes name no host, in their redirects or in their list of slots.
+    let redis = Redis::start_with(Deployment::Cluster, "cluster-preferred-endpoint-type unknown-endpoint", "").await;
     let client = client(&redis, "");
     for group in 1..30 {
         assert_eq!(count(&client, group).await.unwrap(), 1);

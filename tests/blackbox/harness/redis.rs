@@ -14,6 +14,8 @@ use super::eventually;
 
 pub struct RedisServer {
     pub port: u16,
+    /// What seawall and other servers connect to: the TLS port if there is one. Tests always use `port`.
+    pub public_port: u16,
     pub directory: TempDir,
     /// `user:password@`, for a server whose settings ask for one.
     pub login: String,
@@ -22,17 +24,21 @@ pub struct RedisServer {
 }
 
 impl RedisServer {
-    /// `settings` are lines of redis.conf, in which `SPARE_PORT` stands for a second free port.
+    /// `settings` are lines of redis.conf, in which `SPARE_PORT` stands for a further free port.
     pub async fn start(settings: &str) -> RedisServer {
         loop {
             let (port, directory) = (free_port(), tempfile::tempdir().unwrap());
-            let own = settings.replace("SPARE_PORT", &free_port().to_string());
+            let lines = settings.lines().map(|line| line.replace("SPARE_PORT", &free_port().to_string()) + "\n");
+            let own: String = lines.collect();
+            let setting = |name| own.lines().find_map(|line| line.strip_prefix(name));
+            let public_port = setting("tls-port ").map_or(port, |port| port.parse().unwrap());
+            let login = setting("requirepass ").map(|password| format!(":{password}@")).unwrap_or_default();
             let is_sentinel = own.contains("sentinel monitor");
             let data = if is_sentinel { "" } else { "save \"\"\nrepl-diskless-sync-delay 0\n" };
             let file = format!("bind 127.0.0.1\nport {port}\nlogfile log\n{data}{own}\n");
             std::fs::write(directory.path().join("redis.conf"), file).unwrap();
             let child = spawn(&directory, is_sentinel);
-            let mut server = RedisServer { port, directory, login: String::new(), child, is_sentinel };
+            let mut server = RedisServer { port, public_port, directory, login, child, is_sentinel };
             if server.came_up().await {
                 return server;
             }
@@ -42,6 +48,14 @@ impl RedisServer {
 
     pub fn url(&self) -> String {
         format!("redis://{}127.0.0.1:{}", self.login, self.port)
+    }
+
+    /// Over TLS if the server has it, and then by name.
+    pub fn public_url(&self) -> String {
+        if self.public_port == self.port {
+            return self.url();
+        }
+        format!("rediss://{}localhost:{}", self.login, self.public_port)
     }
 
     /// `command` is split at spaces.
@@ -141,10 +155,15 @@ pub struct Redis {
 
 impl Redis {
     pub async fn start(deployment: Deployment) -> Redis {
+        Redis::start_with(deployment, "", "").await
+    }
+
+    /// With further lines of redis.conf for the servers that hold data, and for the Sentinels.
+    pub async fn start_with(deployment: Deployment, settings: &str, sentinel_settings: &str) -> Redis {
         let (servers, sentinels) = match deployment {
-            Deployment::Single => (vec![RedisServer::start("").await], Vec::new()),
-            Deployment::Sentinel => watched_pair().await,
-            Deployment::Cluster => (cluster().await, Vec::new()),
+            Deployment::Single => (vec![RedisServer::start(settings).await], Vec::new()),
+            Deployment::Sentinel => watched_pair(settings, sentinel_settings).await,
+            Deployment::Cluster => (cluster(settings).await, Vec::new()),
         };
         Redis { deployment, servers, sentinels }
     }
@@ -152,9 +171,9 @@ impl Redis {
     /// A `redis = { … }` line for the top of a configuration. `more` is further keys, such as `"outage_ttl = '1s'"`.
     /// Unless it names one, the timeout is long enough that a busy machine is not taken for an outage.
     pub fn config(&self, more: &str) -> String {
-        let urls = |servers: &[RedisServer]| servers.iter().map(RedisServer::url).collect::<Vec<_>>();
+        let urls = |servers: &[RedisServer]| servers.iter().map(RedisServer::public_url).collect::<Vec<_>>();
         let place = match self.deployment {
-            Deployment::Single => format!("url = {:?}", self.servers[0].url()),
+            Deployment::Single => format!("url = {:?}", self.servers[0].public_url()),
             Deployment::Sentinel => format!("sentinels = {:?}, master = 'main'", urls(&self.sentinels)),
             Deployment::Cluster => format!("cluster = {:?}", urls(&self.servers)),
         };
@@ -168,7 +187,7 @@ impl Redis {
     pub async fn masters(&self) -> Vec<&RedisServer> {
         let Some(sentinel) = self.sentinels.first() else { return self.servers.iter().collect() };
         let (_, port): (String, u16) = sentinel.call("SENTINEL GET-MASTER-ADDR-BY-NAME main").await;
-        self.servers.iter().filter(|server| server.port == port).collect()
+        self.servers.iter().filter(|server| server.public_port == port).collect()
     }
 
     pub async fn on_masters<T: FromRedisValue>(&self, command: &str) -> Vec<T> {
@@ -176,7 +195,27 @@ impl Redis {
     }
 
     pub async fn keys(&self, pattern: &str) -> Vec<String> {
-        self.on_masters::<Vec<String>>(&format!("KEYS {pattern}")).await.concat()
+        let mut keys = self.on_masters::<Vec<String>>(&format!("KEYS {pattern}")).await.concat();
+        keys.sort();
+        keys
+    }
+
+    /// Returns a replica of one of a Cluster's servers, once it holds that server's data.
+    pub async fn cluster_replica(&self, master: usize, settings: &str) -> RedisServer {
+        let replica = cluster_node(settings).await;
+        for server in &self.servers {
+            meet(&replica, server).await;
+        }
+        let id: String = self.servers[master].call("CLUSTER MYID").await;
+        let follow = format!("CLUSTER REPLICATE {id}");
+        eventually("the master to be known", async || replica.try_call::<()>(&follow).await.is_ok()).await;
+        eventually("the first sync", async || replica.says("INFO replication", "master_link_status:up").await).await;
+        let (question, own_id) = (format!("CLUSTER REPLICAS {id}"), replica.call::<String>("CLUSTER MYID").await);
+        for server in &self.servers {
+            eventually("the replica to be known", async || server.says(&question, &own_id).await).await;
+        }
+        eventually("the Cluster", async || replica.says("CLUSTER INFO", "cluster_state:ok").await).await;
+        replica
     }
 
     /// Returns once the replica is the master. The old master goes on taking writes for a while.
@@ -191,28 +230,36 @@ impl Redis {
     }
 }
 
-async fn watched_pair() -> (Vec<RedisServer>, Vec<RedisServer>) {
-    let master = RedisServer::start("").await;
-    let replica = RedisServer::start(&format!("replicaof 127.0.0.1 {}", master.port)).await;
+async fn watched_pair(settings: &str, sentinel_settings: &str) -> (Vec<RedisServer>, Vec<RedisServer>) {
+    let master = RedisServer::start(settings).await;
+    let replica = RedisServer::start(&format!("{settings}\nreplicaof 127.0.0.1 {}", master.public_port)).await;
     // A Sentinel that misses the replica at its first look takes ten seconds to look again.
     eventually("the replica to connect", async || master.says("INFO replication", "state=online").await).await;
     let watch = format!(
         "sentinel monitor main 127.0.0.1 {} 2\nsentinel down-after-milliseconds main 2000\n\
-         sentinel failover-timeout main 3000",
-        master.port
+         sentinel failover-timeout main 3000\n{sentinel_settings}",
+        master.public_port
     );
     (vec![master, replica], join_all([0; 3].map(|_| RedisServer::start(&watch))).await)
 }
 
-async fn cluster() -> Vec<RedisServer> {
-    let nodes = join_all([0; 3].map(|_| RedisServer::start("cluster-enabled yes\ncluster-port SPARE_PORT"))).await;
+async fn cluster_node(settings: &str) -> RedisServer {
+    RedisServer::start(&format!("cluster-enabled yes\ncluster-port SPARE_PORT\n{settings}")).await
+}
+
+async fn meet(node: &RedisServer, other: &RedisServer) {
+    let (_, bus): (String, u16) = other.call("CONFIG GET cluster-port").await;
+    node.call::<()>(&format!("CLUSTER MEET 127.0.0.1 {} {bus}", other.public_port)).await;
+}
+
+async fn cluster(settings: &str) -> Vec<RedisServer> {
+    let nodes = join_all([settings; 3].map(cluster_node)).await;
     for (index, (node, slots)) in nodes.iter().zip(["0 5460", "5461 10922", "10923 16383"]).enumerate() {
         node.call::<()>(&format!("CLUSTER SET-CONFIG-EPOCH {}", index + 1)).await;
         node.call::<()>(&format!("CLUSTER ADDSLOTSRANGE {slots}")).await;
     }
     for (node, next) in nodes.iter().zip(nodes.iter().cycle().skip(1)) {
-        let (_, bus): (String, u16) = next.call("CONFIG GET cluster-port").await;
-        node.call::<()>(&format!("CLUSTER MEET 127.0.0.1 {} {bus}", next.port)).await;
+        meet(node, next).await;
     }
     for node in &nodes {
         eventually("the Cluster to form", async || node.says("CLUSTER INFO", "cluster_state:ok").await).await;
