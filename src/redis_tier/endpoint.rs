@@ -1,17 +1,16 @@
 //! Opening a connection to one server, and saying why that or a call failed.
 
-use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
 use std::time::Duration;
 
 use redis::aio::MultiplexedConnection;
-use redis::io::AsyncDNSResolver;
-use redis::{AsyncConnectionConfig, Client, ConnectionAddr, ErrorKind, PushInfo, PushKind};
-use redis::{RedisError, RedisFuture, RedisResult};
+use redis::{AsyncConnectionConfig, Client, ConnectionAddr, ConnectionInfo, ErrorKind, PushInfo, PushKind};
+use redis::{RedisError, RedisResult};
 use tokio::sync::Notify;
+use tokio::task::JoinSet;
 
 use super::link::patiently;
-use super::tls;
+use super::tls::{self, Tls};
 
 /// The least time allowed for DNS, TCP, TLS and the login together.
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(1);
@@ -19,32 +18,22 @@ const UNSUPPORTED: &str = "this server is not supported: seawall needs Redis 7 o
 
 #[derive(Clone)]
 pub struct Endpoint {
-    pub client: Client,
-    /// For a server that was announced by its IP address: the same port under each name in the configured URLs.
-    /// Its certificate may be for one of those.
-    pub aliases: Vec<Client>,
+    pub info: ConnectionInfo,
+    /// Present if any URL is `rediss://`.
+    pub tls: Option<Arc<Tls>>,
 }
 
-/// Leads every name to one address.
-struct FixedAddress(IpAddr);
-
-impl AsyncDNSResolver for FixedAddress {
-    fn resolve<'a, 'b: 'a>(
-        &'a self,
-        _host: &'b str,
-        port: u16,
-    ) -> RedisFuture<'a, Box<dyn Iterator<Item = SocketAddr> + Send + 'a>> {
-        Box::pin(async move { Ok(Box::new(std::iter::once(SocketAddr::new(self.0, port))) as Box<_>) })
-    }
+/// It closes when its last clone is dropped.
+#[derive(Clone)]
+pub struct Connection {
+    pub calls: MultiplexedConnection,
+    /// The task that reads and writes a TLS stream. The redis crate has its own for other streams.
+    _driver: Option<Arc<JoinSet<()>>>,
 }
 
 impl Endpoint {
-    pub fn new(client: Client) -> Endpoint {
-        Endpoint { client, aliases: Vec::new() }
-    }
-
     pub fn address(&self) -> &ConnectionAddr {
-        self.client.get_connection_info().addr()
+        self.info.addr()
     }
 
     pub fn host(&self) -> Option<&str> {
@@ -55,7 +44,7 @@ impl Endpoint {
     }
 
     /// A connection that has just answered in time. `wake` hears of its end, and of any message that it subscribes to.
-    pub async fn connect(&self, timeout: Duration, wake: Arc<Notify>) -> Result<MultiplexedConnection, String> {
+    pub async fn connect(&self, timeout: Duration, wake: Arc<Notify>) -> Result<Connection, String> {
         let on_push = move |push: PushInfo| {
             if matches!(push.kind, PushKind::Disconnection | PushKind::Message) {
                 wake.notify_one();
@@ -64,21 +53,22 @@ impl Endpoint {
         };
         let settings = AsyncConnectionConfig::new().set_connection_timeout(None).set_response_timeout(None);
         let mut connection = answer(CONNECT_TIMEOUT.max(timeout), self.open(settings.set_push_sender(on_push))).await?;
-        answer(timeout, redis::cmd("PING").exec_async(&mut connection)).await?;
+        answer(timeout, redis::cmd("PING").exec_async(&mut connection.calls)).await?;
         Ok(connection)
     }
 
-    async fn open(&self, settings: AsyncConnectionConfig) -> RedisResult<MultiplexedConnection> {
-        let mut result = self.client.get_multiplexed_async_connection_with_config(&settings).await;
-        let Some(ip) = self.host().and_then(|host| host.parse().ok()) else { return result };
-        let settings = settings.set_dns_resolver(FixedAddress(ip));
-        for alias in &self.aliases {
-            if !result.as_ref().is_err_and(|error| error.to_string().contains(tls::WRONG_NAME)) {
-                break;
-            }
-            result = alias.get_multiplexed_async_connection_with_config(&settings).await;
-        }
-        result
+    async fn open(&self, settings: AsyncConnectionConfig) -> RedisResult<Connection> {
+        let (ConnectionAddr::TcpTls { host, port, .. }, Some(tls)) = (self.address(), &self.tls) else {
+            let client = Client::open(self.info.clone())?;
+            let calls = client.get_multiplexed_async_connection_with_config(&settings).await?;
+            return Ok(Connection { calls, _driver: None });
+        };
+        let stream = tls.connect(host, *port).await?;
+        let (calls, work) =
+            MultiplexedConnection::new_with_config(self.info.redis_settings(), stream, settings).await?;
+        let mut driver = JoinSet::new();
+        driver.spawn(work);
+        Ok(Connection { calls, _driver: Some(Arc::new(driver)) })
     }
 }
 

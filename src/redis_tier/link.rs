@@ -4,14 +4,13 @@ use std::sync::atomic::{AtomicI64, Ordering};
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
-use redis::aio::MultiplexedConnection;
 use redis::{Cmd, RedisError, Value};
 use tokio::runtime::Handle;
 use tokio::sync::{Notify, watch};
 use tokio::task::AbortHandle;
 
 use super::Error;
-use super::endpoint::Endpoint;
+use super::endpoint::{Connection, Endpoint};
 use crate::model::time::Moment;
 
 const RETRY: Duration = Duration::from_millis(200);
@@ -48,7 +47,7 @@ enum State {
     /// There is no reason yet to expect a failure, so calls wait.
     Connecting,
     /// With what wakes the task that replaces it.
-    Up(MultiplexedConnection, Arc<Notify>),
+    Up(Connection, Arc<Notify>),
     Down,
 }
 
@@ -85,11 +84,11 @@ impl Link {
         let sent = Moment::now();
         let exchange = async {
             if !asking {
-                return connection.send_packed_command(command).await?.extract_error();
+                return connection.calls.send_packed_command(command).await?.extract_error();
             }
             let mut pipeline = redis::pipe();
             pipeline.cmd("ASKING").add_command(command.clone());
-            connection.send_packed_commands(&pipeline, 1, 1).await?.pop().unwrap_or(Value::Nil).extract_error()
+            connection.calls.send_packed_commands(&pipeline, 1, 1).await?.pop().unwrap_or(Value::Nil).extract_error()
         };
         let Some(result) = patiently(self.timeout, exchange).await else {
             // A connection that answers others is busy, not dead.
@@ -120,7 +119,7 @@ impl Link {
         Error::Refused(error)
     }
 
-    async fn connection(&self) -> Option<(MultiplexedConnection, Arc<Notify>)> {
+    async fn connection(&self) -> Option<(Connection, Arc<Notify>)> {
         let mut state = self.state.borrow().clone();
         if matches!(state, State::Connecting) {
             let mut changes = self.state.subscribe();

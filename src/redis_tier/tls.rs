@@ -1,15 +1,25 @@
-//! The certificates for `rediss://` URLs, and what to do when a handshake fails.
+//! TLS for `rediss://` URLs, and what to do when a handshake fails.
+//!
+//! The redis crate's own TLS is not used: it fails if the system's roots cannot be read, even when `ca` replaces them,
+//! and it checks a certificate only against the host that it dials.
 
+use std::io;
+use std::net::IpAddr;
 use std::path::Path;
+use std::sync::Arc;
 
-use redis::{ClientTlsConfig, TlsCertificates};
+use futures_util::future::select_ok;
 use rustls::pki_types::pem::PemObject;
-use rustls::pki_types::{CertificateDer, PrivateKeyDer};
+use rustls::pki_types::{CertificateDer, PrivateKeyDer, ServerName};
+use rustls::{ClientConfig, RootCertStore};
+use tokio::net::{TcpStream, lookup_host};
+use tokio_rustls::TlsConnector;
+use tokio_rustls::client::TlsStream;
 
 use crate::config;
 
 /// How rustls says that a certificate is for other names.
-pub const WRONG_NAME: &str = "not valid for name";
+const WRONG_NAME: &str = "not valid for name";
 
 /// A part of an error's text, and the advice for it.
 const ADVICE: [(&str, &str); 4] = [
@@ -24,30 +34,75 @@ const ADVICE: [(&str, &str); 4] = [
     ("CertificateRequired", "it asks for a client certificate; set redis.cert and redis.key"),
 ];
 
-pub fn certificates(settings: &config::Redis) -> Result<TlsCertificates, String> {
-    let mut certificates = TlsCertificates { client_tls: None, root_cert: None };
-    if let Some(ca) = &settings.ca {
-        certificates.root_cert = Some(read_pem::<CertificateDer>(ca, "redis.ca", "certificate")?);
-    }
-    if let (Some(cert), Some(key)) = (&settings.cert, &settings.key) {
-        certificates.client_tls = Some(ClientTlsConfig {
-            client_cert: read_pem::<CertificateDer>(cert, "redis.cert", "certificate")?,
-            client_key: read_pem::<PrivateKeyDer>(key, "redis.key", "unencrypted private key")?,
+pub struct Tls {
+    connector: TlsConnector,
+    /// The hosts in the configured URLs.
+    names: Vec<String>,
+}
+
+impl Tls {
+    pub fn new(settings: &config::Redis, names: Vec<String>) -> Result<Tls, String> {
+        let mut roots = RootCertStore::empty();
+        roots.add_parsable_certificates(match &settings.ca {
+            Some(ca) => read_pem(ca, "redis.ca", "certificate")?,
+            None => rustls_native_certs::load_native_certs().certs,
         });
+        #[expect(deprecated, reason = "ring lacks post-quantum key exchange, but is small and links statically")]
+        let provider = rustls::crypto::ring::default_provider();
+        let builder = ClientConfig::builder_with_provider(Arc::new(provider))
+            .with_safe_default_protocol_versions()
+            .map_err(|error| error.to_string())?
+            .with_root_certificates(roots);
+        let config = match (&settings.cert, &settings.key) {
+            (Some(cert), Some(key)) => {
+                let chain: Vec<CertificateDer> = read_pem(cert, "redis.cert", "certificate")?;
+                let key: PrivateKeyDer = read_pem(key, "redis.key", "unencrypted private key")?.remove(0);
+                let config = builder.with_client_auth_cert(chain, key);
+                config.map_err(|error| format!("cannot use redis.cert with redis.key: {error}"))?
+            }
+            _ => builder.with_no_client_auth(),
+        };
+        Ok(Tls { connector: Arc::new(config).into(), names })
     }
-    Ok(certificates)
+
+    /// Clusters and Sentinels announce IP addresses. Such a server's certificate may be for a configured host instead.
+    pub async fn connect(&self, host: &str, port: u16) -> io::Result<TlsStream<TcpStream>> {
+        let mut result = self.handshake(host, port, host).await;
+        if host.parse::<IpAddr>().is_err() {
+            return result;
+        }
+        for name in self.names.iter().filter(|name| *name != host) {
+            if !result.as_ref().is_err_and(|error| error.to_string().contains(WRONG_NAME)) {
+                break;
+            }
+            result = self.handshake(host, port, name).await;
+        }
+        result
+    }
+
+    async fn handshake(&self, host: &str, port: u16, name: &str) -> io::Result<TlsStream<TcpStream>> {
+        let name = ServerName::try_from(name.to_owned()).map_err(io::Error::other)?;
+        let addresses = lookup_host((host, port)).await?;
+        let attempts: Vec<_> = addresses.map(|address| Box::pin(TcpStream::connect(address))).collect();
+        if attempts.is_empty() {
+            return Err(io::Error::other("its name has no address"));
+        }
+        let (socket, _) = select_ok(attempts).await?;
+        socket.set_nodelay(true)?;
+        self.connector.connect(name, socket).await
+    }
 }
 
 pub fn advice(error: &str) -> Option<&'static str> {
     ADVICE.iter().find(|(sign, _)| error.contains(sign)).map(|(_, advice)| *advice)
 }
 
-/// The file must hold at least one `T`.
-fn read_pem<T: PemObject>(path: &Path, setting: &str, contents: &str) -> Result<Vec<u8>, String> {
+/// Returns at least one item.
+fn read_pem<T: PemObject>(path: &Path, setting: &str, contents: &str) -> Result<Vec<T>, String> {
     let file = std::fs::read(path).map_err(|error| format!("cannot read {setting}: {error}"))?;
     let pem = file.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&file);
-    match T::from_pem_slice(pem) {
-        Ok(_) => Ok(pem.to_vec()),
-        Err(_) => Err(format!("{setting} holds no {contents} in PEM form")),
+    match T::pem_slice_iter(pem).collect::<Result<Vec<T>, _>>() {
+        Ok(items) if !items.is_empty() => Ok(items),
+        _ => Err(format!("{setting} holds no {contents} in PEM form")),
     }
 }

@@ -1,20 +1,20 @@
 //! Which server holds a key: the only one, the master that the Sentinels name, or the Cluster node for its slot.
 
 use std::collections::HashMap;
-use std::net::IpAddr;
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use parking_lot::Mutex;
 use redis::io::tcp::TcpSettings;
-use redis::{Client, ConnectionAddr, ConnectionInfo, IntoConnectionInfo as _, ProtocolVersion, RedisError};
-use redis::{FromRedisValue as _, TlsCertificates, Value};
+use redis::{ConnectionAddr, ConnectionInfo, IntoConnectionInfo as _, ProtocolVersion, RedisError};
+use redis::{FromRedisValue as _, Value};
 use tokio::runtime::Handle;
 use tokio::sync::{Notify, watch};
 
+use super::Error;
 use super::endpoint::{Endpoint, answer};
 use super::link::{BETWEEN_WARNINGS, Node, patiently};
-use super::{Error, tls};
+use super::tls::Tls;
 use crate::config::{self, RedisUrl};
 use crate::model::time::Moment;
 
@@ -35,9 +35,7 @@ pub struct Topology {
     nodes: Mutex<HashMap<(String, u16), Weak<Node>>>,
     /// The login, the database and the scheme of every server that holds data.
     pattern: ConnectionInfo,
-    certificates: TlsCertificates,
-    /// The hosts of the configured `rediss://` URLs.
-    tls_names: Vec<String>,
+    tls: Option<Arc<Tls>>,
     pub timeout: Duration,
     pub is_cluster: bool,
     doubted: Arc<Notify>,
@@ -71,33 +69,33 @@ impl Topology {
         if let Some(password) = settings.password.as_ref().filter(|password| !password.0.is_empty()) {
             login = login.set_password(&password.0);
         }
+        let tls_names: Vec<String> = seeds.iter().filter_map(tls_name).collect();
+        let tls = if tls_names.is_empty() { None } else { Some(Arc::new(Tls::new(settings, tls_names)?)) };
         let topology = Arc::new(Topology {
             holders: watch::Sender::new(None),
             nodes: Mutex::default(),
             pattern: first.clone().set_redis_settings(login),
-            certificates: tls::certificates(settings)?,
-            tls_names: seeds.iter().filter_map(tls_name).collect(),
+            tls,
             timeout: settings.timeout,
             is_cluster: !settings.cluster.is_empty(),
             doubted: Arc::default(),
             runtime: Handle::current(),
         });
-        let as_holder = |seed: ConnectionInfo| {
-            topology.client(topology.pattern.clone().set_addr(seed.addr().clone())).map(Endpoint::new)
-        };
+        let as_holder =
+            |seed: ConnectionInfo| topology.endpoint(topology.pattern.clone().set_addr(seed.addr().clone()));
         // The database is the master's: a Sentinel has none.
         let as_sentinel = |seed: ConnectionInfo| {
             let login = seed.redis_settings().clone().set_db(0);
-            topology.client(seed.set_redis_settings(login)).map(Endpoint::new)
+            topology.endpoint(seed.set_redis_settings(login))
         };
         match (&settings.url, &settings.master) {
-            (Some(_), _) => topology.hold_all(topology.new_node(as_holder(first.clone())?)),
+            (Some(_), _) => topology.hold_all(topology.new_node(as_holder(first.clone()))),
             (None, Some(master)) => {
-                let sentinels = seeds.into_iter().map(as_sentinel).collect::<Result<_, _>>()?;
+                let sentinels = seeds.into_iter().map(as_sentinel).collect();
                 tokio::spawn(topology.clone().follow_sentinels(sentinels, master.clone()));
             }
             (None, None) => {
-                let seeds = seeds.into_iter().map(as_holder).collect::<Result<_, _>>()?;
+                let seeds = seeds.into_iter().map(as_holder).collect();
                 tokio::spawn(topology.clone().follow_cluster(seeds));
             }
         }
@@ -125,7 +123,7 @@ impl Topology {
             return None;
         }
         self.doubt();
-        self.node(announced_host(host, &sender.endpoint)?, port.parse().ok()?).ok()
+        Some(self.node(announced_host(host, &sender.endpoint)?, port.parse().ok()?))
     }
 
     /// The servers may have changed places.
@@ -146,18 +144,21 @@ impl Topology {
         let news = Arc::new(Notify::new());
         let mut connection = sentinel.connect(self.timeout, news.clone()).await?;
         // The Sentinel that leads a failover names the new master from the promotion on, well before the switch.
-        answer(self.timeout, connection.subscribe(&["+switch-master", "+promoted-slave"])).await?;
+        answer(self.timeout, connection.calls.subscribe(&["+switch-master", "+promoted-slave"])).await?;
         let mut question = redis::cmd("SENTINEL");
         question.arg("GET-MASTER-ADDR-BY-NAME").arg(master);
         loop {
-            let state: Result<HashMap<String, String>, _> =
-                answer(self.timeout, redis::cmd("SENTINEL").arg("MASTER").arg(master).query_async(&mut connection))
-                    .await;
+            let state: Result<HashMap<String, String>, _> = answer(
+                self.timeout,
+                redis::cmd("SENTINEL").arg("MASTER").arg(master).query_async(&mut connection.calls),
+            )
+            .await;
             let epoch = state.ok().and_then(|state| state.get("config-epoch")?.parse().ok()).unwrap_or_default();
-            let named: Option<(String, u16)> = answer(self.timeout, question.query_async(&mut connection)).await?;
+            let named: Option<(String, u16)> =
+                answer(self.timeout, question.query_async(&mut connection.calls)).await?;
             let (host, port) = named.ok_or_else(|| format!("it knows no master named {master:?}"))?;
             if newest.admits(epoch, Moment::now()) {
-                self.hold_all(self.node(&host, port)?);
+                self.hold_all(self.node(&host, port));
             }
             tokio::select! {
                 _ = tokio::time::timeout(RECHECK_SENTINEL, news.notified()) => {}
@@ -186,12 +187,12 @@ impl Topology {
     async fn read_slots(&self, asked: &Endpoint) -> Result<(), String> {
         let mut connection = asked.connect(self.timeout, Arc::default()).await?;
         let ranges: Vec<Vec<Value>> =
-            answer(self.timeout, redis::cmd("CLUSTER").arg("SLOTS").query_async(&mut connection)).await?;
+            answer(self.timeout, redis::cmd("CLUSTER").arg("SLOTS").query_async(&mut connection.calls)).await?;
         let holder = |range: &Vec<Value>| {
             let [_, last, Value::Array(master), ..] = &range[..] else { return None };
             let [host, port, ..] = &master[..] else { return None };
             let host = String::from_redis_value_ref(host).unwrap_or_default();
-            let node = self.node(announced_host(&host, asked)?, u16::from_redis_value_ref(port).ok()?).ok()?;
+            let node = self.node(announced_host(&host, asked)?, u16::from_redis_value_ref(port).ok()?);
             Some((u16::from_redis_value_ref(last).ok()?, node))
         };
         let mut holders: Holders = ranges.iter().filter_map(holder).collect();
@@ -221,42 +222,29 @@ impl Topology {
         self.holders.send_replace(Some(vec![(u16::MAX, node)]));
     }
 
-    fn node(&self, host: &str, port: u16) -> Result<Arc<Node>, String> {
+    fn node(&self, host: &str, port: u16) -> Arc<Node> {
         let (mut nodes, host) = (self.nodes.lock(), host.trim_matches(['[', ']']).to_owned());
         nodes.retain(|_, node| node.strong_count() > 0);
         if let Some(node) = nodes.get(&(host.clone(), port)).and_then(Weak::upgrade) {
-            return Ok(node);
+            return node;
         }
-        let mut endpoint = Endpoint::new(self.client_at(&host, port)?);
-        if host.parse::<IpAddr>().is_ok() {
-            for name in &self.tls_names {
-                endpoint.aliases.push(self.client_at(name, port)?);
+        let address = match self.pattern.addr() {
+            ConnectionAddr::TcpTls { .. } => {
+                ConnectionAddr::TcpTls { host: host.clone(), port, insecure: false, tls_params: None }
             }
-        }
-        let node = self.new_node(endpoint);
+            _ => ConnectionAddr::Tcp(host.clone(), port),
+        };
+        let node = self.new_node(self.endpoint(self.pattern.clone().set_addr(address)));
         nodes.insert((host, port), Arc::downgrade(&node));
-        Ok(node)
+        node
     }
 
     fn new_node(&self, endpoint: Endpoint) -> Arc<Node> {
         Arc::new(Node::new(endpoint, self.timeout, self.runtime.clone()))
     }
 
-    fn client_at(&self, host: &str, port: u16) -> Result<Client, String> {
-        let host = host.to_owned();
-        let address = match self.pattern.addr() {
-            ConnectionAddr::TcpTls { .. } => ConnectionAddr::TcpTls { host, port, insecure: false, tls_params: None },
-            _ => ConnectionAddr::Tcp(host, port),
-        };
-        self.client(self.pattern.clone().set_addr(address))
-    }
-
-    fn client(&self, server: ConnectionInfo) -> Result<Client, String> {
-        let client = match server.addr() {
-            ConnectionAddr::TcpTls { .. } => Client::build_with_tls(server, self.certificates.clone()),
-            _ => Client::open(server),
-        };
-        client.map_err(|error| format!("cannot set up the connection to Redis: {error}"))
+    fn endpoint(&self, info: ConnectionInfo) -> Endpoint {
+        Endpoint { info, tls: self.tls.clone() }
     }
 }
 

@@ -76,12 +76,12 @@ async fn a_self_signed_certificate_works_however_its_file_was_saved() {
 async fn ca_replaces_the_roots_of_the_system() {
     let (files, upstream) = (Certificates::new(), Upstream::answering(obliging).await);
     let redis = Redis::start_with(Deployment::Single, &(files.serving("server") + "tls-auth-clients no"), "").await;
-    let start = async |keys: &str| {
+    let start = async |keys: &str, system_roots: &str| {
         let launch = Launch::config(&upstream.url(), &(redis.config(keys) + ROUTES));
-        launch.env("SSL_CERT_FILE", &files.path("ca.crt")).start().await
+        launch.env("SSL_CERT_FILE", &files.path(system_roots)).start().await
     };
-    until_shared(&start("").await, &start("").await).await;
-    start(&files.trusting("self.crt")).await.wait_for_log("its certificate is not trusted").await;
+    until_shared(&start("", "ca.crt").await, &start(&files.trusting("ca.crt"), "missing.crt").await).await;
+    start(&files.trusting("self.crt"), "ca.crt").await.wait_for_log("its certificate is not trusted").await;
 }
 
 #[tokio::test]
