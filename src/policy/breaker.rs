@@ -11,6 +11,8 @@ use crate::model::time::Moment;
 
 /// Each newly failing URL adds one to the score, and each success takes one off.
 const OPENING_SCORE: u32 = 32;
+/// After this many newly failing URLs with no success between them, an error of a URL that never worked counts too.
+const TELLING_STREAK: u32 = 4;
 const PROBE_INTERVAL: Duration = Duration::from_secs(1);
 /// URLs that have already probed take turns of their own, so that the busiest cannot keep the others from probing.
 const REPEAT_INTERVAL: Duration = Duration::from_millis(500);
@@ -22,6 +24,8 @@ const WORKED_REMEMBERED: usize = 1024;
 pub struct Breaker {
     open: AtomicBool,
     score: AtomicU32,
+    /// Newly failing URLs since the last success.
+    streak: AtomicU32,
     /// A bit for each URL whose last fetch failed. URLs that share one count once.
     failing: [AtomicU64; WORDS],
     /// The marks of URLs that have worked. Each takes the place of an earlier one.
@@ -35,6 +39,7 @@ impl Default for Breaker {
         Breaker {
             open: false.into(),
             score: 0.into(),
+            streak: 0.into(),
             failing: Default::default(),
             worked: (0..WORKED_REMEMBERED).map(|_| 0.into()).collect(),
             probes: Mutex::new(None),
@@ -76,16 +81,17 @@ impl Breaker {
         }
     }
 
-    /// It may have forgotten a URL that worked long ago.
-    pub fn has_worked(&self, url: u64) -> bool {
+    /// Whether an error that a junk URL could cause says anything of the route.
+    pub fn believes_an_error_of(&self, url: u64) -> bool {
         let (place, mark) = self.mark(url);
-        place.load(Relaxed) == mark
+        place.load(Relaxed) == mark || self.streak.load(Relaxed) >= TELLING_STREAK
     }
 
     /// True if this closed it.
     pub fn succeeded(&self, url: u64, passage: Passage) -> bool {
         let (place, mark) = self.mark(url);
         place.store(mark, Relaxed);
+        self.streak.store(0, Relaxed);
         let (word, bit) = self.bit(url);
         if word.load(Relaxed) & bit != 0 {
             word.fetch_and(!bit, Relaxed);
@@ -105,6 +111,7 @@ impl Breaker {
     pub fn failed(&self, url: u64, now: Moment) -> bool {
         let (word, bit) = self.bit(url);
         let is_news = !self.is_open() && word.fetch_or(bit, Relaxed) & bit == 0;
+        self.streak.fetch_add(is_news.into(), Relaxed);
         if !is_news || self.score.fetch_add(1, Relaxed) + 1 < OPENING_SCORE {
             return false;
         }
@@ -187,8 +194,19 @@ mod tests {
         for _ in 0..10_000 {
             let (real, junk) = (random.u64(..), random.u64(..));
             breaker.succeeded(real, Passage::Closed);
-            assert!(breaker.has_worked(real) && !breaker.has_worked(junk));
+            assert!(breaker.believes_an_error_of(real) && !breaker.believes_an_error_of(junk));
         }
+    }
+
+    #[test]
+    fn it_believes_strangers_only_while_nothing_works() {
+        let (breaker, junk) = (Breaker::default(), 99);
+        (0..3).cycle().take(30).for_each(|url| _ = ask(&breaker, url, false, at(0)));
+        assert!(!breaker.believes_an_error_of(junk));
+        ask(&breaker, 3, false, at(0));
+        assert!(breaker.believes_an_error_of(junk));
+        ask(&breaker, 4, true, at(0));
+        assert!(!breaker.believes_an_error_of(junk));
     }
 
     #[test]
