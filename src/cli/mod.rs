@@ -64,7 +64,8 @@ async fn run(arguments: Arguments) -> Result<(), Exit> {
             let file = file.or(arguments.config).ok_or(Exit::usage("name the file: seawall check FILE"))?;
             let config = config::load(Some(&file), &Overrides::default())?;
             let (routes, writes) = (config.routes.len(), config.writes.len());
-            print(format!("{} is valid: routes {routes}, write rules {writes}\n", file.display()))
+            let notes: String = config::recommendations(&config).iter().map(|note| format!("note: {note}\n")).collect();
+            print(format!("{} is valid: routes {routes}, write rules {writes}\n{notes}", file.display()))
         }
         Some(Command::Explain(arguments)) => explain::run(arguments).await,
         Some(Command::Purge(PurgeArguments { path, prefix, tag, all, soft, admin })) => {

@@ -66,6 +66,30 @@ pub fn config(config: &Config) -> Checked {
     distinct("write", config.writes.iter().map(|write| (write.path.folded(), &write.methods[..])))
 }
 
+/// What is valid, and could be safer.
+pub fn recommendations(config: &Config) -> Vec<String> {
+    let mut notes = Vec::new();
+    for rule in &config.writes {
+        let is_locked = |name: &str| {
+            let mut sources = rule.lock.iter().flat_map(Template::sources);
+            sources.any(|source| matches!(source, Source::Path(locked) if locked == name))
+        };
+        for segment in rule.path.segments() {
+            if let Segment::Parameter(name) = segment
+                && is_locked(name)
+                && !rule.path.is_typed(name)
+            {
+                notes.push(format!(
+                    "the lock on {} uses `{{{name}}}`, which has no type, so `7.0` or `0x7` would not wait for `7`; \
+                     write `{{{name}:int}}` or `{{{name}:uuid}}` in the path if it is one",
+                    rule.path.as_str()
+                ));
+            }
+        }
+    }
+    notes
+}
+
 fn addresses(config: &Config) -> Checked {
     let shared = config.admin.as_ref().is_some_and(|admin| overlap(&admin.listen, &config.listen));
     require(!shared, "admin.listen", "the admin listener (--admin) has the proxy's address; give it another port")?;

@@ -17,6 +17,7 @@ mod values;
 
 use std::path::Path;
 
+pub use check::recommendations;
 use document::Document;
 pub use document::read;
 pub use error::Error;

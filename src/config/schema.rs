@@ -145,7 +145,7 @@ tables! {
         timeout: Duration,
     }
     Route requires ["path"] {
-        /// Such as /shops/{id}. {name} is one segment, and {*name} the remainder.
+        /// Such as /shops/{id}. {name} is one segment, {name:int} and {name:uuid} are typed, and {*name} is the remainder.
         path: String,
         /// Default: GET. QUERY and POST here are reads, keyed by their body.
         methods: Vec<Method>,
@@ -155,7 +155,7 @@ tables! {
         force_ttl: Flag,
         /// Each lifetime is cut by a random share up to this. Default: 0.2.
         jitter: Share,
-        /// How long the old copy answers while it is refreshed. Default: ttl, at most 1m.
+        /// How long the old copy answers while it is refreshed. It adds to ttl. Default: none.
         stale_while_revalidate: Window,
         /// How long the old copy covers for a failing upstream. Default: 5m.
         stale_if_error: Duration,
@@ -169,13 +169,13 @@ tables! {
         shared: Flag,
         /// Send the caller's credentials with a shared fetch.
         forward_credentials: Flag,
-        /// Store the response without Set-Cookie.
+        /// Store the response without Set-Cookie and headers that carry a token.
         drop_set_cookie: Flag,
         /// Request headers to add to the key.
         vary: Vec<String>,
         /// Request headers to leave out of the key, even if Vary names them.
         ignore_headers: Vec<String>,
-        /// Query parameters to leave out of the key, such as utm_*.
+        /// Query parameters to leave out of the key and the fill, such as utm_*.
         ignore_query: Vec<String>,
         /// Names that a write or a purge can invalidate, such as shop:{id}.
         tags: Vec<String>,

@@ -7,4 +7,5 @@ pub mod hot;
 pub mod leases;
 pub mod limits;
 pub mod locks;
+pub mod refreshes;
 pub mod slots;

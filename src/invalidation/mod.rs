@@ -7,6 +7,8 @@
 //! reader   stamp = 4, fetch ........................ arrives: the mark (5) is newer, so it is never stored
 //! writer              upstream commits, mark = 5, answer
 //! ```
+//!
+//! An entry's credentials count as one tag, which a record names only by naming all of them.
 
 use std::sync::atomic::{AtomicI64, AtomicU64, Ordering};
 use std::time::Duration;
@@ -15,7 +17,7 @@ use foldhash::HashMap;
 use parking_lot::RwLock;
 use tokio::sync::Notify;
 
-use crate::model::entry::Stamp;
+use crate::model::entry::{Life, Stamp};
 use crate::model::record::{Position, Record};
 use crate::model::tag::Tag;
 use crate::model::time::Moment;
@@ -78,13 +80,37 @@ impl Mark {
             unsure_until: self.unsure_until.max(other.unsure_until),
         }
     }
+
+    /// No record that named both tags is later than this.
+    fn common(self, other: Mark) -> Mark {
+        Mark {
+            hard: self.hard.min(other.hard),
+            soft: self.soft.min(other.soft),
+            settles: self.settles.min(other.settles),
+            unsure_until: self.unsure_until.min(other.unsure_until),
+        }
+    }
 }
 
 impl Generations {
-    /// Whatever was forgotten may have named any tag.
+    /// The latest records that may have named an entry with these tags.
     fn latest(&self, tags: impl Iterator<Item = Tag>) -> Mark {
-        let marks = tags.flat_map(|tag| [self.current.get(&tag), self.older.get(&tag)]).flatten();
-        marks.fold(self.forgotten, |latest, mark| latest.merged(*mark))
+        let (mut any, mut credentials) = (Mark::default(), None::<Mark>);
+        for tag in tags {
+            let mark = self.mark(tag);
+            if tag.is_credential() {
+                credentials = Some(credentials.unwrap_or(mark).common(mark));
+            } else {
+                any = any.merged(mark);
+            }
+        }
+        any.merged(credentials.unwrap_or_default())
+    }
+
+    /// Whatever was forgotten may have named any tag.
+    fn mark(&self, tag: Tag) -> Mark {
+        let marks = [self.current.get(&tag), self.older.get(&tag)];
+        marks.into_iter().flatten().fold(self.forgotten, |latest, mark| latest.merged(*mark))
     }
 
     fn rotate(&mut self) {
@@ -143,8 +169,10 @@ impl TagTable {
         let head = self.position();
         let (stamped, mut softened) = stamp.read();
         if stamped < head {
-            let mut suspects =
-                with_all(tags).filter(|&tag| self.slot(tag).load(Ordering::Relaxed) > stamped.0).peekable();
+            let is_suspect = |tag: Tag| self.slot(tag).load(Ordering::Relaxed) > stamped.0;
+            let is_caller_suspect = tags.iter().all(|&tag| !tag.is_credential() || is_suspect(tag));
+            let counts = |&tag: &Tag| if tag.is_credential() { is_caller_suspect } else { is_suspect(tag) };
+            let mut suspects = with_all(tags).filter(counts).peekable();
             if suspects.peek().is_some() {
                 let latest = self.generations.read().latest(suspects);
                 if latest.hard > stamped {
@@ -157,15 +185,21 @@ impl TagTable {
         if softened { Validity::Soft } else { Validity::Valid }
     }
 
-    /// How long the result of a fetch that began at `began` may live, if a write had not yet settled then.
-    pub fn unsettled_until(&self, tags: &[Tag], began: Moment, now: Moment) -> Option<Moment> {
+    /// Shortens the life of what a fetch brought, if a write had not yet settled when the fetch `began`.
+    pub fn settle(&self, mut life: Life, tags: &[Tag], began: Moment, now: Moment) -> Life {
         if began.0 >= self.settled_at.load(Ordering::Relaxed) {
-            return None;
+            return life;
         }
         let latest = self.generations.read().latest(with_all(tags));
-        let settles = (began < latest.settles).then_some(latest.settles);
-        let unsure = (began < latest.unsure_until).then(|| latest.unsure_until.min(now + UNSURE_LIFETIME));
-        settles.into_iter().chain(unsure).min()
+        if began < latest.unsure_until {
+            // Such a write often means that the upstream is failing, which is when a copy is needed to cover for it.
+            let Life { cover_until, keep_until, .. } = life;
+            life = Life { cover_until, keep_until, ..life.unsettled(latest.unsure_until.min(now + UNSURE_LIFETIME)) };
+        }
+        if began < latest.settles {
+            life = life.unsettled(latest.settles);
+        }
+        life
     }
 
     /// Resolves once the current generation is full.
@@ -203,6 +237,7 @@ mod tests {
     use proptest::prelude::*;
 
     use super::*;
+    use crate::model::digest::Key;
     use crate::seeded;
 
     fn record(tag: u64, soft: bool, settle: u64) -> Record {
@@ -214,10 +249,26 @@ mod tests {
         let (table, second) = (TagTable::new(8), |seconds: i64| Moment(seconds * 1_000_000));
         table.append(&record(1, false, 5), second(0));
         table.append(&record(2, true, 10), second(0));
-        assert_eq!(table.unsettled_until(&[Tag(1)], second(1), second(2)), Some(second(5)));
-        assert_eq!(table.unsettled_until(&[Tag(2)], second(1), second(2)), Some(second(3)));
-        assert_eq!(table.unsettled_until(&[Tag(1)], second(5), second(6)), None);
-        assert_eq!(table.unsettled_until(&[Tag(3)], second(1), second(2)), None);
+        let life = Life { fresh_until: second(60), cover_until: second(90), ..Life::spent(second(0)) };
+        let ends = |tag, began| {
+            let life = table.settle(life, &[Tag(tag)], second(began), second(began + 1));
+            [life.fresh_until, life.cover_until]
+        };
+        assert_eq!(ends(1, 1), [second(5), second(5)]);
+        assert_eq!(ends(2, 1), [second(3), second(90)]);
+        assert_eq!(ends(1, 5), [second(60), second(90)]);
+        assert_eq!(ends(3, 1), [second(60), second(90)]);
+    }
+
+    #[test]
+    fn credentials_end_an_entry_only_together() {
+        let [consent, ann, bob, csrf] = ["consent", "ann", "bob", "csrf"].map(|it| Tag::credential(Key::of(it)));
+        let (table, stamp) = (TagTable::new(8), Stamp::new(Position(0)));
+        table.append(&Record { tags: vec![consent, bob], ..Record::default() }, Moment(0));
+        assert_eq!(table.check(&[Tag(1), consent, ann], &stamp), Validity::Valid);
+        table.append(&Record { tags: vec![consent, ann, csrf], ..Record::default() }, Moment(0));
+        assert_eq!(table.check(&[Tag(1), consent, ann], &stamp), Validity::Invalid);
+        assert_eq!(table.check(&[Tag(1)], &Stamp::new(Position(0))), Validity::Valid);
     }
 
     #[test]

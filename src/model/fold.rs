@@ -37,7 +37,7 @@ pub fn is_plainly_folded(text: &[u8]) -> bool {
 pub fn fold_path(target: &str) -> Vec<String> {
     let path = &target[..memchr::memchr2(b'?', b'#', target.as_bytes()).unwrap_or(target.len())];
     let mut segments = Vec::new();
-    for segment in fold(path).split(['/']) {
+    for segment in fold(path).split(['/', '\\']) {
         match &segment[..segment.bytes().position(|byte| byte == b';').unwrap_or(segment.len())] {
             "" | "." => {}
             ".." => drop(segments.pop()),
@@ -50,6 +50,28 @@ pub fn fold_path(target: &str) -> Vec<String> {
 /// Folds each segment as it was sent, for an upstream to which `%2F` and `;` are part of an id.
 pub fn fold_segments(path: &str) -> Vec<String> {
     path.split('/').filter(|segment| !segment.is_empty()).map(fold).collect()
+}
+
+/// Folds one value of a template. A value that is a path means the same with more slashes, or fewer at its ends.
+pub fn fold_value(value: &str) -> String {
+    let folded = fold(value);
+    if !folded.contains('/') {
+        return folded;
+    }
+    folded.split('/').filter(|segment| !segment.is_empty()).collect::<Vec<_>>().join("/")
+}
+
+/// Folds the value that names a lock or a bucket. Parsers of numbers skip signs, spaces and underscores, each in its
+/// own way, so only letters and digits count.
+pub fn letters_and_digits(value: &str) -> String {
+    let mut kept = without_json_suffix(&decoded(value).to_lowercase()).into_owned();
+    kept.retain(char::is_alphanumeric);
+    without_leading_zeros(&kept)
+}
+
+pub fn is_uuid(text: &[u8]) -> bool {
+    let fits = |(byte, shape): (&u8, &u8)| if *shape == b'-' { *byte == b'-' } else { byte.is_ascii_hexdigit() };
+    text.len() == UUID_SHAPE.len() && text.iter().zip(UUID_SHAPE).all(fits)
 }
 
 fn decoded(text: &str) -> Cow<'_, str> {
@@ -79,9 +101,6 @@ fn without_json_suffix(text: &str) -> Cow<'_, str> {
 }
 
 fn without_uuid_dashes(text: &str) -> Cow<'_, str> {
-    let is_uuid = |window: &[u8]| {
-        window.iter().zip(UUID_SHAPE).all(|(c, shape)| if *shape == b'-' { *c == b'-' } else { c.is_ascii_hexdigit() })
-    };
     let (mut kept, mut rest) = (String::new(), text);
     while let Some(start) = rest.as_bytes().windows(UUID_SHAPE.len()).position(is_uuid) {
         let end = start + UUID_SHAPE.len();
@@ -127,12 +146,24 @@ mod tests {
         assert_eq!(folded, ["0", "7", "70", "700", "-7", "7-0", "7.jsonl", "9007199254740993"]);
     }
 
+    #[test]
+    fn a_lock_sees_through_any_spelling_of_a_number() {
+        for spelling in ["107", "+107", "%2B0107", " 107", "1_07", "107.json", "107%0a"] {
+            assert_eq!(letters_and_digits(spelling), "107", "{spelling}");
+        }
+    }
+
     proptest! {
         #![proptest_config(seeded())]
 
         #[test]
         fn a_value_folds_the_same_before_and_after_it_enters_a_tag(id in "[0-9a-fA-F]{1,32}|[0-9A-Za-zÄ_ ]{1,12}") {
             prop_assert_eq!(fold(&format!("shop:{id}")), fold(&format!("shop:{}", fold(&id))));
+        }
+
+        #[test]
+        fn a_plain_id_names_the_lock_that_it_names_as_a_tag(id in "[0-9a-zA-Z]{1,12}|[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}") {
+            prop_assert_eq!(letters_and_digits(&id), fold(&id));
         }
 
         #[test]

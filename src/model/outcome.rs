@@ -59,6 +59,10 @@ pub enum Reason {
     Expired,
     Authorization,
     SetCookie,
+    /// A header of the response carries a token or a session.
+    Token,
+    /// The bearer token has expired.
+    LoginExpired,
     VaryStar,
     Status,
     LoginRequired,
@@ -72,7 +76,8 @@ pub enum Reason {
     Invalidated,
     /// The request was a HEAD, a conditional or a range, so the answer lacks the whole body.
     Partial,
-    /// The answer depends on what no key holds: a body, an upgrade, a precondition or the peer's address.
+    /// The answer depends on what no key holds: a body, an upgrade, a precondition, the peer's address or how
+    /// the upstream reads its path.
     Request,
     Disabled,
 }
@@ -143,9 +148,10 @@ impl Class {
 
 impl Reason {
     #[rustfmt::skip]
-    pub const ALL: [Reason; 20] = { use Reason::*; [
-        NoLifetime, NoStore, NoCache, Private, Expired, Authorization, SetCookie, VaryStar, Status, LoginRequired,
-        ErrorWhen, TooLarge, Stream, Slow, Unreadable, TooManyTags, Invalidated, Partial, Request, Disabled,
+    pub const ALL: [Reason; 22] = { use Reason::*; [
+        NoLifetime, NoStore, NoCache, Private, Expired, Authorization, SetCookie, Token, LoginExpired, VaryStar, Status,
+        LoginRequired, ErrorWhen, TooLarge, Stream, Slow, Unreadable, TooManyTags, Invalidated, Partial, Request,
+        Disabled,
     ] };
 
     pub fn name(self) -> &'static str {
@@ -157,6 +163,8 @@ impl Reason {
             Reason::Expired => "expired",
             Reason::Authorization => "authorization",
             Reason::SetCookie => "set-cookie",
+            Reason::Token => "token",
+            Reason::LoginExpired => "login-expired",
             Reason::VaryStar => "vary-star",
             Reason::Status => "status",
             Reason::LoginRequired => "login-required",
@@ -183,9 +191,13 @@ impl Reason {
             }
             Reason::Authorization => "requests carry Authorization; set ttl on the route to cache for each caller",
             Reason::SetCookie => "responses set a cookie; if callers can do without it, set drop_set_cookie = true",
+            Reason::Token => {
+                "a response header carries a token; if callers can do without it, set drop_set_cookie = true"
+            }
             Reason::VaryStar => "the upstream sends Vary: *; make it name the headers that matter",
             Reason::LoginRequired => {
-                "the upstream wants a login on a shared route; remove shared, or set forward_credentials = true"
+                "the upstream refuses a fetch that goes without credentials or ignored parameters; \
+                 remove shared or ignore_query, or set forward_credentials = true"
             }
             Reason::ErrorWhen => "bodies match error_when; check that rule against a good response",
             Reason::TooLarge => "bodies are larger than cache.max_body or than the memory allows; raise it",
@@ -237,6 +249,12 @@ impl Outcome {
     pub fn detail(self) -> Option<Detail> {
         let (Outcome::Hit { detail, .. } | Outcome::Forwarded { detail, .. }) = self;
         detail
+    }
+
+    pub fn with_detail(mut self, new: Detail) -> Outcome {
+        let (Outcome::Hit { detail, .. } | Outcome::Forwarded { detail, .. }) = &mut self;
+        *detail = Some(new);
+        self
     }
 
     pub fn reason(self) -> Option<Reason> {

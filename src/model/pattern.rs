@@ -3,7 +3,7 @@
 use std::fmt;
 use std::str::FromStr;
 
-use super::fold::{fold, fold_path, fold_segments};
+use super::fold::{fold, fold_path, fold_segments, is_uuid};
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Segment {
@@ -14,10 +14,40 @@ pub enum Segment {
     Rest(String),
 }
 
+/// The `int` of `{id:int}`. A value of a type has one usual form, so no upstream can take it for another value.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum ParameterType {
+    Int,
+    Uuid,
+}
+
 #[derive(Clone, PartialEq, Eq)]
 pub struct Pattern {
     source: String,
     segments: Vec<Segment>,
+    /// By the index of the segment.
+    types: Vec<(usize, ParameterType)>,
+}
+
+impl ParameterType {
+    pub fn is_usual(self, value: &str) -> bool {
+        match self {
+            ParameterType::Uuid => is_uuid(value.as_bytes()),
+            ParameterType::Int => match value.strip_prefix('-').unwrap_or(value).as_bytes() {
+                [b'1'..=b'9', rest @ ..] => rest.iter().all(u8::is_ascii_digit),
+                _ => value == "0",
+            },
+        }
+    }
+
+    /// Whether an upstream may read a folded value as an id that folds otherwise, as it may read `+7` or `0x7` as 7.
+    fn may_be_respelled(self, folded: &str) -> bool {
+        let is_plain = match self {
+            ParameterType::Int => self.is_usual(folded),
+            ParameterType::Uuid => folded.bytes().all(|byte| byte.is_ascii_hexdigit()),
+        };
+        !is_plain && folded.contains(char::is_numeric)
+    }
 }
 
 /// The values of a pattern's parameters, by name.
@@ -37,6 +67,24 @@ impl Pattern {
             Segment::Literal(_) => None,
             Segment::Parameter(name) | Segment::Rest(name) => Some(name.as_str()),
         })
+    }
+
+    pub fn is_typed(&self, name: &str) -> bool {
+        self.types.iter().any(|(index, _)| matches!(&self.segments[*index], Segment::Parameter(typed) if typed == name))
+    }
+
+    /// Whether each typed parameter has its usual form in a path as it was sent.
+    #[inline]
+    pub fn has_usual_values(&self, path: &str) -> bool {
+        self.types.iter().all(|(index, kind)| segments(path).nth(*index).is_some_and(|value| kind.is_usual(value)))
+    }
+
+    /// The index of the first typed parameter of a folded path that may stand for any id.
+    pub fn first_unknown_id(&self, folded: &[String]) -> Option<usize> {
+        let is_unknown = |(index, kind): &&(usize, ParameterType)| {
+            folded.get(*index).is_some_and(|value| kind.may_be_respelled(value))
+        };
+        self.types.iter().find(is_unknown).map(|(index, _)| *index)
     }
 
     pub fn is_catch_all(&self) -> bool {
@@ -72,7 +120,7 @@ impl Pattern {
             Segment::Literal(text) => Segment::Literal(fold(text)),
             other => other.clone(),
         };
-        Pattern { source: self.source.clone(), segments: self.segments.iter().map(fold_literal).collect() }
+        Pattern { segments: self.segments.iter().map(fold_literal).collect(), ..self.clone() }
     }
 
     pub fn is_folded(&self) -> bool {
@@ -98,6 +146,15 @@ impl Pattern {
         splits.iter().filter(|split| self.matches_folded(split)).flat_map(|split| self.capture(split)).collect()
     }
 
+    /// The folded parameters, and the same as they were sent. A purge may name a tag either way.
+    pub fn capture_for_tags(&self, path: &str) -> Parameters {
+        let mut parameters = self.capture_folded(path);
+        if self.matches_folded(&fold_segments(path)) {
+            parameters.extend(self.capture(&segments(path).collect::<Vec<_>>()));
+        }
+        parameters
+    }
+
     fn matches_folded(&self, path: &[String]) -> bool {
         let agrees = |(index, segment): (usize, &Segment)| match segment {
             Segment::Literal(text) => path.get(index) == Some(&fold(text)),
@@ -119,17 +176,40 @@ impl FromStr for Pattern {
         if source.contains(['?', '#', ' ']) {
             return Err(format!("the path `{source}` holds a query, fragment or space; give the path alone"));
         }
-        let segments = source.split('/').filter(|text| !text.is_empty()).map(segment).collect::<Result<Vec<_>, _>>()?;
+        let (mut segments, mut types) = (Vec::new(), Vec::new());
+        for (index, text) in self::segments(source).enumerate() {
+            let (untyped, kind) = split_type(text)?;
+            segments.push(segment(&untyped)?);
+            types.extend(kind.map(|kind| (index, kind)));
+        }
         if segments.iter().rev().skip(1).any(|segment| matches!(segment, Segment::Rest(_))) {
             return Err(format!("in `{source}`, `{{*name}}` takes the remainder, so it must come last"));
         }
-        let pattern = Pattern { source: source.to_owned(), segments };
+        let pattern = Pattern { source: source.to_owned(), segments, types };
         let names: Vec<&str> = pattern.parameter_names().collect();
         if let Some((_, name)) = names.iter().enumerate().find(|(index, name)| names[..*index].contains(name)) {
             return Err(format!("`{source}` names `{name}` twice; rename one"));
         }
         Ok(pattern)
     }
+}
+
+/// The segments of a path as sent. Repeated and trailing slashes make none.
+pub fn segments(path: &str) -> impl DoubleEndedIterator<Item = &str> + Clone {
+    path.split(['/']).filter(|segment| !segment.is_empty())
+}
+
+/// Takes `{id:int}` apart into `{id}` and its type.
+fn split_type(text: &str) -> Result<(String, Option<ParameterType>), String> {
+    let inner = text.strip_prefix('{').and_then(|inner| inner.strip_suffix('}'));
+    let Some((name, kind)) = inner.and_then(|inner| inner.split_once(':')) else { return Ok((text.to_owned(), None)) };
+    let kind = match kind {
+        _ if name.starts_with('*') => return Err(format!("the remainder has no type; write `{{{name}}}`")),
+        "int" => ParameterType::Int,
+        "uuid" => ParameterType::Uuid,
+        _ => return Err(format!("`{text}` has an unknown type; write `{{id:int}}`, `{{id:uuid}}` or `{{id}}`")),
+    };
+    Ok((format!("{{{name}}}"), Some(kind)))
 }
 
 fn segment(text: &str) -> Result<Segment, String> {
@@ -148,5 +228,28 @@ fn segment(text: &str) -> Result<Segment, String> {
 impl fmt::Debug for Pattern {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         self.source.fmt(f)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_typed_value_has_one_usual_form() {
+        let pattern: Pattern = "/items/{id:int}/notes/{note:uuid}".parse().unwrap();
+        let uuid = "550e8400-e29b-41d4-a716-446655440000";
+        let is_usual = |id: &str, note: &str| pattern.has_usual_values(&format!("/items/{id}/notes/{note}"));
+        assert!(is_usual("7", uuid) && is_usual("0", uuid) && is_usual("-7", &uuid.to_uppercase()));
+        for id in ["+7", "007", "-0", "7.0", "0x7", "%37", "7;a", "7.json", "-", "seven"] {
+            assert!(!is_usual(id, uuid), "{id}");
+        }
+        assert!(!is_usual("7", &uuid.replace('-', "")) && !is_usual("7", &format!("urn:uuid:{uuid}")));
+    }
+
+    #[test]
+    fn a_bad_type_is_refused_with_the_fix() {
+        assert!("/items/{id:number}".parse::<Pattern>().unwrap_err().contains("`{id:int}`"));
+        assert!("/items/{*rest:int}".parse::<Pattern>().unwrap_err().contains("`{*rest}`"));
     }
 }

@@ -9,6 +9,7 @@ use base64::engine::general_purpose::URL_SAFE_NO_PAD;
 use http::{HeaderMap, HeaderName, header};
 
 use super::fields;
+use super::fold::{fold, fold_value, letters_and_digits};
 use super::json::{Document, JsonPath, scalar_text};
 use super::target::{DELIMITERS, escaped};
 
@@ -16,6 +17,8 @@ use super::target::{DELIMITERS, escaped};
 pub const MAX_VALUES: usize = 10_000;
 /// The most bytes in one of those values.
 pub const MAX_LENGTH: usize = 1024;
+/// A value that is kept only as a hash may be as long as a bearer token.
+const MAX_HASHED_LENGTH: usize = 16 * MAX_LENGTH;
 
 #[derive(Clone, Debug)]
 pub enum Source {
@@ -102,6 +105,17 @@ impl Template {
         self.expand_within(scope, MAX_VALUES, MAX_LENGTH, identity)
     }
 
+    /// The folded tags. Each value is folded before it is joined, so that `{y}{m}` is the same for month `01` and month
+    /// `1`. The values are also joined as they are, as a purge or a response's header would spell the tag.
+    pub fn expand_tags(&self, scope: &Scope) -> Result<Vec<String>, PastLimits> {
+        let mut tags = self.expand_within(scope, MAX_VALUES, MAX_LENGTH, |value| fold_value(&value))?;
+        tags.extend(self.expand(scope)?);
+        tags.iter_mut().for_each(|tag| *tag = fold(tag));
+        tags.sort_unstable();
+        tags.dedup();
+        Ok(tags)
+    }
+
     /// For a template that may be a target. In `/tags/{name}`, the name `C#` is spelled `C%23`; but a value may also be
     /// a target already, so both spellings count.
     pub fn expand_targets(&self, scope: &Scope) -> Result<Vec<String>, PastLimits> {
@@ -115,9 +129,15 @@ impl Template {
         Ok(targets)
     }
 
-    /// For values that are kept only as a hash, and so may be as long as a bearer token.
-    pub fn expand_for_hashing(&self, scope: &Scope, most: usize) -> Result<Vec<String>, PastLimits> {
-        self.expand_within(scope, most, 16 * MAX_LENGTH, identity)
+    /// The folded names of locks.
+    pub fn expand_locks(&self, scope: &Scope, most: usize) -> Result<Vec<String>, PastLimits> {
+        let names = self.expand_within(scope, most, MAX_HASHED_LENGTH, |value| letters_and_digits(&value))?;
+        Ok(names.iter().map(|name| fold(name)).collect())
+    }
+
+    /// The names of a rate limit's buckets. They are not folded, since `key` and `KEY` may be two callers.
+    pub fn expand_buckets(&self, scope: &Scope, most: usize) -> Result<Vec<String>, PastLimits> {
+        self.expand_within(scope, most, MAX_HASHED_LENGTH, identity)
     }
 
     fn expand_within(
@@ -131,7 +151,12 @@ impl Template {
         for piece in &self.pieces {
             let values = match piece {
                 Piece::Text(text) => vec![text.clone()],
-                Piece::Value(source) => source.values(scope).into_iter().map(spell).collect(),
+                Piece::Value(source) => {
+                    let mut values: Vec<String> = source.values(scope).into_iter().map(spell).collect();
+                    values.sort_unstable();
+                    values.dedup();
+                    values
+                }
             };
             let longest = |texts: &[String]| texts.iter().map(String::len).max().unwrap_or(0);
             if results.len() * values.len() > most || longest(&results) + longest(&values) > length {
@@ -163,13 +188,12 @@ impl Source {
             Source::Jwt(claim) => jwt_claim(scope.headers, claim).into_iter().collect(),
         };
         values.retain(|value| !value.is_empty());
-        values.sort_unstable();
-        values.dedup();
         values
     }
 }
 
-fn jwt_claim(headers: &HeaderMap, claim: &str) -> Option<String> {
+/// A claim of the bearer token. Nothing verifies it.
+pub fn jwt_claim(headers: &HeaderMap, claim: &str) -> Option<String> {
     let payload = headers.get(header::AUTHORIZATION)?.to_str().ok()?.split('.').nth(1)?;
     let claims = Document::parse(&URL_SAFE_NO_PAD.decode(payload.trim_end_matches('=')).ok()?)?;
     scalar_text(claims.root().get(claim)?)

@@ -99,6 +99,20 @@ fn etag_suffix(coding: Coding) -> &'static [u8] {
     }
 }
 
+/// RFC 9111 4.3.4: a 304 speaks for a stored response only if its validator is that response's.
+pub fn confirms<'a>(not_modified: &HeaderMap, field: impl Fn(&HeaderName) -> Option<&'a [u8]>) -> bool {
+    fn opaque(tag: &[u8]) -> &[u8] {
+        tag.strip_prefix(b"W/").unwrap_or(tag)
+    }
+    if let Some(tag) = not_modified.get(header::ETAG) {
+        return field(&header::ETAG).map(opaque) == Some(opaque(tag.as_bytes()));
+    }
+    match (not_modified.get(header::LAST_MODIFIED), field(&header::LAST_MODIFIED)) {
+        (Some(modified), Some(stored)) => date(modified.as_bytes()) == date(stored),
+        _ => true,
+    }
+}
+
 /// Brings stored headers up to date from a 304 (RFC 9111 3.2). What describes the stored bytes stays.
 pub fn update_from_not_modified(stored: &mut HeaderMap, not_modified: &HeaderMap) {
     const OF_THE_BYTES: [&str; 6] =

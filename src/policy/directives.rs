@@ -93,11 +93,11 @@ impl Directives {
 
 /// How old a response was on arrival (RFC 9111 4.2.3), given how long it took to fetch.
 pub fn initial_age(response: &HeaderMap, now: SystemTime, delay: Duration) -> Duration {
-    let stated = members(response, header::AGE).next().and_then(seconds).map(|age| age + delay);
+    let stated = members(response, header::AGE).next().and_then(seconds).unwrap_or_default();
     let sent = response.get(header::DATE).and_then(|value| date(value.as_bytes()));
     let apparent = sent.and_then(|sent| now.duration_since(sent).ok()).unwrap_or_default();
     // `Date` is rounded down to the second, which is no sign of age.
-    stated.unwrap_or_default().max(apparent.saturating_sub(Duration::from_secs(1)))
+    (stated + delay).max(apparent.saturating_sub(Duration::from_secs(1)))
 }
 
 pub fn forbids_transforming(headers: &HeaderMap) -> bool {
@@ -107,12 +107,29 @@ pub fn forbids_transforming(headers: &HeaderMap) -> bool {
 pub fn date(value: &[u8]) -> Option<SystemTime> {
     // All the responses of one second have the same.
     thread_local!(static LAST: Cell<([u8; 29], Option<SystemTime>)> = const { Cell::new(([0; 29], None)) });
-    let parse = || httpdate::parse_http_date(str::from_utf8(value).ok()?).ok();
+    let parse = || parse_date(str::from_utf8(value).ok()?);
     let Ok(text) = value.try_into() else { return parse() };
     if LAST.get().0 != text {
         LAST.set((text, parse()));
     }
     LAST.get().1
+}
+
+/// RFC 9111 4.2 asks a cache to ignore letter case. The day of the week adds nothing, so it need not be the right one.
+fn parse_date(text: &str) -> Option<SystemTime> {
+    if let Ok(date) = httpdate::parse_http_date(text) {
+        return Some(date);
+    }
+    let mut usual = String::new();
+    for c in text.chars() {
+        let begins_a_word = !usual.ends_with(|before: char| before.is_ascii_alphabetic());
+        usual.push(if begins_a_word { c.to_ascii_uppercase() } else { c.to_ascii_lowercase() });
+    }
+    let usual = usual.replace("Gmt", "GMT");
+    let (weekday, rest) = usual.split_at(usual.find([',', ' '])?);
+    let days = ["Monday", "Tuesday", "Wednesday", "Thursday", "Friday", "Saturday", "Sunday"];
+    let mut spellings = days.iter().map(|day| if weekday.len() == 3 { &day[..3] } else { day });
+    spellings.find_map(|day| httpdate::parse_http_date(&format!("{day}{rest}")).ok())
 }
 
 /// A run of digits, saturating.

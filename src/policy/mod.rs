@@ -5,5 +5,6 @@ pub mod budget;
 pub mod conditional;
 pub mod cors;
 pub mod directives;
+pub mod personal;
 pub mod roles;
 pub mod storing;

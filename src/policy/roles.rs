@@ -11,8 +11,7 @@ pub enum Role {
     Neutral,
     /// Changes what the request means, so it is in every key.
     Rewriting,
-    /// Chooses between forms of one answer.
-    Negotiating,
+    /// By its name, it may identify a caller. A wrong guess must cost no more than a hit.
     Credential,
     Other,
 }
@@ -31,11 +30,15 @@ const CREDENTIAL_HINTS: &[&str] = &[
 static HAS_HINT: LazyLock<AhoCorasick> =
     LazyLock::new(|| AhoCorasick::new(CREDENTIAL_HINTS).expect("a few short words"));
 
+/// It chooses between forms of one answer, and says nothing of the caller.
+pub fn is_negotiating(name: &HeaderName) -> bool {
+    matches!(name.as_str(), "accept" | "accept-language")
+}
+
 pub fn role(name: &HeaderName) -> Role {
     match name.as_str() {
-        "accept" | "accept-language" => Role::Negotiating,
         "authorization" | "cookie" => Role::Credential,
-        "content-type" | "referer" | "x-requested-with" => Role::Other,
+        "accept" | "accept-language" | "content-type" | "referer" | "x-requested-with" => Role::Other,
 
         "host" | "origin" | "forwarded" | "x-forwarded-host" | "x-forwarded-proto" | "x-forwarded-protocol"
         | "x-forwarded-scheme" | "x-forwarded-ssl" | "x-forwarded-port" | "x-forwarded-prefix" | "x-forwarded-path"

@@ -5,7 +5,7 @@ use std::time::{Duration, SystemTime};
 use http::{HeaderMap, StatusCode, header};
 
 use super::directives::{Directives, initial_age};
-use super::roles::{Role, role};
+use super::personal::token_header;
 use crate::config::Route;
 use crate::model::entry::Life;
 use crate::model::fields::{has_any, is_event_stream, members};
@@ -13,7 +13,7 @@ use crate::model::outcome::Reason;
 use crate::model::time::Moment;
 
 const MAX_DEFAULT_NULL_TTL: Duration = Duration::from_secs(30);
-const MAX_DEFAULT_STALE_WHILE_REVALIDATE: Duration = Duration::from_secs(60);
+const MAX_ERROR_LIFETIME: Duration = Duration::from_secs(5);
 const DEFAULT_STALE_IF_ERROR: Duration = Duration::from_secs(300);
 /// How long an expired entry is kept for its validators alone.
 const VALIDATOR_GRACE: Duration = Duration::from_secs(60);
@@ -22,6 +22,8 @@ const VALIDATOR_GRACE: Duration = Duration::from_secs(60);
 pub struct Caller {
     pub has_credentials: bool,
     pub has_authorization: bool,
+    /// Some of its credentials are in the base key.
+    pub is_in_key: bool,
 }
 
 /// A response head as it arrived.
@@ -42,6 +44,8 @@ pub struct Terms {
     pub life: Life,
     /// The base key lacks the caller's credentials, and this answer depends on them.
     pub by_credential: bool,
+    /// The lifetime is the route's. The upstream has not said that the response may be reused.
+    pub is_own_lifetime: bool,
 }
 
 /// `chance`, from 0 to 1, draws the jitter.
@@ -53,7 +57,7 @@ pub fn judge(route: &Route, caller: Caller, arrival: &Arrival, chance: f64) -> R
     check_status(route, status)?;
     let own_ttl = route_lifetime(route, arrival);
     let forced = route.force_ttl && own_ttl.is_some();
-    let said = if forced { Directives::default() } else { Directives::of(headers) };
+    let mut said = if forced { Directives::default() } else { Directives::of(headers) };
     check_permission(&said, status)?;
 
     let age = initial_age(headers, arrival.wall_clock, arrival.delay);
@@ -62,14 +66,21 @@ pub fn judge(route: &Route, caller: Caller, arrival: &Arrival, chance: f64) -> R
     if said.no_cache && !(stated > Some(age) && status == StatusCode::OK && headers.contains_key(header::ETAG)) {
         return Err(Reason::NoCache);
     }
-    let expires = match (stated, own_ttl) {
+    // The upstream may have read its data at any time since the request was sent.
+    let sent = now - arrival.delay;
+    let mut expires = match (stated, own_ttl) {
         (Some(lifetime), _) => now - age + lifetime,
         (None, Some(Duration::ZERO)) => return Err(Reason::Disabled),
-        (None, Some(ttl)) => now + ttl,
+        (None, Some(ttl)) => sent + ttl,
         (None, None) if takes_ttl(status) || arrival.null => return Err(Reason::NoLifetime),
         (None, None) => return Err(Reason::Status),
     };
-    check_sharing(route, headers)?;
+    if let Some(ttl) = route.ttl.filter(|_| route.force_ttl && !forced) {
+        expires = expires.min(sent + ttl);
+        (said.stale_while_revalidate, said.stale_if_error) = (None, None);
+    }
+    let is_own_lifetime = stated.is_none();
+    check_sharing(route, headers, is_own_lifetime)?;
 
     let public = said.public || said.s_maxage.is_some();
     let by_credential = route.ttl.is_none() && !route.shared && !public;
@@ -78,31 +89,34 @@ pub fn judge(route: &Route, caller: Caller, arrival: &Arrival, chance: f64) -> R
         return Err(Reason::Authorization);
     }
     if said.no_cache {
-        return Ok(Terms { life: Life { keep_until: expires, ..Life::spent(now - age) }, by_credential });
+        let life = Life { keep_until: expires, ..Life::spent(now - age) };
+        return Ok(Terms { life, by_credential, is_own_lifetime });
     }
-    let personal = caller.has_credentials
-        && match route.shared {
-            true => route.vary.iter().any(|name| role(name) == Role::Credential),
-            false => by_credential || route.ttl.is_some(),
-        };
+    let personal = caller.is_in_key || (by_credential && caller.has_credentials);
     let (serve, cover) = stale_windows(route, &said, personal, arrival.null);
-    // What the upstream sends already expired, as with `max-age=0`, is served only in a window that someone asked for.
-    let asked_for = said.stale_while_revalidate.or(route.stale_while_revalidate).is_some();
-    let serve_until = if expires > now || asked_for { expires + serve } else { expires };
-    if serve_until.max(expires + said.stale_if_error.unwrap_or_default()) <= now {
+    // An answer that expired on its way is still the one that its waiters need, so the fetch's time does not count here.
+    if expires + serve.max(said.stale_if_error.unwrap_or_default()) <= sent {
         return Err(Reason::Expired);
     }
     let has_validator = has_any(headers, &[header::ETAG, header::LAST_MODIFIED]);
     let grace = if has_validator { VALIDATOR_GRACE } else { Duration::ZERO };
-    let life = Life {
+    let mut life = Life {
         born: now - age,
         fresh_until: expires - expires.since(now).mul_f64(route.jitter * chance),
-        serve_until,
+        serve_until: expires + serve,
         cover_until: expires + cover,
         keep_until: expires + serve.max(cover).max(grace),
         unsettled: false,
     };
-    Ok(Terms { life, by_credential })
+    if status.is_server_error() {
+        life = ended_at(life, now + MAX_ERROR_LIFETIME);
+    }
+    Ok(Terms { life, by_credential, is_own_lifetime })
+}
+
+/// The same life, of no use to anybody after `end`.
+pub fn ended_at(life: Life, end: Moment) -> Life {
+    Life { unsettled: life.unsettled, ..life.unsettled(end) }
 }
 
 /// The statuses that a stale copy covers for.
@@ -121,7 +135,7 @@ pub fn is_null(status: StatusCode) -> bool {
 
 /// Whether those who wait on a fetch may be given its server error, though it is not stored.
 pub fn may_share_error(route: &Route, status: StatusCode, headers: &HeaderMap) -> bool {
-    status.is_server_error() && !Directives::of(headers).private && check_sharing(route, headers).is_ok()
+    status.is_server_error() && !Directives::of(headers).private && check_sharing(route, headers, true).is_ok()
 }
 
 fn takes_ttl(status: StatusCode) -> bool {
@@ -140,6 +154,7 @@ fn check_status(route: &Route, status: StatusCode) -> Result<(), Reason> {
     match status.as_u16() {
         206 | 304 => Err(Reason::Partial),
         302 | 303 | 307 | 401 | 403 if route.shared => Err(Reason::LoginRequired),
+        500.. if route.ttl.is_some() => Err(Reason::Status),
         // These answer something that no key holds; RFC 6585 forbids storing the last four.
         100..=199 | 407 | 408 | 412 | 416 | 428 | 429 | 431 | 511 => Err(Reason::Status),
         _ => Ok(()),
@@ -148,19 +163,22 @@ fn check_status(route: &Route, status: StatusCode) -> Result<(), Reason> {
 
 fn check_permission(said: &Directives, status: StatusCode) -> Result<(), Reason> {
     match said {
-        Directives { no_store: true, .. } => Err(Reason::NoStore),
-        Directives { private: true, .. } => Err(Reason::Private),
+        // RFC 9111 5.2.2.3: its `no-store` is meant for caches that do not know the status.
         Directives { must_understand: true, .. } if status.canonical_reason().is_none() => Err(Reason::Status),
+        Directives { no_store: true, must_understand: false, .. } => Err(Reason::NoStore),
+        Directives { private: true, .. } => Err(Reason::Private),
         _ => Ok(()),
     }
 }
 
 /// What not even `force_ttl` overrides.
-fn check_sharing(route: &Route, headers: &HeaderMap) -> Result<(), Reason> {
+fn check_sharing(route: &Route, headers: &HeaderMap, is_own_lifetime: bool) -> Result<(), Reason> {
     if is_event_stream(headers) || has_any(headers, &[header::TRAILER]) {
         Err(Reason::Stream)
     } else if !route.drop_set_cookie && has_any(headers, &[header::SET_COOKIE]) {
         Err(Reason::SetCookie)
+    } else if !route.drop_set_cookie && is_own_lifetime && token_header(headers).is_some() {
+        Err(Reason::Token)
     } else if members(headers, header::VARY).any(|name| name == b"*") {
         Err(Reason::VaryStar)
     } else {
@@ -173,10 +191,8 @@ fn stale_windows(route: &Route, said: &Directives, personal: bool, null: bool) -
     if said.must_revalidate {
         return (Duration::ZERO, Duration::ZERO);
     }
-    let usual_serve = route.ttl.map(|ttl| ttl.min(MAX_DEFAULT_STALE_WHILE_REVALIDATE));
     // A null's short life is the point of `null_ttl`, so only "forever" stretches it.
-    let serve = route.stale_while_revalidate.or(usual_serve.filter(|_| !personal));
-    let serve = serve.filter(|window| !null || *window == Duration::MAX);
+    let serve = route.stale_while_revalidate.filter(|window| !null || *window == Duration::MAX);
     let cover = route.stale_if_error.or(Some(DEFAULT_STALE_IF_ERROR).filter(|_| !personal));
     // RFC 9111 5.2.2.10: `s-maxage` forbids serving stale, unless the response itself allows it.
     let window = |stated: Option<Duration>, own: Option<Duration>| {
@@ -192,9 +208,9 @@ mod tests {
     use super::*;
     use crate::{headers, seeded};
 
-    const ANONYMOUS: Caller = Caller { has_credentials: false, has_authorization: false };
-    const COOKIE: Caller = Caller { has_credentials: true, has_authorization: false };
-    const BEARER: Caller = Caller { has_credentials: true, has_authorization: true };
+    const ANONYMOUS: Caller = Caller { has_credentials: false, has_authorization: false, is_in_key: false };
+    const COOKIE: Caller = Caller { has_credentials: true, ..ANONYMOUS };
+    const BEARER: Caller = Caller { has_authorization: true, ..COOKIE };
 
     fn route(ttl: Option<u64>) -> Route {
         Route { ttl: ttl.map(Duration::from_secs), ..Route::new("/".parse().unwrap()) }
@@ -217,15 +233,42 @@ mod tests {
     #[test]
     fn the_upstream_wins_unless_the_route_forces() {
         let (plain, forced) = (route(Some(100)), Route { force_ttl: true, ..route(Some(100)) });
-        assert_eq!(windows(&plain, ANONYMOUS, 200, ""), Ok([100, 160, 400]));
+        assert_eq!(windows(&plain, ANONYMOUS, 200, ""), Ok([100, 100, 400]));
         assert_eq!(windows(&plain, ANONYMOUS, 404, ""), Ok([30, 30, 330]));
         assert_eq!(windows(&plain, ANONYMOUS, 200, "max-age=5, must-revalidate"), Ok([5, 5, 5]));
         assert_eq!(windows(&plain, ANONYMOUS, 200, "s-maxage=5, stale-while-revalidate=2"), Ok([5, 7, 5]));
         assert_eq!(windows(&plain, ANONYMOUS, 200, "no-cache"), Err(Reason::NoCache));
         assert_eq!(windows(&plain, ANONYMOUS, 200, "public, max-age=0"), Err(Reason::Expired));
         assert_eq!(windows(&plain, ANONYMOUS, 200, "max-age=0, stale-while-revalidate=9"), Ok([0, 9, 300]));
-        assert_eq!(windows(&forced, ANONYMOUS, 200, "no-store, max-age=0, must-revalidate"), Ok([100, 160, 400]));
+        assert_eq!(windows(&forced, ANONYMOUS, 200, "no-store, max-age=0, must-revalidate"), Ok([100, 100, 400]));
         assert_eq!(windows(&forced, ANONYMOUS, 500, ""), Err(Reason::Status));
+    }
+
+    #[test]
+    fn no_status_outlives_what_the_route_allows() {
+        let forced = Route { force_ttl: true, ..route(Some(100)) };
+        let blanket = "max-age=86400, stale-while-revalidate=86400";
+        assert_eq!(windows(&route(Some(100)), ANONYMOUS, 500, blanket), Err(Reason::Status));
+        assert_eq!(windows(&route(None), ANONYMOUS, 503, blanket), Ok([5, 5, 5]));
+        assert_eq!(windows(&forced, ANONYMOUS, 302, blanket), Ok([100, 100, 400]));
+    }
+
+    #[test]
+    fn must_understand_lifts_no_store_for_a_known_status() {
+        let control = "max-age=9, no-store, must-understand";
+        assert_eq!(windows(&route(None), ANONYMOUS, 200, control), Ok([9, 9, 309]));
+        assert_eq!(windows(&route(None), ANONYMOUS, 299, control), Err(Reason::Status));
+    }
+
+    #[test]
+    fn the_time_of_the_fetch_counts_towards_age() {
+        for (route, control) in [(route(Some(9)), ""), (route(None), "max-age=9")] {
+            let headers = &headers(&[("cache-control", control)]);
+            let (now, wall_clock, delay) = (Moment(0), SystemTime::UNIX_EPOCH, Duration::from_secs(4));
+            let arrival = Arrival { status: StatusCode::OK, headers, null: false, now, wall_clock, delay };
+            let life = judge(&route, ANONYMOUS, &arrival, 0.0).unwrap().life;
+            assert_eq!((life.born, life.serve_until), (now - delay, Moment(5_000_000)));
+        }
     }
 
     #[test]
@@ -235,7 +278,7 @@ mod tests {
         assert_eq!(by_credential(BEARER, "max-age=9"), Err(Reason::Authorization));
         assert_eq!(by_credential(BEARER, "max-age=9, must-revalidate"), Ok(true));
         assert_eq!(by_credential(BEARER, "max-age=9, public"), Ok(false));
-        assert_eq!(windows(&route(Some(100)), BEARER, 200, ""), Ok([100, 100, 100]));
+        assert_eq!(windows(&route(Some(100)), Caller { is_in_key: true, ..BEARER }, 200, ""), Ok([100, 100, 100]));
     }
 
     proptest! {

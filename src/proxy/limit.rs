@@ -1,7 +1,5 @@
 //! Which buckets a request draws on.
 
-use std::sync::Arc;
-
 use bytes::Bytes;
 use http::request::Parts;
 
@@ -9,8 +7,10 @@ use super::Proxy;
 use super::inspect::inspect;
 use super::read::admit::Refusal;
 use super::read::refresh::Warming;
+use super::routes::Route;
 use crate::config::Limit;
 use crate::model::digest::Digest;
+use crate::model::fold::letters_and_digits;
 use crate::model::json::Document;
 use crate::model::pattern::Pattern;
 use crate::model::template::{PastLimits, Scope};
@@ -27,14 +27,10 @@ pub struct Rule<'a> {
 }
 
 impl Proxy {
-    /// False if no route's limit can apply, which is quick to tell.
-    pub(super) fn is_limited(&self, head: &Parts) -> bool {
-        self.routes.load().has_limits && head.extensions.get::<Warming>().is_none()
-    }
-
-    pub(super) async fn charge_read(&self, head: &Parts, body: &Bytes) -> Result<(), Refusal> {
-        let Some(route) = self.routes.load().limiting_route(head).map(Arc::clone) else { return Ok(()) };
-        let Some(limit) = &route.rules.limit else { return Ok(()) };
+    pub(super) async fn charge_read(&self, route: &Route, head: &Parts, body: &Bytes) -> Result<(), Refusal> {
+        let Some(limit) = route.rules.limit.as_ref().filter(|_| head.extensions.get::<Warming>().is_none()) else {
+            return Ok(());
+        };
         let request = match limit.reads_request() {
             true => inspect(&head.headers, body, |document| document.cloned()).await.flatten(),
             false => None,
@@ -67,9 +63,10 @@ impl Rule<'_> {
     fn values(&self, head: &Parts, request: Option<&Document>) -> Result<Vec<String>, PastLimits> {
         let mut values = Vec::new();
         if let Some(key) = &self.limit.key {
-            let parameters = self.path.capture_folded(head.uri.path());
+            let mut parameters = self.path.capture_folded(head.uri.path());
+            parameters.iter_mut().for_each(|(_, value)| *value = letters_and_digits(value));
             let scope = Scope { request, ..Scope::new(&parameters, head.uri.query(), &head.headers) };
-            values = key.expand_for_hashing(&scope, MAX_BUCKETS_A_REQUEST)?;
+            values = key.expand_buckets(&scope, MAX_BUCKETS_A_REQUEST)?;
         }
         values.extend(values.is_empty().then(String::new));
         Ok(values)

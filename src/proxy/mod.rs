@@ -5,6 +5,7 @@ mod finish;
 mod inspect;
 mod janitor;
 mod limit;
+mod logins;
 mod parts;
 mod pass;
 mod read;
@@ -24,7 +25,7 @@ use self::read::Read;
 use self::read::lookup::Found;
 use self::report::visit::Visit;
 use self::respond::{Answer, Fields, Selection};
-use self::routes::{Kind, Route};
+use self::routes::{Kind, Route, Uncached};
 use crate::model::body::Body;
 use crate::model::outcome::{Cause, Outcome, Reason};
 use crate::model::problem::Problem;
@@ -49,7 +50,9 @@ impl Service for Proxy {
             Kind::Read(route) => self.read(route, head, Bytes::new(), peer, arrived),
             Kind::ReadWithBody(route) => later(self.read_with_body(route.clone(), head, body, peer.clone())),
             Kind::Write(rule) => later(self.write(tally, Arc::clone(&routes), rule.cloned(), head, body, peer.clone())),
-            Kind::Bypass(route) => later(self.bypass(route.clone(), head, body, peer.clone(), Reason::Request)),
+            Kind::Bypass(Uncached { route, is_respelled }) => {
+                later(self.bypass(route.clone(), head, body, peer.clone(), Reason::Request, is_respelled))
+            }
             Kind::Pass(route) => {
                 let (route, peer) = (route.clone(), peer.clone());
                 later(async move { self.pass(&route, &head, body, &peer, Outcome::passed(Cause::Method, None)).await })
@@ -87,9 +90,12 @@ impl Proxy {
         let begin = |head, body| Read::new(self, route.clone(), head, body, peer, key, now);
         match self.look_up(&key, &head.headers, now) {
             found if route.rules.shadow => later(begin(head, body).shadow(found)),
+            Found::Fresh(entry) | Found::Stale(entry) if self.is_cut_off() => {
+                later(begin(head, body).answer_in_outage(entry))
+            }
             Found::Fresh(entry) | Found::Stale(entry) if self.is_due(&entry, route, &head, &body, now) => {
                 let read = begin(head, body);
-                tokio::spawn(read.clone().refresh(entry.clone()));
+                read.begin_refresh(entry.clone());
                 Reply::Now(read.serve(&entry, Outcome::hit(&entry, now)))
             }
             Found::Fresh(entry) | Found::Stale(entry) => {
@@ -109,7 +115,7 @@ impl Proxy {
     async fn read_with_body(&'static self, route: Arc<Route>, head: Parts, body: Body, peer: Peer) -> Answer {
         match inspect::gather_upload(body, self.max_body).await {
             Ok(Body::Whole(body)) => self.read(&route, head, body, &peer, Moment::now()).response().await,
-            Ok(body) => self.bypass(route, head, body, peer, Reason::TooLarge).await,
+            Ok(body) => self.bypass(route, head, body, peer, Reason::TooLarge, false).await,
             Err(problem) => Answer::own(problem.response()),
         }
     }

@@ -14,6 +14,7 @@ use crate::coordination::flights::Flights;
 use crate::coordination::hot::HotKeys;
 use crate::coordination::limits::Buckets;
 use crate::coordination::locks::Locks;
+use crate::coordination::refreshes::TimelyRefreshes;
 use crate::coordination::slots::Slots;
 use crate::gate::Gate;
 use crate::invalidation::TagTable;
@@ -35,6 +36,7 @@ pub struct Proxy {
     pub(super) compressor: Compressor,
     pub(super) tags: TagTable,
     pub(super) flights: Flights<Landed>,
+    pub(super) timely_refreshes: TimelyRefreshes,
     pub(super) slots: Slots,
     pub(super) backoff: Backoff,
     pub(super) buckets: Buckets,
@@ -51,7 +53,7 @@ impl Proxy {
     pub fn new(config: &Config) -> Result<Proxy, String> {
         let store = Arc::new(Store::new(config.cache.memory, config.cache.max_body));
         let (routes, slots) = (Routes::new(config, &Default::default()), Slots::new(config.upstream.max_fills));
-        routes.configured.iter().for_each(|route| slots.enrol(&route.lanes));
+        routes.configured().iter().for_each(|route| slots.enrol(&route.lanes));
         let redis = config.redis.as_ref().map(Redis::new).transpose()?;
         let lock_nodes = redis.as_ref().zip(config.redis.as_ref()).map(|(redis, it)| LockNodes::new(redis, it));
         Ok(Proxy {
@@ -63,6 +65,7 @@ impl Proxy {
             hints: Hints::default(),
             tags: TagTable::new(config.cache.tracked_tags),
             flights: Flights::default(),
+            timely_refreshes: TimelyRefreshes::default(),
             slots,
             backoff: Backoff::default(),
             buckets: Buckets::new(redis.clone()),

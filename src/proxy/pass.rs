@@ -6,9 +6,11 @@ use bytes::Bytes;
 use http::request::Parts;
 
 use super::Proxy;
+use super::read::admit::Refusal;
 use super::respond::{Answer, Row};
 use super::routes::Route;
 use super::write::lock::remove_token;
+use crate::coordination::slots::Slot;
 use crate::model::body::Body;
 use crate::model::outcome::{Cause, Outcome, Reason};
 use crate::policy::conditional::restore_etags;
@@ -18,12 +20,13 @@ use crate::upstream::{self, Retry};
 impl Proxy {
     /// A read that the cache cannot key is no way round its route's gate and limit.
     pub(super) async fn bypass(
-        &self,
+        &'static self,
         route: Arc<Route>,
         head: Parts,
         body: Body,
         peer: Peer,
         reason: Reason,
+        is_capped: bool,
     ) -> Answer {
         if route.gate.is_some() {
             self.catch_up().await;
@@ -33,11 +36,10 @@ impl Proxy {
             Err(refusal) => return Answer::own(*refusal),
         };
         let fetch = async {
-            if self.is_limited(&head)
-                && let Err(refusal) = self.charge_read(&head, &Bytes::new()).await
-            {
-                return self.refusal(route.tally, &head.headers, refusal.problem().response());
-            }
+            let _slot = match self.admit_bypass(&route, &head, is_capped).await {
+                Ok(slot) => slot,
+                Err(refusal) => return self.refusal(route.tally, &head.headers, refusal.problem().response()),
+            };
             self.pass(&route, &head, body, &peer, Outcome::passed(Cause::Bypass, Some(reason))).await
         };
         match suspect {
@@ -46,9 +48,28 @@ impl Proxy {
         }
     }
 
+    async fn admit_bypass(
+        &'static self,
+        route: &Route,
+        head: &Parts,
+        is_capped: bool,
+    ) -> Result<Option<Slot>, Refusal> {
+        self.charge_read(route, head, &Bytes::new()).await?;
+        if is_capped { self.take_slot(route).await } else { Ok(None) }
+    }
+
+    /// A place under the cap on fills, for a read that would be a fill if it could be stored.
+    pub(super) async fn take_slot(&'static self, route: &Route) -> Result<Option<Slot>, Refusal> {
+        if route.rules.shadow || route.rules.ttl.is_none_or(|ttl| ttl.is_zero()) {
+            return Ok(None);
+        }
+        self.slots.take(&route.lanes.clients).await.map(Some).ok_or(Refusal::Busy)
+    }
+
     pub(super) async fn pass(&self, route: &Route, head: &Parts, body: Body, peer: &Peer, outcome: Outcome) -> Answer {
         let result = self.send(route.tally, head, &|head| send_on(head, peer), body, Retry::Allowed).await;
         let response = result.unwrap_or_else(|failure| self.failed(route.tally, &head.headers, &failure));
+        self.note_status(&head.headers, response.status()).await;
         Answer { row: Row::unread(&route.rules, response.status()), ..Answer::new(response, outcome) }
     }
 }

@@ -85,13 +85,13 @@ impl Proxy {
             tokio::spawn(self.publish(Record { tags: vec![Tag::named("")], ..Record::default() }));
         }
 
-        new.configured.iter().for_each(|route| self.slots.enrol(&route.lanes));
+        new.configured().iter().for_each(|route| self.slots.enrol(&route.lanes));
         let staying: HashSet<_> = new.all().map(Arc::as_ptr).collect();
         let stays = |route: &&Arc<Route>| staying.contains(&Arc::as_ptr(route));
         old.all().filter(|route| !stays(route)).for_each(|route| self.slots.withdraw(&route.lanes));
 
         let is_new = |gate: &Arc<Gate>| !old.gated().iter().any(|gated| Arc::ptr_eq(&gated.gate, gate));
         let new_gates = self.gates().into_iter().filter(is_new).collect();
-        Reloaded { unchanged: old.configured.iter().filter(stays).count(), new_gates }
+        Reloaded { unchanged: old.configured().iter().filter(stays).count(), new_gates }
     }
 }

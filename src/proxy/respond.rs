@@ -14,12 +14,13 @@ use crate::model::coding::Coding;
 use crate::model::content::Loan;
 use crate::model::entry::Entry;
 use crate::model::fields::{CACHE_STATUS, has_any};
-use crate::model::outcome::Outcome;
+use crate::model::outcome::{Outcome, Reason};
 use crate::model::time::Moment;
 use crate::policy::conditional::{
     PARTIAL_HEADERS, Portion, coded_etag, is_not_modified, may_resume_a_coded_body, portion,
 };
 use crate::policy::directives::forbids_transforming;
+use crate::policy::personal::token_header;
 use crate::policy::storing::is_null;
 use crate::store::compression::Compressor;
 
@@ -73,7 +74,16 @@ impl Answer {
 
     pub fn into_response(mut self) -> Response<Body> {
         if let Some(outcome) = self.outcome {
-            self.response.headers_mut().append(CACHE_STATUS, written(|out| outcome.write(out)));
+            let status = written(|out| {
+                outcome.write(out);
+                if outcome.reason() == Some(Reason::Token)
+                    && let Some(name) = token_header(self.response.headers())
+                {
+                    out.put_u8(b':');
+                    out.put_slice(name.as_ref());
+                }
+            });
+            self.response.headers_mut().append(CACHE_STATUS, status);
         }
         self.response
     }

@@ -1,9 +1,7 @@
 //! The routes and write rules of one configuration, and what each request is to them.
 
 use std::sync::Arc;
-use std::time::Duration;
 
-use foldhash::HashSet;
 use http::Method;
 use http::request::Parts;
 use http_body::Body as _;
@@ -16,14 +14,15 @@ use crate::coordination::slots::Lanes;
 use crate::gate::{Doubt, Gate};
 use crate::metrics::tally::Tally;
 use crate::model::body::Body;
-use crate::model::fold::is_plainly_folded;
 use crate::model::method::{self, is_safe};
+use crate::model::pattern::Pattern;
 use crate::model::record::Created;
 use crate::policy::breaker::Breaker;
 use crate::policy::cors::Grants;
 use crate::routing::key::Keying;
-use crate::routing::request::{climbs, is_probe, needs_the_upstream, overriding_method, splits};
-use crate::routing::tree::{Tree, segments};
+use crate::routing::matching::{Match, Matcher, Rule};
+use crate::routing::request::{needs_the_upstream, overriding_method};
+use crate::upstream::DedicatedConnection;
 
 pub struct Route {
     pub rules: config::Route,
@@ -38,21 +37,13 @@ pub struct Route {
 }
 
 pub struct Routes {
-    reads: Tree<Arc<Route>>,
-    folded_reads: Tree<Arc<Route>>,
-    folded_writes: Tree<Arc<config::Write>>,
-    /// The paths of shared routes that a stricter route makes an exception to.
-    excepted: HashSet<String>,
-    has_only_folded_paths: bool,
-    /// Only then does a GET have to be folded and looked for among the writes.
+    reads: Matcher<Arc<Route>>,
+    writes: Matcher<Arc<config::Write>>,
+    /// Only then does a GET have to be looked for among the writes.
     has_writing_get: bool,
     gated: Vec<Gated>,
-    /// Some route has a rate limit.
-    pub has_limits: bool,
     pub has_fleet_limits: bool,
-    pub has_tags: bool,
     pub access_log: bool,
-    pub configured: Vec<Arc<Route>>,
     pub unrouted: Arc<Route>,
     pub upstream: config::Origin,
     pub grants: Grants,
@@ -62,15 +53,21 @@ pub enum Kind<'a> {
     Read(&'a Arc<Route>),
     ReadWithBody(&'a Arc<Route>),
     Write(Option<&'a Arc<config::Write>>),
-    /// A read that only the upstream can answer.
-    Bypass(&'a Arc<Route>),
+    Bypass(Uncached<'a>),
     /// Another safe method.
     Pass(&'a Arc<Route>),
 }
 
+/// A read that only the upstream can answer.
+pub struct Uncached<'a> {
+    pub route: &'a Arc<Route>,
+    /// It would be a fill but for the spelling of its path, so the cap on fills applies.
+    pub is_respelled: bool,
+}
+
 impl Route {
     fn new(rules: config::Route, config: &Config, previous: &Previous, configured: bool) -> Arc<Route> {
-        let keying = Keying::new(&rules, &config.cache).among(&rules, &config.routes);
+        let keying = Keying::new(&rules, &config.cache);
         if let Some(unchanged) = previous.route(&rules, &keying, configured) {
             return unchanged;
         }
@@ -95,111 +92,99 @@ impl Route {
     }
 }
 
+impl Rule for Arc<Route> {
+    fn path(&self) -> &Pattern {
+        &self.rules.path
+    }
+
+    fn has_guard(&self) -> bool {
+        self.gate.is_some() || self.rules.limit.is_some()
+    }
+
+    fn spares_probes(&self) -> bool {
+        true
+    }
+}
+
+impl Rule for Arc<config::Write> {
+    fn path(&self) -> &Pattern {
+        &self.path
+    }
+
+    fn has_guard(&self) -> bool {
+        !self.lock.is_empty() || self.limit.is_some()
+    }
+
+    fn spares_probes(&self) -> bool {
+        false
+    }
+}
+
 impl Routes {
     pub fn new(config: &Config, previous: &Previous) -> Routes {
         let everything = "/{*path}".parse().expect("a valid pattern");
         let stand_in = config::Route { shadow: config.shadow, ..config::Route::new(everything) };
-        let unrouted = Route::new(stand_in, config, previous, false);
-        let mut routes = Routes {
-            reads: Tree::default(),
-            folded_reads: Tree::default(),
-            folded_writes: Tree::default(),
-            excepted: excepted(&config.routes),
-            has_only_folded_paths: config.routes.iter().all(|route| route.path.is_folded()),
+        let reads: Vec<_> =
+            config.routes.iter().map(|rules| Route::new(rules.clone(), config, previous, true)).collect();
+        Routes {
+            gated: reads.iter().filter_map(|route| Gated::of(route)).collect(),
+            reads: Matcher::new(reads),
+            writes: Matcher::new(config.writes.iter().cloned().map(Arc::new).collect()),
             has_writing_get: config.writes.iter().any(|rule| method::is_among(&rule.methods, &Method::GET)),
-            gated: Vec::new(),
             has_fleet_limits: config.has_fleet_limits(),
-            has_limits: config.routes.iter().any(|route| route.limit.is_some()),
-            has_tags: config.routes.iter().any(|route| !route.tags.is_empty()),
             access_log: config.access_log,
-            configured: Vec::new(),
-            unrouted,
+            unrouted: Route::new(stand_in, config, previous, false),
             upstream: config.upstream.url.clone(),
             grants: Grants::default(),
-        };
-        for rules in &config.routes {
-            let route = Route::new(rules.clone(), config, previous, true);
-            routes.gated.extend(Gated::of(&route));
-            routes.folded_reads.insert(&rules.path.folded(), route.clone());
-            routes.configured.push(route.clone());
-            routes.reads.insert(&rules.path, route);
         }
-        for rule in &config.writes {
-            routes.folded_writes.insert(&rule.path.folded(), Arc::new(rule.clone()));
-        }
-        routes
     }
 
+    /// The one place where a request is matched. Its gate, limit, lock and tags all come from the result.
     pub fn classify(&self, request: &Parts, body: &Body) -> Kind<'_> {
         let (method, path) = (&request.method, request.uri.path());
         if matches!(*method, Method::GET | Method::HEAD) {
             if let Some(rule) = self.has_writing_get.then(|| self.write_rule(path, method)).flatten() {
                 return Kind::Write(Some(rule));
             }
-            let route = self.route_of_get(path);
-            let is_cacheable = body.is_end_stream() && self.may_cache(route, request);
-            return if is_cacheable { Kind::Read(route) } else { Kind::Bypass(route) };
+            let found = self.read_route(path, method).unwrap_or(Match { rule: &self.unrouted, is_certain: true });
+            return if body.is_end_stream() {
+                kind_of_read(found, request, Kind::Read)
+            } else {
+                Kind::Bypass(Uncached { route: found.rule, is_respelled: false })
+            };
         }
         let overriding = overriding_method(request);
         let rule = overriding.iter().chain([method]).find_map(|method| self.write_rule(path, method));
         match self.read_route(path, method) {
-            Some(route) if overriding.is_none() && !rule.is_some_and(|rule| outranks(rule, route, method)) => {
-                if self.may_cache(route, request) { Kind::ReadWithBody(route) } else { Kind::Bypass(route) }
+            Some(found) if overriding.is_none() && !rule.is_some_and(|rule| outranks(rule, found.rule, method)) => {
+                kind_of_read(found, request, Kind::ReadWithBody)
             }
             _ if rule.is_none() && is_safe(method) => Kind::Pass(self.route_of_get(path)),
             _ => Kind::Write(rule),
         }
     }
 
+    pub fn configured(&self) -> &[Arc<Route>] {
+        self.reads.rules()
+    }
+
     pub fn all(&self) -> impl Iterator<Item = &Arc<Route>> {
-        self.configured.iter().chain([&self.unrouted])
+        self.configured().iter().chain([&self.unrouted])
     }
 
     pub fn route_of_get(&self, path: &str) -> &Arc<Route> {
-        self.read_route(path, &Method::GET).unwrap_or(&self.unrouted)
+        self.read_route(path, &Method::GET).map_or(&self.unrouted, |found| found.rule)
     }
 
-    fn read_route(&self, path: &str, method: &Method) -> Option<&Arc<Route>> {
-        let route = self.reads.find(segments(path), &|route| route.takes(method))?;
-        let spared = route.rules.path.is_catch_all() && is_probe(path);
-        (!spared && !climbs(path)).then_some(route)
-    }
-
-    fn may_cache(&self, route: &Route, request: &Parts) -> bool {
-        !needs_the_upstream(&request.headers) && !self.may_be_excepted(route, request)
-    }
-
-    /// `/users/ME` is `/users/me` to some upstreams and a row of `/users/{id}` to others, so neither's rules are safe.
-    fn may_be_excepted(&self, route: &Route, request: &Parts) -> bool {
-        let path = request.uri.path();
-        let respelled = || splits(path).filter_map(|folded| self.folded_route(&folded, &request.method));
-        self.excepted.contains(route.rules.path.as_str())
-            && !(self.has_only_folded_paths && is_plainly_folded(path.as_bytes()))
-            && respelled().any(|other| is_exception(&other.rules, &route.rules))
-    }
-
-    /// The route of any spelling of a folded path.
-    pub fn folded_route(&self, path: &[String], method: &Method) -> Option<&Arc<Route>> {
-        self.folded_reads.find(path.iter().map(String::as_str), &|route| route.takes(method))
-    }
-
-    /// The route whose limit a read counts against. Another spelling of the path is no way round it.
-    pub fn limiting_route(&self, request: &Parts) -> Option<&Arc<Route>> {
-        let (method, path) = (&request.method, request.uri.path());
-        let respelled = splits(path).filter_map(|folded| {
-            let is_spared = |route: &Route| route.rules.path.is_catch_all() && is_probe(&folded.join("/"));
-            self.folded_route(&folded, method).filter(|route| !is_spared(route))
-        });
-        let routes = self.read_route(path, method).into_iter().chain(respelled);
-        routes.filter(|route| route.rules.limit.is_some()).max_by_key(|route| route.rules.path.exactness())
+    fn read_route(&self, path: &str, method: &Method) -> Option<Match<'_, Arc<Route>>> {
+        self.reads.find(path, |route| route.takes(method))
     }
 
     fn write_rule(&self, path: &str, method: &Method) -> Option<&Arc<config::Write>> {
         let applies = |rule: &Arc<config::Write>| {
             method::is_among(&rule.methods, method) || (rule.methods.is_empty() && !is_safe(method))
         };
-        let find = |path: Vec<String>| self.folded_writes.find(path.iter().map(String::as_str), &applies);
-        splits(path).filter_map(find).max_by_key(|rule| rule.path.exactness())
+        self.writes.find(path, applies).map(|found| found.rule)
     }
 
     pub fn gated(&self) -> &[Gated] {
@@ -218,24 +203,15 @@ impl Routes {
     }
 }
 
-fn excepted(routes: &[config::Route]) -> HashSet<String> {
-    let has_exception = |route: &&config::Route| {
-        routes.iter().any(|other| is_exception(other, route) && other.path.overlaps(&route.path))
-    };
-    routes
-        .iter()
-        .filter(|route| route.shared)
-        .filter(has_exception)
-        .map(|route| route.path.as_str().to_owned())
-        .collect()
-}
-
-/// Whether `narrow` is more exact than `wide`, and keeps apart callers that `wide` would give one answer.
-fn is_exception(narrow: &config::Route, wide: &config::Route) -> bool {
-    let is_stricter = !narrow.shared
-        || narrow.ttl == Some(Duration::ZERO)
-        || narrow.vary.iter().any(|name| !wide.vary.contains(name));
-    wide.shared && is_stricter && narrow.path.exactness() > wide.path.exactness()
+fn kind_of_read<'a>(found: Match<'a, Arc<Route>>, request: &Parts, cached: fn(&'a Arc<Route>) -> Kind<'a>) -> Kind<'a> {
+    // On a connection that has logged in, no header says who is calling.
+    if needs_the_upstream(&request.headers) || request.extensions.get::<DedicatedConnection>().is_some() {
+        Kind::Bypass(Uncached { route: found.rule, is_respelled: false })
+    } else if found.is_certain {
+        cached(found.rule)
+    } else {
+        Kind::Bypass(Uncached { route: found.rule, is_respelled: true })
+    }
 }
 
 /// Where a write rule and a route both claim a request, it is a read only if the route is the more exact.

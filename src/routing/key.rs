@@ -4,6 +4,8 @@ use http::request::Parts;
 use http::{HeaderMap, HeaderName, Method, header};
 use smallvec::SmallVec;
 
+use super::credentials::Credentials;
+use super::omissions::Omissions;
 use crate::config;
 use crate::model::coding::{accepted, is_encoded};
 use crate::model::digest::{Digest, Key};
@@ -16,13 +18,12 @@ use crate::policy::storing::Caller;
 /// How one route makes keys.
 pub struct Keying {
     /// Changed settings make new keys, so an entry never outlives the rules that stored it.
-    settings: u64,
+    settings: Tag,
     breadth: Breadth,
-    strips_credentials: bool,
     vary: Vec<HeaderName>,
     ignore_headers: Vec<HeaderName>,
-    ignore_query: Vec<String>,
-    session_cookies: Vec<String>,
+    pub omissions: Omissions,
+    pub credentials: Credentials,
 }
 
 /// Which headers the base key holds, beyond those that rewrite a request.
@@ -30,8 +31,10 @@ pub struct Keying {
 enum Breadth {
     /// The upstream states the lifetime, so it also states what the answer depends on.
     AsStated,
-    AllButNeutral,
-    Negotiating,
+    /// All that are not neutral.
+    Private,
+    /// The same, apart from `Referer` and the known credentials.
+    Shared,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -40,6 +43,8 @@ pub struct RequestKey {
     /// The credentials that the base key leaves out, but that a response may turn out to depend on.
     pub credentials: Option<Key>,
     pub caller: Caller,
+    /// The cookies that a fill sends, where a response's `Vary: Cookie` must not split on the others.
+    sent_cookies: Option<Key>,
 }
 
 /// A header or a cookie, as it enters a key.
@@ -58,51 +63,33 @@ pub type Fields<'a> = SmallVec<[Field<'a>; 8]>;
 impl Keying {
     pub fn new(route: &config::Route, cache: &config::Cache) -> Keying {
         let rules = config::Route { gate: None, limit: None, fallback: None, ..route.clone() };
-        let mut keying = Keying {
-            settings: Key::of(format!("{rules:?} {:?} {:?}", cache.session_cookies, cache.version)).short(),
+        let cookies_and_headers = (&cache.session_cookies, &cache.ignore_cookies, &cache.credential_headers);
+        let omissions = Omissions::new(route, cache);
+        Keying {
+            settings: Tag::of(Key::of(format!("{rules:?} {cookies_and_headers:?} {:?}", cache.version))),
             breadth: match route {
-                config::Route { shared: true, .. } => Breadth::Negotiating,
-                config::Route { ttl: Some(_), .. } => Breadth::AllButNeutral,
+                config::Route { shared: true, .. } => Breadth::Shared,
+                config::Route { ttl: Some(_), .. } => Breadth::Private,
                 _ => Breadth::AsStated,
             },
-            strips_credentials: route.shared && !route.forward_credentials,
             vary: route.vary.clone(),
-            ignore_headers: Vec::new(),
-            ignore_query: route.ignore_query.clone(),
-            session_cookies: cache.session_cookies.clone(),
-        };
-        // What a fill goes without is in no key anyway, and must still mark its caller as logged in.
-        keying.ignore_headers = route.ignore_headers.iter().filter(|name| !keying.strips(name)).cloned().collect();
-        keying
-    }
-
-    /// `/SHOPS/7` falls to a wider route, yet takes the tags of `/shops/{id}`. So those count among its settings too.
-    pub fn among(mut self, route: &config::Route, routes: &[config::Route]) -> Keying {
-        let lends = |other: &&config::Route| {
-            !other.tags.is_empty()
-                && other.path.overlaps(&route.path)
-                && other.path.exactness() >= route.path.exactness()
-        };
-        let mut lent: Vec<String> = routes
-            .iter()
-            .filter(lends)
-            .map(|other| format!("{:?}", (&other.path, &other.methods, &other.tags)))
-            .collect();
-        lent.sort_unstable();
-        self.settings = Key::of(format!("{} {lent:?}", self.settings)).short();
-        self
+            // What a fill goes without is in no key anyway, and must still mark its caller as logged in.
+            ignore_headers: route.ignore_headers.iter().filter(|name| !omissions.has_header(name)).cloned().collect(),
+            omissions,
+            credentials: Credentials::new(cache),
+        }
     }
 
     /// Carried by every entry that is stored under these settings.
     pub fn tag(&self) -> Tag {
-        Tag(self.settings)
+        self.settings
     }
 
     pub fn key(&self, request: &Parts, body: &[u8]) -> RequestKey {
         let mut base = Digest::default();
-        base.part(self.settings.to_le_bytes()).part(request.uri.path());
+        base.part(self.settings.0.to_le_bytes()).part(request.uri.path());
         match request.uri.query() {
-            Some(query) if self.ignore_query.is_empty() => base.part(query).part("?"),
+            Some(query) if !self.omissions.has_any_parameter() => base.part(query).part("?"),
             Some(query) => base.part(self.kept_query(query)).part(""),
             None => base.part("").part(""),
         };
@@ -118,6 +105,7 @@ impl Keying {
         let mut credentials: Option<Digest> = None;
         for field in &self.fields(&request.headers) {
             caller.has_credentials |= field.credential;
+            caller.is_in_key |= field.credential && field.in_base;
             caller.has_authorization |= field.header == header::AUTHORIZATION;
             let digest = match self.breadth {
                 _ if field.in_base => &mut base,
@@ -126,7 +114,28 @@ impl Keying {
             };
             digest.part(field.header).part(field.part).recurring_part(field.value);
         }
-        RequestKey { base: base.finish(), credentials: credentials.as_mut().map(Digest::finish), caller }
+        let (credentials, sent_cookies) = (credentials.as_mut().map(Digest::finish), self.sent_cookies(request));
+        RequestKey { base: base.finish(), credentials, caller, sent_cookies }
+    }
+
+    fn sent_cookies(&self, request: &Parts) -> Option<Key> {
+        if !self.may_vary_by_cookie() {
+            return None;
+        }
+        let mut digest: Option<Digest> = None;
+        for (name, value) in cookies(&request.headers).filter(|(name, value)| !self.omissions.has_cookie(name, value)) {
+            digest.get_or_insert_default().part(name).recurring_part(value);
+        }
+        Some(digest.as_mut().map(Digest::finish).unwrap_or_default())
+    }
+
+    /// Whether a fill may send some cookies that the base key lacks, and go without others.
+    fn may_vary_by_cookie(&self) -> bool {
+        match self.breadth {
+            Breadth::AsStated => false,
+            Breadth::Private => self.credentials.lists_sessions() && !self.ignore_headers.contains(&header::COOKIE),
+            Breadth::Shared => !self.omissions.has_header(&header::COOKIE),
+        }
     }
 
     /// What the base key holds, and the credentials, ordered by header name.
@@ -134,7 +143,7 @@ impl Keying {
         let mut fields = Fields::new();
         let mut cookies_taken = false;
         for (header, value) in request {
-            let role = role(header);
+            let role = self.credentials.role(header);
             let (in_base, credential) = (self.holds(header, role), role == Role::Credential);
             let whole = Field { header, part: b"", value: value.as_bytes(), credential, in_base };
             if !in_base && !credential {
@@ -163,37 +172,27 @@ impl Keying {
         self.vary.contains(name)
             || match role {
                 Role::Rewriting => true,
-                Role::Negotiating => self.breadth != Breadth::AsStated,
-                Role::Credential | Role::Other => self.breadth == Breadth::AllButNeutral,
                 Role::Neutral => false,
+                Role::Credential if self.breadth == Breadth::Shared => !self.credentials.headers().contains(name),
+                Role::Other if self.breadth == Breadth::Shared => name != header::REFERER,
+                Role::Credential | Role::Other => self.breadth == Breadth::Private,
             }
     }
 
     fn cookie<'a>(&self, cookie: Field<'a>) -> Option<Field<'a>> {
-        let credential = if self.session_cookies.is_empty() {
-            !self.ignore_headers.contains(cookie.header)
+        if self.omissions.has_cookie(cookie.part, cookie.value) {
+            return None;
+        }
+        let credential = if self.credentials.lists_sessions() {
+            self.credentials.is_listed_session(cookie.part, cookie.value)
         } else {
-            // Some servers also split at commas and spaces, and so find `sid` in `a=1, sid=x`.
-            let hidden = cookie.value.split(|byte| b", ".contains(byte)).skip(1).filter(|pair| pair.contains(&b'='));
-            let is_session =
-                |name| self.session_cookies.iter().any(|it| is_like(it.as_bytes(), name, <[u8]>::eq_ignore_ascii_case));
-            [cookie.part].into_iter().chain(hidden.map(|pair| split_pair(pair, b'=').0)).any(is_session)
+            !self.ignore_headers.contains(cookie.header)
         };
         (credential || self.vary.contains(cookie.header)).then_some(Field { credential, ..cookie })
     }
 
     pub fn kept_query(&self, query: &str) -> String {
-        let ignored = |pair: &str| {
-            let name = split_pair(pair.as_bytes(), b'=').0;
-            // Some servers split at `;`, so an ignored value could hide a parameter that counts.
-            !pair.contains(';') && self.ignore_query.iter().any(|pattern| is_like(pattern.as_bytes(), name, <[u8]>::eq))
-        };
-        query.split('&').filter(|pair| !ignored(pair)).collect::<Vec<_>>().join("&")
-    }
-
-    /// Whether a fill on this route is sent without the header.
-    pub fn strips(&self, name: &HeaderName) -> bool {
-        self.strips_credentials && role(name) == Role::Credential && !self.vary.contains(name)
+        self.omissions.kept_query(query)
     }
 
     /// What a response adds to the key. `None` if its `Vary` names something that is no header.
@@ -201,12 +200,12 @@ impl Keying {
         let named = members(response, header::VARY).map(|name| HeaderName::from_bytes(name).ok());
         let mut vary: Vec<HeaderName> = named.collect::<Option<_>>()?;
         vary.retain(|name| {
-            let taken_apart = name == header::COOKIE || name == header::FORWARDED;
-            let already_held = self.holds(name, role(name)) && !taken_apart;
+            let is_held_in_part = name == header::FORWARDED || (name == header::COOKIE && self.may_vary_by_cookie());
+            let already_held = self.holds(name, self.credentials.role(name)) && !is_held_in_part;
             !already_held
                 && name != header::ACCEPT_ENCODING
                 && !self.ignore_headers.contains(name)
-                && !self.strips(name)
+                && !self.omissions.has_header(name)
         });
         // A plain body fits every client, and a compressed one only those that take it, whatever `Vary` says.
         if is_encoded(response) {
@@ -228,7 +227,10 @@ impl RequestKey {
         let mut digest = Digest::default();
         digest.part(self.base.0).part([u8::from(selector.by_credential)]).part(credentials.unwrap_or_default().0);
         for name in selector.vary() {
-            digest.part(name).recurring_part(&normalised(name, request));
+            match self.sent_cookies {
+                Some(cookies) if name == header::COOKIE => digest.part(name).part(cookies.0),
+                _ => digest.part(name).recurring_part(&normalised(name, request)),
+            };
         }
         digest.finish()
     }
@@ -258,22 +260,6 @@ fn normalised(name: &HeaderName, request: &HeaderMap) -> SmallVec<[u8; 128]> {
         value.make_ascii_lowercase();
     }
     value
-}
-
-/// A `*` in the pattern stands for any text.
-fn is_like(pattern: &[u8], text: &[u8], same: fn(&[u8], &[u8]) -> bool) -> bool {
-    let mut pieces = pattern.split(|&byte| byte == b'*');
-    let (first, last) = (pieces.next().unwrap_or_default(), pieces.next_back());
-    let Some(last) = last else { return same(text, first) };
-    let Some(mut middle) = text.len().checked_sub(last.len()).and_then(|end| text.get(first.len()..end)) else {
-        return false;
-    };
-    same(&text[..first.len()], first)
-        && same(&text[text.len() - last.len()..], last)
-        && pieces.filter(|piece| !piece.is_empty()).all(|piece| {
-            let found = middle.windows(piece.len()).position(|window| same(window, piece));
-            found.inspect(|at| middle = &middle[at + piece.len()..]).is_some()
-        })
 }
 
 #[cfg(test)]
@@ -312,15 +298,34 @@ mod tests {
         let keying = keying("ttl = '1m'\nshared = true\nvary = ['x-tenant']");
         let selector = keying.selector(&headers(&[("vary", "Cookie, Accept, Origin, Accept-Encoding")]), false);
         assert_eq!(selector, Some(Selector::default()));
-        assert!(keying.strips(&header::COOKIE) && !keying.strips(&"x-tenant".parse().unwrap()));
+        assert!(keying.omissions.has_header(&header::COOKIE));
+        assert!(!keying.omissions.has_header(&"x-tenant".parse().unwrap()));
     }
 
     #[test]
-    fn stars_stand_for_any_text() {
-        let like =
-            |pattern: &str, text: &str| is_like(pattern.as_bytes(), text.as_bytes(), <[u8]>::eq_ignore_ascii_case);
-        assert!(like("utm_*", "UTM_") && like("*id", "sid") && like("a*b*c", "a-b-c") && like("*", ""));
-        assert!(!like("sid", "sid2") && !like("ab*ba", "aba") && !like("a*b*c", "a-c"));
+    fn vary_by_cookie_splits_on_no_ignored_cookie() {
+        for sessions in ["", "[cache]\nsession_cookies = ['sid']"] {
+            let keying = keying(&format!("ttl = '1m'\n{sessions}"));
+            let selector = keying.selector(&headers(&[("vary", "Cookie")]), false).unwrap();
+            let variant = |cookies| {
+                let fields = [("cookie", cookies)];
+                key(&keying, "/a", &fields).narrow(&selector, &headers(&fields))
+            };
+            assert_eq!(variant("sid=1; theme=dark"), variant("_ga=7; sid=1; theme=dark"));
+            assert_ne!(variant("sid=1; theme=dark"), variant("sid=1; theme=light"));
+        }
+    }
+
+    fn some_request() -> impl Strategy<Value = Parts> {
+        let names = ["authorization", "cookie", "referer", "x-api-key", "x-group-by", "x-version", "accept"];
+        let values = prop::sample::select(&["a=1", "_ga=1", "a=1; _ga=2", "_ga=1, a=2"][..]);
+        let fields = prop::collection::vec((prop::sample::select(names.to_vec()), values), 0..3);
+        let targets = prop::sample::select(&["/a", "/a?utm_a=1", "/a?b=1", "/a?b=1&utm_a=2", "/a?utm_a=1;b=2"][..]);
+        (targets, fields).prop_map(|(target, fields)| {
+            let (mut request, ()) = http::Request::get(target).body(()).unwrap().into_parts();
+            request.headers = headers(&fields);
+            request
+        })
     }
 
     fn some_fields() -> impl Strategy<Value = Vec<(&'static str, String)>> {
@@ -330,6 +335,22 @@ mod tests {
 
     proptest! {
         #![proptest_config(seeded())]
+
+        #[test]
+        fn requests_share_a_key_only_if_their_fills_are_the_same(
+            requests in prop::collection::vec(some_request(), 30), shared in any::<bool>()
+        ) {
+            let keying = keying(&format!("ttl = '1m'\nignore_query = ['utm_*']\nshared = {shared}"));
+            let mut fills = std::collections::HashMap::new();
+            for mut request in requests {
+                let key = keying.key(&request, b"").base;
+                keying.omissions.apply(&mut request);
+                let cookies = format!("{:?}", cookies(&request.headers).collect::<Vec<_>>());
+                request.headers.remove(header::COOKIE);
+                let fill = (request.uri, request.headers, cookies);
+                prop_assert_eq!(&*fills.entry(key).or_insert(fill.clone()), &fill);
+            }
+        }
 
         #[test]
         fn only_equal_requests_share_a_private_key(mut a in some_fields(), mut b in some_fields(), ttl in any::<bool>()) {

@@ -5,21 +5,13 @@ use http::{HeaderMap, Method, header};
 
 use super::tree::segments;
 use crate::model::fields::{has_any, lines, members, split_pair};
-use crate::model::fold::{fold_path, fold_segments};
 
-/// A catch-all spares a path that begins or ends with one of these.
-#[rustfmt::skip]
-const PROBES: &[&str] = &[
-    "health", "healthz", "healthcheck", "health-check", "health_check", "_health", "readyz", "readiness", "livez",
-    "liveness", "startupz", "metrics", "prometheus", "actuator",
-];
+/// A catch-all spares a path with one of these as a segment.
+const HEALTH_CHECKS: &[&str] = &["health", "healthz", "healthcheck", "health-check", "health_check", "_health"];
+/// It spares a path that begins or ends with one of these.
+const PROBES: &[&str] = &["readyz", "readiness", "livez", "liveness", "startupz", "metrics", "prometheus", "actuator"];
 /// Everyday words, which are probes only at the end of a short path.
 const PLAIN_PROBES: &[&str] = &["ready", "live", "ping", "up", "status"];
-
-/// The folded segments of a path. To some upstreams `%2F` is part of an id, and to others a slash.
-pub fn splits(path: &str) -> impl Iterator<Item = Vec<String>> {
-    path.contains('%').then(|| fold_segments(path)).into_iter().chain([fold_path(path)])
-}
 
 /// The method that a POST asks to be taken for.
 pub fn overriding_method(request: &Parts) -> Option<Method> {
@@ -41,17 +33,8 @@ pub fn needs_the_upstream(request: &HeaderMap) -> bool {
 pub fn is_probe(path: &str) -> bool {
     let is_among = |names: &[&str], segment: &str| names.iter().any(|name| segment.eq_ignore_ascii_case(name));
     let (first, last) = (segments(path).next().unwrap_or_default(), segments(path).next_back().unwrap_or_default());
-    is_among(PROBES, first) || is_among(PROBES, last) || (is_among(PLAIN_PROBES, last) && segments(path).count() <= 2)
-}
-
-/// `/public/../private` is not beneath `/public` to an upstream that resolves it.
-pub fn climbs(path: &str) -> bool {
-    if memchr::memchr2(b'.', b'%', path.as_bytes()).is_none() {
-        return false;
-    }
-    segments(path).any(|segment| segment.starts_with(".."))
-        || path.contains('%') && {
-            let decoded: Vec<u8> = percent_encoding::percent_decode_str(path).collect();
-            decoded.split(|byte| b"/\\".contains(byte)).any(|segment| segment.starts_with(b".."))
-        }
+    segments(path).any(|segment| is_among(HEALTH_CHECKS, segment))
+        || is_among(PROBES, first)
+        || is_among(PROBES, last)
+        || (is_among(PLAIN_PROBES, last) && segments(path).count() <= 2)
 }

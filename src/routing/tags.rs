@@ -2,11 +2,10 @@
 
 use http::{HeaderMap, HeaderName};
 
-use super::key::Fields;
 use crate::model::fields::{has_any, members};
-use crate::model::fold::fold_path;
+use crate::model::fold::{fold, fold_path};
 use crate::model::outcome::Reason;
-use crate::model::tag::{Place, Tag};
+use crate::model::tag::{Place, Tag, families};
 use crate::model::template::{MAX_LENGTH, MAX_VALUES};
 
 pub const CACHE_GROUP_INVALIDATION: HeaderName = HeaderName::from_static("cache-group-invalidation");
@@ -17,12 +16,6 @@ const PLAIN_TAG_HEADERS: [HeaderName; 3] =
 /// The place of a target, however it is spelled.
 pub fn place_of(target: &str) -> Place {
     Place::of(&fold_path(target))
-}
-
-/// One tag for each credential by itself, since a write often carries more of them than the reads did.
-pub fn of_credentials<'a>(fields: &'a Fields) -> impl Iterator<Item = Tag> + 'a {
-    let credentials = fields.iter().filter(|field| field.credential);
-    credentials.map(|field| Tag::credential(&[field.header.as_ref(), field.part].concat(), field.value))
 }
 
 /// The names that a response tags itself with.
@@ -48,10 +41,20 @@ pub fn groups(response: &HeaderMap, field: HeaderName) -> Vec<String> {
     members(response, field).map(group).collect()
 }
 
-/// A dropped tag would be a missed invalidation, so past the limits the response is refused whole.
-pub fn within_limits(names: &[String]) -> Result<impl Iterator<Item = Tag>, Reason> {
+/// The tags of an entry with these names. A dropped tag would be a missed invalidation, so past the limits the response
+/// is refused whole.
+pub fn of_names(names: &[String]) -> Result<Vec<Tag>, Reason> {
     if names.len() > MAX_VALUES || names.iter().any(|name| name.len() > MAX_LENGTH) {
         return Err(Reason::TooManyTags);
     }
-    Ok(names.iter().map(|name| Tag::named(name)))
+    let folded: Vec<String> = names.iter().map(|name| fold(name)).collect();
+    let mut prefixes: Vec<&str> = folded.iter().flat_map(|name| families(name)).collect();
+    prefixes.sort_unstable();
+    prefixes.dedup();
+    Ok(folded.iter().map(|name| Tag::named(name)).chain(prefixes.into_iter().map(Tag::family)).collect())
+}
+
+/// Ends every entry with a tag that begins with `prefix`, and few others.
+pub fn beginning_with(prefix: &str) -> Tag {
+    Tag::family(families(&fold(prefix)).last().unwrap_or_default())
 }

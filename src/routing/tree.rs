@@ -2,6 +2,7 @@
 
 use foldhash::HashMap;
 
+pub use crate::model::pattern::segments;
 use crate::model::pattern::{Pattern, Segment};
 
 pub struct Tree<T> {
@@ -45,11 +46,6 @@ impl<T> Tree<T> {
         };
         deeper.or_else(|| self.rest.iter().find(|value| accepts(value)))
     }
-}
-
-/// The segments of a path as sent. Repeated and trailing slashes make none.
-pub fn segments(path: &str) -> impl DoubleEndedIterator<Item = &str> + Clone {
-    path.split(['/']).filter(|segment| !segment.is_empty())
 }
 
 #[cfg(test)]

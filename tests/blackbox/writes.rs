@@ -52,10 +52,10 @@ async fn a_post_that_stands_for_another_method_ends_what_is_beneath() {
 }
 
 #[tokio::test]
-async fn a_redirect_spares_what_is_beneath() {
+async fn a_redirect_ends_the_row_and_its_location() {
     let (_upstream, seawall) = start().await;
     let write = seawall.request("PUT", "/shops/7").header("reply-status", 303).header("reply-with", "location: /done");
-    seawall.assert_ends(write, &[&ROW[..], &ANCESTORS, &["/done"]].concat(), &[&BENEATH[..2], &OTHERS].concat()).await;
+    seawall.assert_ends(write, &[&ROW[..], &ANCESTORS, &BENEATH, &["/done"]].concat(), &OTHERS).await;
 }
 
 #[tokio::test]

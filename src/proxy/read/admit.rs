@@ -135,10 +135,14 @@ impl Fill {
 }
 
 impl Read {
-    /// Passes a request that is known to be no fill. It takes no slot.
+    /// Passes a request as it came. It takes a slot only if it stands in for a fill.
     pub async fn bypass(self: &Arc<Self>, miss: &Miss, reason: Reason) -> Answer {
         let passage = match self.qualify(false).await.and_then(|()| self.pass_breaker(false, self.arrived)) {
             Ok(passage) => passage,
+            Err(refusal) => return self.degrade(refusal, miss),
+        };
+        let _slot = match if reason == Reason::Partial { self.proxy.take_slot(&self.route).await } else { Ok(None) } {
+            Ok(slot) => slot,
             Err(refusal) => return self.degrade(refusal, miss),
         };
         let answer = self.pass(miss, reason).await;
@@ -152,10 +156,10 @@ impl Read {
         if breaker.is_open() && self.heeds_breaker(covered) && !breaker.would_admit(self.url(), Moment::now()) {
             return Err(Refusal::Failing);
         }
-        match self.proxy.is_limited(&self.head) {
-            true => Box::pin(self.proxy.charge_read(&self.head, &self.body)).await,
-            false => Ok(()),
+        if self.route.rules.limit.is_some() {
+            Box::pin(self.proxy.charge_read(&self.route, &self.head, &self.body)).await?;
         }
+        Ok(())
     }
 
     fn pass_breaker(&self, covered: bool, now: Moment) -> Result<Option<Passage>, Refusal> {

@@ -11,6 +11,7 @@ use super::admit::Refusal;
 use super::lookup::{Found, Miss};
 use crate::coordination::flights::Permit;
 use crate::coordination::leases::Lease;
+use crate::coordination::refreshes::TimelyRefresh;
 use crate::coordination::slots::Slot;
 use crate::invalidation::Validity;
 use crate::model::body::{Body, Gathered, Gatherer};
@@ -20,7 +21,8 @@ use crate::model::fields::is_event_stream;
 use crate::model::outcome::Reason;
 use crate::model::record::Position;
 use crate::model::time::Moment;
-use crate::policy::conditional::update_from_not_modified;
+use crate::policy::conditional::{confirms, update_from_not_modified};
+use crate::policy::personal::{take_personal, token_header};
 use crate::policy::storing::{self, Arrival, Terms, is_null, is_trouble};
 use crate::proxy::respond::Row;
 use crate::store::hints::Hint;
@@ -51,11 +53,13 @@ pub struct Fill {
     pub slot: Option<Slot>,
     /// Other instances wait on this fetch.
     pub lease: Option<Lease>,
+    /// While it is held, `previous` answers even past its lifetime.
+    pub timely: Option<TimelyRefresh>,
 }
 
 /// What the request that made the fetch gets.
 pub enum Fetched {
-    /// `headers` are the entry's, with the cookies that were set for this caller.
+    /// `headers` are the entry's, with those that were meant for this caller alone.
     Entry {
         entry: Arc<Entry>,
         headers: HeaderMap,
@@ -124,6 +128,7 @@ impl Fill {
             is_refresh: false,
             slot: None,
             lease: None,
+            timely: None,
         }
     }
 
@@ -190,35 +195,46 @@ impl Fill {
     /// Sends the request. A 304 to seawall's own validators comes back as the full response that it stands for.
     async fn exchange(&mut self) -> Result<Response<Body>, Failure> {
         let conditions = self.conditions();
-        let adapt = |head: &mut request::Parts| {
-            self.read.adapt_for_fill(head, self.whole);
-            for (name, value) in &conditions {
-                head.headers.insert(name, value.clone());
+        let mut response = self.send(&conditions).await?;
+        let is_not_modified = !conditions.is_empty() && response.status() == StatusCode::NOT_MODIFIED;
+        if let Some(previous) = self.previous.as_ref().filter(|_| is_not_modified) {
+            if confirms(response.headers(), |name| previous.content.header(name)) {
+                let mut headers = previous.content.headers().collect();
+                update_from_not_modified(&mut headers, response.headers());
+                response = Response::new(previous.content.body().into());
+                (*response.status_mut(), *response.headers_mut()) = (previous.status, headers);
+                self.revalidated = true;
+            } else {
+                response = Box::pin(self.send(&[])).await?;
             }
-        };
-        let mut response = self.read.send(adapt).await?;
-        let is_confirmed = !conditions.is_empty() && response.status() == StatusCode::NOT_MODIFIED;
-        if let Some(previous) = self.previous.as_ref().filter(|_| is_confirmed) {
-            let mut headers = previous.content.headers().collect();
-            update_from_not_modified(&mut headers, response.headers());
-            response = Response::new(previous.content.body().into());
-            (*response.status_mut(), *response.headers_mut()) = (previous.status, headers);
-            self.revalidated = true;
         }
         if self.read.loses_credentials() {
             // A session begun for nobody must not replace the caller's.
             if response.status().is_server_error() || self.read.route.rules.drop_set_cookie {
-                response.headers_mut().remove(header::SET_COOKIE);
+                take_personal(response.headers_mut(), true);
             }
+        } else if !self.read.may_lose_access() {
+            self.read.proxy.note_status(&self.read.head.headers, response.status()).await;
         }
         Ok(response)
     }
 
-    /// After a write, or soon after one, a same-second `Last-Modified` would bless the old body.
+    async fn send(&self, conditions: &[(HeaderName, HeaderValue)]) -> Result<Response<Body>, Failure> {
+        let adapt = |head: &mut request::Parts| {
+            self.read.adapt_for_fill(head, self.whole);
+            for (name, value) in conditions {
+                head.headers.insert(name, value.clone());
+            }
+        };
+        self.read.send(adapt).await
+    }
+
+    /// After a write, soon after one, or when one may have gone unheard, a same-second `Last-Modified` would bless the old body.
     fn conditions(&self) -> Vec<(HeaderName, HeaderValue)> {
         let is_sound = |entry: &&Arc<Entry>| {
             entry.status == StatusCode::OK
                 && !entry.life.unsettled
+                && !self.read.proxy.is_cut_off()
                 && self.read.proxy.validity(entry) == Validity::Valid
         };
         let is_whole_get = self.whole && matches!(self.read.head.method, Method::GET | Method::HEAD);
@@ -233,6 +249,9 @@ impl Fill {
     }
 
     pub fn judge(&self, status: StatusCode, headers: &HeaderMap, null: bool) -> Result<Terms, Reason> {
+        if matches!(status, StatusCode::UNAUTHORIZED | StatusCode::FORBIDDEN) && self.read.may_lose_access() {
+            return Err(Reason::LoginRequired);
+        }
         let now = Moment::now();
         let arrival =
             Arrival { status, headers, null, now, wall_clock: SystemTime::now(), delay: now.since(self.began) };
@@ -270,6 +289,9 @@ impl Fill {
         let is_lasting = !is_error && (reason != Reason::ErrorWhen || read.loses_credentials());
         if is_lasting && reason != Reason::Disabled {
             read.proxy.hints.set(read.hint_key(), Hint::Unstorable(reason), self.began);
+            if let Some(name) = token_header(&head.headers).filter(|_| reason == Reason::Token) {
+                read.route.advice.saw_token(&read.route, name);
+            }
             read.route.advice.not_stored(&read, reason);
         }
         self.own(head, body, reason, row)

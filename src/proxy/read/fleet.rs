@@ -19,6 +19,7 @@ use crate::model::entry::Entry;
 use crate::model::outcome::{Detail, Fate, Outcome};
 use crate::model::record::Position;
 use crate::model::time::Moment;
+use crate::policy::budget::Budget;
 use crate::proxy::Proxy;
 use crate::proxy::respond::Answer;
 use crate::proxy::routes::Route;
@@ -37,10 +38,14 @@ const TRANSFER_ERROR: Duration = Duration::from_millis(50);
 /// An entry that is born invalid is of use only to those who wait for it.
 const FOR_WAITERS: Duration = Duration::from_secs(1);
 
+const OUTAGE_READS: config::Rate = config::Rate { count: 20, per: Duration::from_secs(1) };
+
 pub struct Fleet {
     pub log: Log,
     pub sharing: Sharing,
     outage_ttl: Duration,
+    /// The reads that go to the upstream although memory has a copy, while Redis is out of reach.
+    pub outage_reads: Budget,
 }
 
 pub enum Consulted {
@@ -53,7 +58,7 @@ impl Fleet {
     pub fn new(redis: &Redis, settings: &config::Redis) -> Fleet {
         let log = Log::new(redis.clone(), settings);
         let sharing = Sharing { shelf: Shelf::new(redis), heard: log.heard() };
-        Fleet { log, sharing, outage_ttl: settings.outage_ttl }
+        Fleet { log, sharing, outage_ttl: settings.outage_ttl, outage_reads: Budget::new(OUTAGE_READS) }
     }
 
     /// Whether an entry is too old to trust without Redis. Each key loses up to a fifth, so they do not end together.
@@ -209,7 +214,7 @@ impl Read {
     fn serve_adopted(self: &Arc<Self>, entry: &Arc<Entry>, miss: &Miss, waited: bool) -> Answer {
         let (now, detail) = (Moment::now(), Some(Detail::Redis));
         if self.proxy.is_due(entry, &self.route, &self.head, &self.body, now) {
-            tokio::spawn(self.clone().refresh(entry.clone()));
+            self.begin_refresh(entry.clone());
         }
         let collapsed = Outcome::Forwarded { cause: miss.cause, status: None, fate: Fate::Collapsed, detail };
         self.serve(entry, if waited { collapsed } else { Outcome::Hit { ttl: entry.life.ttl(now), detail } })

@@ -2,30 +2,34 @@
 
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
-use std::time::SystemTime;
+use std::time::{Duration, SystemTime};
 
 use bytes::Bytes;
 use http::response::Parts;
 use http::{HeaderMap, HeaderValue, header};
 
+use super::Read;
 use super::fill::{Fetched, Fill, Landed};
-use super::{Location, Read};
 use crate::invalidation::Validity;
 use crate::model::entry::{Content, Entry, Life, Selector, Stamp};
-use crate::model::fields::{append_member, has_any, is_json, lines, lists};
+use crate::model::fields::{append_member, has_any, is_json, lists};
 use crate::model::json::Document;
 use crate::model::outcome::Reason;
-use crate::model::tag::{Tag, Tags};
+use crate::model::tag::{Place, Tag, Tags};
 use crate::model::template::{PastLimits, Scope, Template};
 use crate::model::time::Moment;
-use crate::policy::storing::{Terms, is_null, may_share_error};
+use crate::policy::personal::{take_personal, time_left_of_login};
+use crate::policy::storing::{Terms, ended_at, is_null, may_share_error};
 use crate::proxy::inspect::inspect;
 use crate::proxy::respond::Row;
-use crate::proxy::routes::Route;
 use crate::routing::tags;
 use crate::store::compression::is_compressible;
 use crate::store::hints::Hint;
 use crate::upstream::CloseDelimited;
+
+/// A refresh may take longer than its result lives. That still answers for this long, so that a hot key's next refresh
+/// can begin in time.
+const HANDOVER: Duration = Duration::from_millis(100);
 
 /// What a route's rules and tags make of a body.
 struct Reading {
@@ -45,43 +49,39 @@ impl Fill {
                 let null = reading.null || is_null(head.status);
                 row = Row::of(head.status, null);
                 let terms = if reading.null { self.judge(head.status, &head.headers, true) } else { terms };
-                terms.and_then(|terms| self.describe(&head, terms, null, reading, now))
+                terms.and_then(|terms| Ok((self.describe(&head, terms, null, reading, now)?, terms)))
             }
             Err(reason) => Err(reason),
         };
-        let (selector, tags, life) = match built {
+        let ((selector, tags, life), terms) = match built {
             Ok(built) => built,
             Err(reason) => {
                 self.share_error(&head, &body);
                 return self.refuse(head, body.into(), reason, row);
             }
         };
-        let cookies: Vec<_> = lines(&head.headers, header::SET_COOKIE).cloned().collect();
+        let personal = take_personal(&mut head.headers, terms.is_own_lifetime);
         let entry = Arc::new(Entry { null: row == Row::Absent, tags, ..self.entry(&mut head, &body, selector, life) });
         let refused = self.store(&entry, now).err();
         self.share(&entry);
         self.end_previous();
         self.land(Landed::Entry(entry.clone()));
-        for cookie in cookies {
-            head.headers.append(header::SET_COOKIE, cookie);
-        }
+        head.headers.extend(personal);
         Fetched::Entry { entry, headers: head.headers, refused, revalidated: self.revalidated }
     }
 
     async fn read_body(&self, head: &Parts, body: &Bytes) -> Result<Reading, Reason> {
         let read = &self.read;
-        let tagging = read.tagging_routes();
-        let templates = || tagging.iter().flat_map(|route| &route.rules.tags);
         // A real 404 or 500 means what its status says, whatever its body holds.
         let has_content = head.status.is_success() && !body.is_empty();
-        let tags_need_it = has_content && templates().any(Template::reads_response);
+        let tags_need_it = has_content && read.route.rules.tags.iter().any(Template::reads_response);
         // Where the connection's end is the body's end, only the JSON can show a cut.
         let may_be_cut = has_content && head.extensions.get::<CloseDelimited>().is_some() && is_json(&head.headers);
         let reading = if tags_need_it || may_be_cut || (has_content && read.route.rules.has_json_rules()) {
             let read = read.clone();
-            inspect(&head.headers, body, move |body| read.reading(&tagging, body)).await.ok_or(Reason::Unreadable)?
+            inspect(&head.headers, body, move |body| read.reading(body)).await.ok_or(Reason::Unreadable)?
         } else {
-            read.reading(&tagging, None)
+            read.reading(None)
         };
         match reading {
             Reading { error: true, .. } => Err(Reason::ErrorWhen),
@@ -108,16 +108,28 @@ impl Fill {
         }
         let mut names = reading.tags?;
         names.extend(tags::named_by(&head.headers));
-        let mut tags: Tags = path_tags(read.location(), null).chain(tags::within_limits(&names)?).collect();
+        let mut tags: Tags = path_tags(read.lineage(), null).chain(tags::of_names(&names)?).collect();
         tags.push(read.route.keying.tag());
+        let mut life = terms.life;
+        if self.timely.is_some() {
+            life.serve_until = life.serve_until.max(now + HANDOVER);
+        }
         if read.key.caller.has_credentials {
             let mut fields = read.route.keying.fields(&read.head.headers);
             fields.retain(|field| field.in_base || terms.by_credential || selector.vary().contains(field.header));
-            tags.extend(tags::of_credentials(&fields));
+            tags.extend(read.route.keying.credentials.entry_tags(&fields));
+            if fields.iter().any(|field| field.header == header::AUTHORIZATION)
+                && let Some(left) = time_left_of_login(&read.head.headers, SystemTime::now())
+            {
+                if left.is_zero() {
+                    return Err(Reason::LoginExpired);
+                }
+                life = ended_at(life, now + left);
+            }
         }
-        let unsettled = read.proxy.tags.unsettled_until(&tags, self.began, now);
         tags.shrink_to_fit();
-        Ok((selector, tags, unsettled.map_or(terms.life, |until| terms.life.unsettled(until))))
+        let life = read.proxy.tags.settle(life, &tags, self.began, now);
+        Ok((selector, tags, life))
     }
 
     fn entry(&self, head: &mut Parts, body: &[u8], selector: Selector, life: Life) -> Entry {
@@ -142,12 +154,20 @@ impl Fill {
 
     fn store(&self, entry: &Arc<Entry>, now: Moment) -> Result<(), Reason> {
         let Read { proxy, route, key, .. } = &*self.read;
-        if proxy.validity(entry) != Validity::Valid || entry.life.keep_until <= now {
+        let validity = proxy.validity(entry);
+        if validity == Validity::Invalid {
             return Err(Reason::Invalidated);
+        }
+        if entry.life.keep_until <= now {
+            return Err(if entry.life.unsettled { Reason::Invalidated } else { Reason::Expired });
         }
         if !proxy.store.insert(key.base, entry, self.read.is_personal(entry)) {
             route.advice.not_stored(&self.read, Reason::TooLarge);
             return Err(Reason::TooLarge);
+        }
+        // After a write of unknown outcome it is kept only to cover for errors.
+        if validity == Validity::Soft {
+            return Err(Reason::Invalidated);
         }
         match route.rules.ttl {
             Some(_) => proxy.hints.clear(self.read.hint_key()),
@@ -168,60 +188,50 @@ impl Fill {
             && may_share_error(&route.rules, head.status, &head.headers)
             && let Some(selector) = route.keying.selector(&head.headers, true)
         {
-            let error = self.entry(&mut head.clone(), body, selector, Life::spent(Moment::now()));
+            let mut head = head.clone();
+            take_personal(&mut head.headers, true);
+            let error = self.entry(&mut head, body, selector, Life::spent(Moment::now()));
             self.land(Landed::Trouble(Some(Arc::new(error))));
         }
     }
 }
 
 impl Read {
-    /// `/SHOPS/7` matches no route as sent, yet the tags of `/shops/{id}` must end it too.
-    fn tagging_routes(&self) -> Vec<Arc<Route>> {
-        let routes = self.proxy.routes.load();
-        if !routes.has_tags && self.route.rules.tags.is_empty() {
-            return Vec::new();
-        }
-        let respelled = routes.folded_route(&self.location().folded, &self.head.method);
-        let both = [&self.route].into_iter().chain(respelled.filter(|route| !Arc::ptr_eq(route, &self.route)));
-        both.filter(|route| !route.rules.tags.is_empty()).cloned().collect()
-    }
-
-    fn reading(&self, tagging: &[Arc<Route>], body: Option<&Document>) -> Reading {
+    fn reading(&self, body: Option<&Document>) -> Reading {
         let rules = &self.route.rules;
         let [error, null] = [&rules.error_when, &rules.null_when]
             .map(|rule| rule.as_ref().zip(body).is_some_and(|(rule, body)| rule.matches(body)));
-        Reading { is_json: body.is_some(), error, null, tags: self.route_tags(tagging, body) }
+        Reading { is_json: body.is_some(), error, null, tags: self.route_tags(body) }
     }
 
-    fn route_tags(&self, tagging: &[Arc<Route>], response: Option<&Document>) -> Result<Vec<String>, Reason> {
-        let mut names = Vec::new();
-        for route in tagging {
-            let parameters = route.rules.path.capture_folded(self.head.uri.path());
-            let needs_request = !self.body.is_empty() && route.rules.tags.iter().any(Template::reads_request);
-            let request = needs_request.then(|| Document::parse(&self.body).ok_or(Reason::Unreadable)).transpose()?;
-            let scope = Scope::new(&parameters, self.head.uri.query(), &self.head.headers);
-            for template in &route.rules.tags {
-                let values = template.expand(&Scope { request: request.as_ref(), response, ..scope });
-                names.extend(values.map_err(|PastLimits| Reason::TooManyTags)?);
-            }
+    fn route_tags(&self, response: Option<&Document>) -> Result<Vec<String>, Reason> {
+        let (rules, mut names) = (&self.route.rules, Vec::new());
+        if rules.tags.is_empty() {
+            return Ok(names);
+        }
+        let parameters = rules.path.capture_for_tags(self.head.uri.path());
+        let needs_request = !self.body.is_empty() && rules.tags.iter().any(Template::reads_request);
+        let request = needs_request.then(|| Document::parse(&self.body).ok_or(Reason::Unreadable)).transpose()?;
+        let scope = Scope::new(&parameters, self.head.uri.query(), &self.head.headers);
+        for template in &rules.tags {
+            let values = template.expand_tags(&Scope { request: request.as_ref(), response, ..scope });
+            names.extend(values.map_err(|PastLimits| Reason::TooManyTags)?);
         }
         Ok(names)
     }
 }
 
 /// The tags that an entry has from its path alone.
-pub fn path_tags(location: &Location, null: bool) -> impl Iterator<Item = Tag> {
-    let places = location.lineage.iter();
-    let nulls = places.clone().filter(move |_| null).map(|place| place.nulls());
-    places.skip(1).map(|place| place.subtree()).chain(nulls).chain(location.lineage.last().map(|place| place.here()))
+pub fn path_tags(lineage: &[Place], null: bool) -> impl Iterator<Item = Tag> {
+    let nulls = lineage.iter().filter(move |_| null).map(|place| place.nulls());
+    lineage.iter().skip(1).map(|place| place.subtree()).chain(nulls).chain(lineage.last().map(|place| place.here()))
 }
 
 /// Leaves the headers that every hit sends, so that a hit parses none.
 fn prepare_for_reuse(headers: &mut HeaderMap, compressible: bool) {
     headers.remove(header::CONTENT_LENGTH);
-    if has_any(headers, &[header::AGE, header::SET_COOKIE]) {
+    if has_any(headers, &[header::AGE]) {
         headers.remove(header::AGE);
-        headers.remove(header::SET_COOKIE);
     }
     if !has_any(headers, &[header::DATE]) {
         headers

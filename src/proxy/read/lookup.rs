@@ -53,6 +53,11 @@ impl Proxy {
         match self.validity(&entry) {
             Validity::Valid if trusted && now < entry.life.fresh_until => Found::Fresh(entry),
             Validity::Valid if trusted && now < entry.life.serve_until => Found::Stale(entry),
+            Validity::Valid
+                if trusted && now < entry.life.cover_until && self.timely_refreshes.is_running(entry.key) =>
+            {
+                Found::Stale(entry)
+            }
             Validity::Valid | Validity::Soft if now < entry.life.keep_until => miss(Cause::Stale, Some(entry)),
             _ => miss(Cause::UriMiss, None),
         }

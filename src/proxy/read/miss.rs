@@ -51,8 +51,11 @@ impl Read {
         let expected = miss.known || hint == Some(Hint::Storable) || self.route.rules.ttl.is_some();
         let disabled = self.route.rules.ttl == Some(Duration::ZERO);
         match hint {
-            Some(Hint::Unstorable(reason)) if self.loses_credentials() => return self.bypass(&miss, reason).await,
+            Some(Hint::Unstorable(reason)) if self.must_go_as_sent(reason) => return self.bypass(&miss, reason).await,
             _ if disabled && self.loses_credentials() => return self.bypass(&miss, Reason::Disabled).await,
+            _ if expected && !disabled && self.may_be_signed_as_sent() => {
+                return self.bypass(&miss, Reason::Partial).await;
+            }
             Some(Hint::Unstorable(_)) => return self.fetch_alone(miss, false).await,
             _ if disabled || (!expected && self.is_partial()) => return self.fetch_alone(miss, false).await,
             _ if self.wants_events() || miss.previous.as_ref().is_some_and(|entry| !entry.life.is_reusable()) => {
@@ -140,7 +143,7 @@ impl Read {
 
     /// Whether a write to this path has come since a flight began.
     pub fn is_outdated(&self, began: Position) -> bool {
-        let tags = || path_tags(self.location(), false).collect::<Vec<_>>();
+        let tags = || path_tags(self.lineage(), false).collect::<Vec<_>>();
         began < self.position && self.proxy.tags.check(&tags(), &Stamp::new(began)) != Validity::Valid
     }
 
@@ -154,9 +157,10 @@ impl Read {
     }
 
     /// Nobody waits on this fetch, so it ends with its client.
-    async fn fetch_alone(self: &Arc<Self>, miss: Miss, whole: bool) -> Answer {
+    pub async fn fetch_alone(self: &Arc<Self>, miss: Miss, whole: bool) -> Answer {
+        let whole = (whole || self.loses_credentials()) && !self.may_be_signed_as_sent();
         // Boxed, or every miss would carry a fill's state, and copy it at each move.
-        let fetched = boxed(|| Fill::new(self.clone(), &miss, whole || self.loses_credentials(), None).run()).await;
+        let fetched = boxed(|| Fill::new(self.clone(), &miss, whole, None).run()).await;
         self.conclude(fetched, &miss).await
     }
 
@@ -202,13 +206,18 @@ impl Read {
         }
     }
 
+    /// Whether an answer that was not stored may have been another without the fill's omissions.
+    fn must_go_as_sent(&self, reason: Reason) -> bool {
+        self.loses_credentials() || (reason == Reason::LoginRequired && self.may_lose_access())
+    }
+
     /// A fill leaves out credentials and ranges. That is harmless only while its answer is everybody's.
     fn needs_its_own_request(&self, response: &Response<Body>, reason: Reason, whole: bool) -> bool {
         let status = response.status();
         let wants_range = || self.head.method == Method::GET && self.head.headers.contains_key(header::RANGE);
         // A slow body goes out unread, and `error_when` might have found it asking for a login.
         let is_everybodys = reason == Reason::Slow && self.route.rules.error_when.is_none();
-        (self.loses_credentials() && !status.is_server_error() && !is_everybodys)
+        (self.must_go_as_sent(reason) && !status.is_server_error() && !is_everybodys)
             || (whole && wants_range() && status == StatusCode::OK)
     }
 }

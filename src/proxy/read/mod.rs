@@ -6,11 +6,13 @@ pub mod fleet;
 pub mod keep;
 pub mod lookup;
 pub mod miss;
+pub mod outage;
 pub mod refresh;
 pub mod screen;
 pub mod trickle;
 
 use std::sync::{Arc, OnceLock};
+use std::time::Duration;
 
 use bytes::Bytes;
 use http::request::Parts;
@@ -26,7 +28,7 @@ use crate::model::digest::{Digest, Key};
 use crate::model::entry::Entry;
 use crate::model::fields::{has_any, lines, members};
 use crate::model::fold::fold_path;
-use crate::model::outcome::Outcome;
+use crate::model::outcome::{Detail, Outcome};
 use crate::model::record::Position;
 use crate::model::tag::Place;
 use crate::model::time::Moment;
@@ -47,13 +49,7 @@ pub struct Read {
     /// Set if the client leaves while a fill that it began goes on.
     pub left: SetOnce<()>,
     peer: Peer,
-    location: OnceLock<Location>,
-}
-
-pub struct Location {
-    pub folded: Vec<String>,
-    /// The root, each ancestor, and the path itself.
-    pub lineage: Vec<Place>,
+    lineage: OnceLock<Vec<Place>>,
 }
 
 impl Read {
@@ -67,15 +63,13 @@ impl Read {
         arrived: Moment,
     ) -> Arc<Read> {
         let (position, peer) = (proxy.tags.position(), peer.clone());
-        let (left, location) = (SetOnce::new(), OnceLock::new());
-        Arc::new(Read { proxy, route, head, key, arrived, position, body, left, peer, location })
+        let (left, lineage) = (SetOnce::new(), OnceLock::new());
+        Arc::new(Read { proxy, route, head, key, arrived, position, body, left, peer, lineage })
     }
 
-    pub fn location(&self) -> &Location {
-        self.location.get_or_init(|| {
-            let folded = fold_path(self.head.uri.path());
-            Location { lineage: Place::lineage(&folded).collect(), folded }
-        })
+    /// The root, each ancestor, and the path itself.
+    pub fn lineage(&self) -> &[Place] {
+        self.lineage.get_or_init(|| Place::lineage(&fold_path(self.head.uri.path())).collect())
     }
 
     /// Whether the upstream could answer it, as sent, with less than the whole body.
@@ -85,7 +79,19 @@ impl Read {
 
     /// Whether a fill goes without something that identifies this caller.
     pub fn loses_credentials(&self) -> bool {
-        self.key.caller.has_credentials && self.head.headers.keys().any(|name| self.route.keying.strips(name))
+        self.key.caller.has_credentials && self.route.keying.omissions.drops_credentials(&self.head.headers)
+    }
+
+    /// Whether a fill goes without anything that the upstream may need to grant access.
+    pub fn may_lose_access(&self) -> bool {
+        self.route.keying.omissions.may_drop_access(&self.head)
+    }
+
+    /// Whether `Authorization` may be a signature over the method or the range, which a whole GET would break.
+    pub fn may_be_signed_as_sent(&self) -> bool {
+        self.key.caller.has_authorization
+            && !self.route.keying.omissions.has_header(&header::AUTHORIZATION)
+            && (self.head.method == Method::HEAD || self.head.headers.contains_key(header::RANGE))
     }
 
     pub fn hint_key(&self) -> Key {
@@ -103,8 +109,11 @@ impl Read {
 
     /// Makes the head that of a fill. With `whole`, it asks for all of the answer, whatever the client wanted.
     pub fn adapt_for_fill(&self, head: &mut Parts, whole: bool) {
-        for name in self.head.headers.keys() {
-            if self.route.keying.strips(name) || (whole && PARTIAL_HEADERS.contains(name)) {
+        if self.route.rules.ttl != Some(Duration::ZERO) {
+            self.route.keying.omissions.apply(head);
+        }
+        if whole && has_any(&head.headers, &PARTIAL_HEADERS) {
+            for name in PARTIAL_HEADERS {
                 head.headers.remove(name);
             }
         }
@@ -127,6 +136,8 @@ impl Read {
     }
 
     pub fn serve(&self, entry: &Arc<Entry>, outcome: Outcome) -> Answer {
+        // Without Redis, this instance cannot know that no other has written since the entry's fetch began.
+        let outcome = if self.proxy.is_cut_off() { outcome.with_detail(Detail::Stale) } else { outcome };
         self.serve_with(Fields::Spare(HeaderMap::new()), entry, outcome)
     }
 

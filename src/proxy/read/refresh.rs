@@ -13,6 +13,7 @@ use super::fleet::Consulted;
 use super::lookup::Found;
 use crate::coordination::flights::Role;
 use crate::coordination::hot::Schedule;
+use crate::coordination::refreshes::TimelyRefresh;
 use crate::model::body::{Body, Gatherer};
 use crate::model::entry::Entry;
 use crate::model::fields::CACHE_STATUS;
@@ -90,23 +91,45 @@ impl Proxy {
 }
 
 impl Read {
+    pub fn begin_refresh(self: &Arc<Self>, due: Arc<Entry>) {
+        tokio::spawn(self.clone().refresh(due));
+    }
+
+    /// The refresh counts as begun from this call, not from its first poll.
+    fn refresh(self: Arc<Self>, due: Arc<Entry>) -> impl Future<Output = ()> {
+        let is_timely = self.arrived < due.life.serve_until && self.may_outlast_its_lifetime(&due);
+        let timely = is_timely.then(|| self.proxy.timely_refreshes.begin(due.key)).flatten();
+        async move {
+            if !self.may_be_signed_as_sent() {
+                self.fetch_again(&due, timely).await;
+            }
+            self.proxy.backoff.unclaim(due.key, self.arrived);
+        }
+    }
+
+    /// A stated window is all that an entry gets, and without a `ttl` only the upstream can allow any. What may not
+    /// cover for an error, such as one caller's own entry, may not cover for a slow refresh either.
+    fn may_outlast_its_lifetime(&self, entry: &Entry) -> bool {
+        let (rules, life) = (&self.route.rules, &entry.life);
+        let has_default_window = rules.ttl.is_some() && rules.stale_while_revalidate.is_none();
+        has_default_window && !entry.null && !life.unsettled && life.cover_until > life.serve_until
+    }
+
     /// It gets its slot before it begins a flight, so that no client ever waits behind the queue of refreshes.
-    pub async fn refresh(self: Arc<Self>, due: Arc<Entry>) {
+    async fn fetch_again(self: &Arc<Self>, due: &Arc<Entry>, timely: Option<TimelyRefresh>) {
         let proxy = self.proxy;
         let Some(slot) = proxy.slots.take(&self.route.lanes.refreshes).await else { return };
-        if let Role::Lead(permit) = proxy.flights.join(due.key, proxy.tags.position(), |_| false) {
-            match self.look_again() {
-                Found::Fresh(entry) | Found::Stale(entry) if Arc::ptr_eq(&entry, &due) => {
-                    match self.consult(due.key, Some(&due), None).await {
-                        Consulted::Entry(entry, _) => permit.land(Landed::Entry(entry)),
-                        Consulted::Fetch(lease) => {
-                            Fill { lease, ..Fill::refresh(self.clone(), entry, permit, slot) }.run().await;
-                        }
+        let Role::Lead(permit) = proxy.flights.join(due.key, proxy.tags.position(), |_| false) else { return };
+        match self.look_again() {
+            Found::Fresh(entry) | Found::Stale(entry) if Arc::ptr_eq(&entry, due) => {
+                match self.consult(due.key, Some(due), None).await {
+                    Consulted::Entry(entry, _) => permit.land(Landed::Entry(entry)),
+                    Consulted::Fetch(lease) => {
+                        Fill { lease, timely, ..Fill::refresh(self.clone(), entry, permit, slot) }.run().await;
                     }
                 }
-                _ => permit.land(Landed::Again),
             }
+            _ => permit.land(Landed::Again),
         }
-        proxy.backoff.unclaim(due.key, self.arrived);
     }
 }

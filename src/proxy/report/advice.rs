@@ -6,13 +6,13 @@ use std::sync::atomic::{AtomicBool, AtomicU32, Ordering};
 
 use foldhash::fast::FixedState;
 use foldhash::{HashMap, HashSet};
-use http::{HeaderValue, header};
+use http::{HeaderName, HeaderValue, header};
 use parking_lot::Mutex;
 
 use crate::config;
 use crate::model::outcome::Reason;
 use crate::model::template::Template;
-use crate::policy::roles::{Role, role};
+use crate::policy::roles::{Role, is_negotiating, role};
 use crate::proxy::read::Read;
 use crate::proxy::routes::Route;
 use crate::routing::key::Field;
@@ -32,6 +32,8 @@ pub struct Advice {
     splits: Mutex<Splits>,
     templates_told: Mutex<HashSet<(String, String)>>,
     caller_told: AtomicBool,
+    /// The first response header that was taken for a token.
+    token: OnceLock<HeaderName>,
     /// The `Host` that clients were first seen to send, for explaining a bare path.
     pub host: OnceLock<HeaderValue>,
 }
@@ -61,13 +63,23 @@ impl Advice {
         }
     }
 
+    pub fn saw_token(&self, route: &Route, name: &HeaderName) {
+        if self.token.get().is_none() && self.token.set(name.clone()).is_ok() {
+            tracing::info!(
+                route = route.label(),
+                header = name.as_str(),
+                "a response that carries a token is not stored"
+            );
+        }
+    }
+
     /// `is_new`: nothing was held under that key before.
     pub fn stored(&self, read: &Read, is_new: bool) {
         self.saw(read);
         if !self.has_stored.load(Ordering::Relaxed) {
             self.has_stored.store(true, Ordering::Relaxed);
         }
-        if is_new && read.route.rules.ttl.is_some() && !read.route.rules.shared {
+        if is_new && read.route.rules.ttl.is_some() {
             self.compare_with_last_miss(read);
         }
     }
@@ -89,7 +101,7 @@ impl Advice {
         if changed.iter().any(|field| field.credential) && !same_caller {
             return;
         }
-        for field in changed.iter().filter(|field| matches!(role(field.header), Role::Other | Role::Credential)) {
+        for field in changed.iter().filter(|field| may_be_needless(field.header)) {
             splits.blame(&read.route, field);
         }
     }
@@ -150,7 +162,12 @@ impl Advice {
 /// The setting that would get such a response stored on this route.
 pub fn fix(route: &Route, reason: Reason) -> Option<String> {
     let needs_route = !route.configured && reason != Reason::NoLifetime;
-    reason.fix().map(|fix| if needs_route { format!("with --ttl or a route: {fix}") } else { fix.to_owned() })
+    let fix = reason.fix()?;
+    Some(match route.advice.token.get() {
+        Some(name) if reason == Reason::Token => format!("{name}: {fix}"),
+        _ if needs_route => format!("with --ttl or a route: {fix}"),
+        _ => fix.to_owned(),
+    })
 }
 
 fn depends_on_caller(route: &Route) -> String {
@@ -159,6 +176,10 @@ fn depends_on_caller(route: &Route) -> String {
         false => "add the header that tells callers apart to the route's vary",
     };
     format!("one caller's copy differed from another caller's real answer; unless the data changed in between, {fix}")
+}
+
+fn may_be_needless(name: &HeaderName) -> bool {
+    matches!(role(name), Role::Other | Role::Credential) && !is_negotiating(name)
 }
 
 fn unsplit(header: &str) -> &'static str {

@@ -18,7 +18,7 @@ use crate::model::digest::Digest;
 use crate::model::entry::Entry;
 use crate::model::fields::is_event_stream;
 use crate::model::outcome::{Cause, Class, Detail, Fate, Outcome, Reason};
-use crate::policy::roles::{Role, role};
+use crate::policy::roles::{Role, is_negotiating, role};
 use crate::policy::storing::{is_null, is_trouble, whole_status};
 use crate::proxy::Proxy;
 use crate::proxy::inspect::gather_briefly;
@@ -121,7 +121,9 @@ impl Read {
 
     /// Every header that could name a caller, whatever the route makes of it: the route is what is on trial.
     fn caller(&self) -> HeaderValue {
-        let may_name = |name: &HeaderName| matches!(role(name), Role::Credential | Role::Other) && name != "referer";
+        let may_name = |name: &HeaderName| {
+            matches!(role(name), Role::Credential | Role::Other) && name != "referer" && !is_negotiating(name)
+        };
         let mut fields: Vec<_> = self.head.headers.iter().filter(|(name, _)| may_name(name)).collect();
         fields.sort_by_key(|(name, _)| name.as_str());
         let mut digest = Digest::default();

@@ -13,7 +13,7 @@ use crate::model::target::without_session;
 use crate::model::time::Moment;
 use crate::proxy::Proxy;
 use crate::proxy::respond::Answer;
-use crate::proxy::routes::{Kind, Routes};
+use crate::proxy::routes::{Kind, Routes, Uncached};
 use crate::server::{Peer, Reply};
 use crate::upstream::{Adapt, Failure, Retry};
 
@@ -44,7 +44,10 @@ impl Visit {
     #[inline]
     pub fn begin(routes: &Routes, kind: &Kind, request: &Parts, peer: &Peer) -> Visit {
         let tally = match kind {
-            Kind::Read(route) | Kind::ReadWithBody(route) | Kind::Bypass(route) | Kind::Pass(route) => route.tally,
+            Kind::Read(route)
+            | Kind::ReadWithBody(route)
+            | Kind::Bypass(Uncached { route, .. })
+            | Kind::Pass(route) => route.tally,
             Kind::Write(Some(rule)) => Tally::of(rule.path.as_str()),
             Kind::Write(None) => routes.route_of_get(request.uri.path()).tally,
         };

@@ -13,7 +13,7 @@ use crate::model::body::Body;
 use crate::model::fields::members;
 use crate::model::fold::fold_path;
 use crate::model::json::Document;
-use crate::model::pattern::{Pattern, Segment};
+use crate::model::pattern::{Parameters, Pattern, Segment};
 use crate::model::record::Record;
 use crate::model::tag::{Place, Tag};
 use crate::model::target::resolve;
@@ -28,8 +28,14 @@ const UNKNOWN_SETTLE: Duration = Duration::from_secs(10);
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Ending {
-    Done { created: bool },
-    Redirected { repeated: bool },
+    Done {
+        created: bool,
+    },
+    Redirected {
+        repeated: bool,
+    },
+    /// It was refused, because its client knew an old version. That may be the cached one.
+    Conflict,
     Unknown,
 }
 
@@ -37,8 +43,10 @@ impl Ending {
     /// `None`: the write was refused.
     pub fn of(status: StatusCode) -> Option<Ending> {
         match status.as_u16() {
-            100..=299 => Some(Ending::Done { created: status == StatusCode::CREATED }),
+            // RFC 9110 15.4.4: a 303 points to the result of what was done.
+            100..=299 | 303 => Some(Ending::Done { created: status == StatusCode::CREATED }),
             code @ 300..=399 => Some(Ending::Redirected { repeated: code >= 307 }),
+            409 | 412 => Some(Ending::Conflict),
             400..=499 => None,
             _ => Some(Ending::Unknown),
         }
@@ -61,7 +69,7 @@ pub struct Write {
 pub struct Findings {
     pub rejected: bool,
     /// For each of `invalidates`; `None` where it found nothing.
-    invalidates: Vec<Option<Vec<String>>>,
+    invalidates: Vec<Option<Vec<Tag>>>,
     creates: Option<Vec<String>>,
     ids: Vec<String>,
 }
@@ -102,17 +110,46 @@ impl Write {
 
     pub fn findings(&self, response: Option<&Document>) -> Findings {
         let rule = self.rule.as_deref();
-        let parameters = rule.map(|rule| rule.path.capture_folded(self.uri.path())).unwrap_or_default();
+        let parameters = rule.map(|rule| self.parameters(&rule.path)).unwrap_or_default();
         let scope = Scope::new(&parameters, self.uri.query(), &self.headers);
         let scope = Scope { request: self.request.as_ref(), response, ..scope };
         let expand = |template: &Template| template.expand_targets(&scope).ok().filter(|values| !values.is_empty());
         let rejects = rule.and_then(|rule| rule.rejected_when.as_ref());
         Findings {
             rejected: rejects.zip(response).is_some_and(|(rule, body)| rule.matches(body)),
-            invalidates: rule.iter().flat_map(|rule| &rule.invalidates).map(expand).collect(),
+            invalidates: rule
+                .iter()
+                .flat_map(|rule| &rule.invalidates)
+                .map(|template| named_by(template, &scope))
+                .collect(),
             creates: rule.and_then(|rule| expand(rule.creates.as_ref()?)),
             ids: response.map(|body| ids_in(body, self.routes.gated(), self.uri.path())).unwrap_or_default(),
         }
+    }
+
+    /// The values that the upstream may take the rule's parameters for. One that could be any id has none.
+    fn parameters(&self, path: &Pattern) -> Parameters {
+        let mut parameters = path.capture_for_tags(self.uri.path());
+        if self.unknown_id().is_some() {
+            parameters.retain(|(name, _)| self.has_known_value(path, name));
+        }
+        // `7:cancel` is an action on row 7.
+        let row = |(name, value): &(String, String)| Some((name.clone(), value.rsplit_once(':')?.0.to_owned()));
+        let rows: Parameters = parameters.iter().filter_map(row).collect();
+        parameters.extend(rows);
+        parameters
+    }
+
+    fn has_known_value(&self, path: &Pattern, name: &str) -> bool {
+        let is_named = |segment: &Segment| matches!(segment, Segment::Parameter(own) if own == name);
+        path.segments().iter().position(is_named) != self.unknown_id()
+    }
+
+    /// Where the path has a typed id in a form that could stand for any row, such as `+7`.
+    fn unknown_id(&self) -> Option<usize> {
+        let route = &self.routes.route_of_get(self.uri.path()).rules.path;
+        let patterns = self.rule.iter().map(|rule| &rule.path).chain([route]);
+        patterns.filter_map(|pattern| pattern.first_unknown_id(&self.folded)).min()
     }
 
     pub fn record(&self, ending: Ending, response: &HeaderMap, findings: Findings) -> Record {
@@ -120,22 +157,28 @@ impl Write {
         let soft = ending == Ending::Unknown;
         let settle = if soft { UNKNOWN_SETTLE.max(settle.saturating_mul(2)) } else { settle };
         let mut record = Record { soft, settle, ..Record::default() };
+        let has_defaults = self.rule.as_ref().is_none_or(|rule| rule.defaults);
+        if ending == Ending::Conflict {
+            record.tags.extend(has_defaults.then(|| Place::of(&self.folded).here()));
+            return record;
+        }
         let locations = self.locations(response);
-        if self.rule.as_ref().is_none_or(|rule| rule.defaults) {
+        if has_defaults {
             self.add_defaults(&mut record.tags, ending, &locations);
         }
         record.tags.extend(tags::groups(response, CACHE_GROUP_INVALIDATION).iter().map(|name| Tag::named(name)));
         let templates = self.rule.iter().flat_map(|rule| &rule.invalidates);
         for (template, values) in templates.zip(&findings.invalidates) {
             match values {
-                Some(values) => record.tags.extend(values.iter().flat_map(|value| named_tags(template, value))),
+                Some(values) => record.tags.extend(values),
                 None => record.tags.push(self.broad_tag(template, ending, Place::subtree)),
             }
         }
         if ending != (Ending::Redirected { repeated: true }) {
             self.add_created(&mut record, ending, &locations, &findings);
         }
-        record.tags.sort_unstable();
+        // Credentials first: they count only together, and the log splits a long record.
+        record.tags.sort_unstable_by(|a, b| b.cmp(a));
         record.tags.dedup();
         record
     }
@@ -143,13 +186,19 @@ impl Write {
     fn add_defaults(&self, tags: &mut Vec<Tag>, ending: Ending, locations: &[String]) {
         tags.extend(Place::lineage(&self.folded).map(Place::here));
         let place = Place::of(&self.folded);
+        let is_post = self.method == Method::POST;
         match ending {
-            Ending::Redirected { .. } => {}
-            _ if self.method == Method::POST && !self.is_to_a_row() => tags.push(place.nulls()),
-            _ => tags.push(place.subtree()),
+            _ if self.is_to_a_row() => tags.push(place.subtree()),
+            Ending::Done { .. } if !is_post => tags.push(place.subtree()),
+            Ending::Done { .. } | Ending::Unknown if is_post => tags.push(place.nulls()),
+            _ => {}
+        }
+        if let Some(index) = self.unknown_id() {
+            tags.push(Place::of(&self.folded[..index]).subtree());
         }
         tags.extend(locations.iter().map(|location| place_of(location).here()));
-        tags.extend(tags::of_credentials(&self.routes.unrouted.keying.fields(&self.headers)));
+        let keying = &self.routes.unrouted.keying;
+        tags.extend(keying.credentials.write_tags(&keying.fields(&self.headers)));
     }
 
     fn add_created(&self, record: &mut Record, ending: Ending, locations: &[String], findings: &Findings) {
@@ -175,17 +224,15 @@ impl Write {
 
     /// `POST /shops/7` changes what is beneath it, unlike `POST /shops`.
     fn is_to_a_row(&self) -> bool {
-        let looks_like_id = |name: &String| {
+        let looks_like_id = |name: &str| {
             name.starts_with(|c: char| c.is_ascii_digit())
                 || (name.len() >= 16 && name.contains(|c: char| c.is_ascii_digit()))
+                || name.ends_with(')')
         };
         let ends_in_parameter = |path: &Pattern| matches!(path.segments().last(), Some(Segment::Parameter(_)));
-        self.folded.last().is_some_and(looks_like_id)
+        self.folded.last().is_some_and(|name| looks_like_id(name))
             || self.rule.as_ref().is_some_and(|rule| ends_in_parameter(&rule.path))
-            || self
-                .routes
-                .folded_route(&self.folded, &Method::GET)
-                .is_some_and(|route| ends_in_parameter(&route.rules.path))
+            || ends_in_parameter(&self.routes.route_of_get(self.uri.path()).rules.path)
     }
 
     /// What covers everything that a template could have named.
@@ -193,7 +240,12 @@ impl Write {
         if let (Some(rule), Ending::Done { .. }) = (&self.rule, ending) {
             self.routes.unrouted.advice.found_nothing(rule, template);
         }
-        if template.prefix().starts_with('/') { beneath(place_of(fixed_part(template))) } else { Tag::ALL }
+        match template.prefix() {
+            // What a bare placeholder finds may be any path.
+            "" => Tag::ALL,
+            path if path.starts_with('/') => beneath(place_of(fixed_part(template))),
+            tag => tags::beginning_with(tag),
+        }
     }
 
     /// The same-origin targets that `Location` and `Content-Location` name.
@@ -220,13 +272,20 @@ impl Write {
     }
 }
 
-/// One value of `invalidates`: a prefix, a path or a tag. What `{request:$.name}` finds may be either of the last two.
-fn named_tags(template: &Template, value: &str) -> impl Iterator<Item = Tag> {
-    let path = match value.strip_suffix("/*").filter(|_| template.as_str().ends_with("/*")) {
-        Some(prefix) => Some(place_of(prefix).subtree()),
-        None => value.starts_with('/').then(|| place_of(value).here()),
-    };
-    path.into_iter().chain((!template.prefix().starts_with('/')).then(|| Tag::named(value)))
+/// What one of `invalidates` names: prefixes, paths or tags. What `{request:$.name}` finds may be either of the last two.
+fn named_by(template: &Template, scope: &Scope) -> Option<Vec<Tag>> {
+    let mut tags = Vec::new();
+    for target in template.expand_targets(scope).ok()? {
+        match target.strip_suffix("/*").filter(|_| template.as_str().ends_with("/*")) {
+            Some(prefix) => tags.push(place_of(prefix).subtree()),
+            None if target.starts_with('/') => tags.push(place_of(&target).here()),
+            None => {}
+        }
+    }
+    if !template.prefix().starts_with('/') {
+        tags.extend(template.expand_tags(scope).ok()?.iter().map(|name| Tag::named(name)));
+    }
+    (!tags.is_empty()).then_some(tags)
 }
 
 /// The whole segments before a path template's first placeholder.

@@ -11,7 +11,6 @@ use crate::coordination::fleet_locks::{FleetLock, Unreachable};
 use crate::coordination::locks::Claim;
 use crate::model::body::Body;
 use crate::model::digest::Key;
-use crate::model::fold::fold;
 use crate::model::json::Document;
 use crate::model::problem::Problem;
 use crate::model::template::{PastLimits, Scope};
@@ -98,15 +97,19 @@ fn unavailable(detail: &str) -> Problem {
 
 /// Folded, hashed and sorted.
 fn names(rule: &config::Write, head: &Parts, request: Option<&Document>) -> Result<Vec<Key>, Problem> {
+    if !rule.path.has_usual_values(head.uri.path()) {
+        let detail = format!("A typed parameter of `{}` does not have its usual form.", rule.path.as_str());
+        return Err(Problem::refusal(StatusCode::BAD_REQUEST, detail).from_part("lock"));
+    }
     let parameters = rule.path.capture_folded(head.uri.path());
     let scope = Scope { request, ..Scope::new(&parameters, head.uri.query(), &head.headers) };
     let mut names = Vec::new();
     for template in &rule.lock {
-        let fault = match template.expand_for_hashing(&scope, MAX_LOCKS_A_WRITE - names.len()) {
+        let fault = match template.expand_locks(&scope, MAX_LOCKS_A_WRITE - names.len()) {
             Ok(values) if values.is_empty() => "finds nothing in this request".to_owned(),
             Err(PastLimits) => format!("is too long, or makes more than {MAX_LOCKS_A_WRITE} locks for this request"),
             Ok(values) => {
-                names.extend(values.iter().map(|value| Key::of(fold(value))));
+                names.extend(values.iter().map(Key::of));
                 continue;
             }
         };

@@ -74,6 +74,9 @@ impl Proxy {
                 head.headers.extend(token.map(|token| (FENCING_TOKEN, token.into())));
             };
             let result = self.send(tally, &head, &adapt, body, Retry::Never).await;
+            if let Ok(response) = &result {
+                self.note_status(&head.headers, response.status()).await;
+            }
             let may_still_commit = may_still_commit(&result);
             let result = self.settle(Arc::new(write), result).await;
             if let Some(held) = held {

@@ -1,0 +1,89 @@
+//! A write invalidates what it may have changed, and no more.
+
+use crate::harness::*;
+
+fn write(seawall: &Seawall, method: &str, target: &str, status: &str) -> Request {
+    seawall.request(method, target).header("reply-status", status)
+}
+
+#[tokio::test]
+async fn a_redirect_from_a_row_acts_as_a_success() {
+    let upstream = Upstream::answering(obliging).await;
+    let seawall = Seawall::start(&upstream, CATCH_ALL).await;
+    seawall.assert_ends(write(&seawall, "POST", "/notes/7", "302"), &["/notes/7/raw"], &["/notes/8"]).await;
+    seawall.assert_ends(write(&seawall, "DELETE", "/notes/first", "303"), &["/notes/first/raw"], &["/notes/8"]).await;
+    seawall.assert_ends(write(&seawall, "DELETE", "/notes", "302"), &["/notes"], &["/notes/8"]).await;
+}
+
+#[tokio::test]
+async fn a_conflict_ends_the_copies_of_its_own_path_alone() {
+    let upstream = Upstream::answering(obliging).await;
+    let seawall = Seawall::start(&upstream, CATCH_ALL).await;
+    for status in ["409", "412"] {
+        let (ended, spared) = (["/notes/7", "/notes/7?full"], ["/notes", "/notes/7/raw"]);
+        seawall.assert_ends(write(&seawall, "PUT", "/notes/7", status), &ended, &spared).await;
+    }
+}
+
+#[tokio::test]
+async fn a_caller_is_all_of_its_credentials_together() {
+    let upstream = Upstream::answering(obliging).await;
+    let seawall = Seawall::start(&upstream, CATCH_ALL).await;
+    let with = |request: Request, fields: &[(&str, &str)]| {
+        fields.iter().fold(request, |request, (name, value)| request.header(name, value))
+    };
+    let pairs: [[&[(&str, &str)]; 2]; 3] = [
+        [&[("cookie", "sid=ann; consent=yes")], &[("cookie", "sid=bob; consent=yes")]],
+        [&[("x-api-key", "app"), ("authorization", "ann")], &[("x-api-key", "app"), ("authorization", "bob")]],
+        [&[("x-user-token", "ann")], &[("x-user-token", "bob")]],
+    ];
+    for [ann, bob] in pairs {
+        // The write has a credential that the reads lack, and they have a header that only looks like one.
+        let reads = || [ann, bob, &[]].map(|caller| with(seawall.get("/cart").header("x-group-by", "day"), caller));
+        for read in reads() {
+            repeat_until(read, Response::is_hit).await;
+        }
+        with(seawall.request("POST", "/events").header("x-csrf-token", "once"), ann).await;
+        let [of_ann, of_bob, of_guest] = reads();
+        assert_eq!([of_ann.await.is_hit(), of_bob.await.is_hit(), of_guest.await.is_hit()], [false, true, true]);
+    }
+}
+
+#[tokio::test]
+async fn a_template_that_finds_nothing_ends_only_the_tags_that_it_could_have_made() {
+    let upstream = Upstream::answering(|call| match call.path() {
+        "/receipts" => obliging(call).header("surrogate-key", "order:9"),
+        _ => obliging(call),
+    })
+    .await;
+    let routes = ["order", "shop"]
+        .map(|kind| format!("[[route]]\npath = '/{kind}/{{id}}'\nttl = '1m'\ntags = ['{kind}:{{id}}']\n"));
+    let rule = "[[write]]\npath = '/checkout'\ninvalidates = ['order:{response:$.id}']\n";
+    let seawall = Seawall::start(&upstream, &format!("{CATCH_ALL}{}{rule}", routes.concat())).await;
+    for status in ["200", "500"] {
+        let action = write(&seawall, "POST", "/checkout", status);
+        seawall.assert_ends(action, &["/order/1", "/receipts"], &["/shop/1", "/items/1"]).await;
+    }
+}
+
+#[tokio::test]
+async fn a_write_of_unknown_outcome_spares_what_is_beneath_a_path_that_is_no_row() {
+    let upstream = Upstream::answering(obliging).await;
+    let seawall = Seawall::start(&upstream, CATCH_ALL).await;
+    seawall.assert_ends(write(&seawall, "PUT", "/", "hang-up"), &["/"], &["/items", "/items/1"]).await;
+    seawall.assert_ends(write(&seawall, "DELETE", "/items", "500"), &["/items"], &["/items/1"]).await;
+    seawall.assert_ends(write(&seawall, "PUT", "/items/1", "500"), &["/items/1/notes"], &["/items/2"]).await;
+}
+
+#[tokio::test]
+async fn what_is_fetched_after_a_write_of_unknown_outcome_still_covers_for_errors() {
+    let failing_later = |call: Call| if call.nth > 2 { Reply::status(503) } else { obliging(call) };
+    let upstream = Upstream::answering(failing_later).await;
+    let seawall = Seawall::start(&upstream, CATCH_ALL).await;
+    seawall.get("/items/1").await;
+    write(&seawall, "PUT", "/items/1", "500").await;
+    assert_eq!(seawall.get("/items/1").await.text(), "v2");
+    outlive(1000).await;
+    let covered = seawall.get("/items/1").await;
+    assert_eq!((covered.text(), covered.detail()), ("v2", Some("stale")));
+}
