@@ -26,7 +26,7 @@ pub use self::id::is_text;
 use self::id::{Id, Print};
 use self::known::{Known, Room};
 use self::ration::{Claim, Ration};
-pub use self::readings::{Reading, splits, splits_one_way};
+pub use self::readings::{Reading, splits};
 use self::reply::Replies;
 pub use self::sharing::{Heard, Sharing};
 use self::trust::Trust;

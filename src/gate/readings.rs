@@ -1,6 +1,6 @@
 //! Upstreams differ in how they split a path, so one path can name a row in several ways.
 
-use crate::model::fold::fold_path;
+use crate::model::fold::{fold_path, splits_one_way};
 
 /// The ids that a request names, in one way to read its path. There is one, unless a parameter or header is repeated.
 /// None stands for more than can be read.
@@ -16,8 +16,4 @@ pub fn splits(path: &str) -> Vec<Vec<String>> {
         splits.dedup();
     }
     splits
-}
-
-pub fn splits_one_way(path: &str) -> bool {
-    !path.bytes().any(|byte| matches!(byte, b'%' | b';' | b'.'))
 }

@@ -43,7 +43,7 @@ metrics! {
     ENTRIES: gauge "cache_entries" [] "Items in the memory.";
     RESIDENT: gauge "resident_bytes" [] "Resident memory of the process, on Linux.";
     GATE_LOADED: gauge "gate_loaded" [route] "1 once the gate can judge ids.";
-    GATE_DOUBTED: gauge "gate_doubted" [route] "1 while the gate answers a flood with 503.";
+    GATE_DOUBTED: gauge "gate_doubted" [route] "1 while a complete gate answers a flood with 429.";
     GATE_IDS: gauge "gate_ids" [route] "Ids in the gate's last good load.";
     GATE_FAILURES: gauge "gate_failed_loads" [route] "Loads of the gate's source that have failed in a row.";
     BREAKER_OPEN: gauge "breaker_open" [route] "1 while the route's breaker is open.";

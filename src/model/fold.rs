@@ -47,6 +47,11 @@ pub fn fold_path(target: &str) -> Vec<String> {
     segments
 }
 
+/// Whether folding leaves a path with the segments that it has.
+pub fn splits_one_way(path: &str) -> bool {
+    !path.bytes().any(|byte| matches!(byte, b'%' | b';' | b'.' | b'\\'))
+}
+
 /// Folds each segment as it was sent, for an upstream to which `%2F` and `;` are part of an id.
 pub fn fold_segments(path: &str) -> Vec<String> {
     path.split('/').filter(|segment| !segment.is_empty()).map(fold).collect()

@@ -34,7 +34,7 @@ pub struct Created {
 }
 
 impl Created {
-    /// No row: it says that the record's writer had the gate with this digest. No route has an empty pattern.
+    /// No row: it says that the record's writer had the gate or the rules with this digest. No route has an empty pattern.
     pub fn seal(digest: u64) -> Created {
         Created { gate: String::new(), print: Some(digest) }
     }

@@ -3,6 +3,8 @@
 use http::{HeaderMap, StatusCode};
 
 use super::Proxy;
+use super::routes::Route;
+use crate::model::entry::Entry;
 use crate::model::record::Record;
 use crate::model::time::Moment;
 
@@ -14,11 +16,25 @@ impl Proxy {
         }
         let routes = self.routes.load_full();
         let keying = &routes.unrouted.keying;
-        if keying.credentials.login(request).is_some() {
-            let tags = keying.credentials.write_tags(&keying.fields(request));
-            let record =
-                Record { tags: tags.into_iter().filter(|tag| tag.is_credential()).collect(), ..Record::default() };
-            self.tags.append(&record, Moment::now());
+        let Some(login) = keying.credentials.login(request) else { return };
+        let mut tags = keying.credentials.write_tags(&keying.fields(request));
+        tags.retain(|tag| tag.is_credential());
+        let record = Record { tags, ..Record::default() };
+        self.tags.append(&record, Moment::now());
+        if let Some(fleet) = self.fleet().filter(|_| !self.is_cut_off())
+            && Box::pin(fleet.redis.forget_login(login)).await
+        {
+            Box::pin(self.publish(record)).await;
+        }
+    }
+
+    /// Lets any instance know that a 401 to this caller has an entry to end.
+    pub(super) fn remember_login(&'static self, route: &Route, request: &HeaderMap, entry: &Entry) {
+        if let Some(fleet) = self.fleet()
+            && entry.tags.iter().any(|tag| tag.is_credential())
+            && let Some(login) = route.keying.credentials.login(request)
+        {
+            tokio::spawn(fleet.redis.remember_login(login, entry.life.keep_until.since(Moment::now())));
         }
     }
 }

@@ -4,7 +4,8 @@ use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 
 use super::Proxy;
-use super::routes::{Route, Routes};
+use super::routes::{Route, Routes, fingerprint_of};
+use super::write::effects::all_named_by;
 use crate::config::{self, Config};
 use crate::gate::Gate;
 use crate::model::record::Record;
@@ -77,7 +78,11 @@ impl Proxy {
         // Were the old settings to come back, their entries would have missed the writes in between.
         let [before, after] = [&old, &new].map(|routes| routes.all().map(|route| route.keying.tag()));
         let after: HashSet<Tag> = after.collect();
-        let tags: Vec<Tag> = before.filter(|tag| !after.contains(tag)).collect();
+        let mut tags: Vec<Tag> = before.filter(|tag| !after.contains(tag)).collect();
+        // A new rule had no say in the writes before it.
+        let old_rules: HashSet<_> = old.write_rules().iter().map(|rule| fingerprint_of(rule)).collect();
+        let new_rules = config.writes.iter().filter(|rule| !old_rules.contains(&fingerprint_of(rule)));
+        tags.extend(new_rules.flat_map(all_named_by));
         if !tags.is_empty() {
             self.tags.append(&Record { tags, ..Record::default() }, Moment::now());
             // Other instances may still run those settings, so they get a record that names no entry. It moves the

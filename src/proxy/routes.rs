@@ -14,6 +14,7 @@ use crate::coordination::slots::Lanes;
 use crate::gate::{Doubt, Gate};
 use crate::metrics::tally::Tally;
 use crate::model::body::Body;
+use crate::model::digest::Key;
 use crate::model::method::{self, is_safe};
 use crate::model::pattern::Pattern;
 use crate::model::record::Created;
@@ -42,6 +43,8 @@ pub struct Routes {
     /// Only then does a GET have to be looked for among the writes.
     has_writing_get: bool,
     gated: Vec<Gated>,
+    /// A digest of what the write rules invalidate. `None` if they name nothing.
+    pub seal_of_writes: Option<u64>,
     pub has_fleet_limits: bool,
     pub access_log: bool,
     pub unrouted: Arc<Route>,
@@ -131,6 +134,7 @@ impl Routes {
             reads: Matcher::new(reads),
             writes: Matcher::new(config.writes.iter().cloned().map(Arc::new).collect()),
             has_writing_get: config.writes.iter().any(|rule| method::is_among(&rule.methods, &Method::GET)),
+            seal_of_writes: seal_of(&config.writes),
             has_fleet_limits: config.has_fleet_limits(),
             access_log: config.access_log,
             unrouted: Route::new(stand_in, config, previous, false),
@@ -168,6 +172,10 @@ impl Routes {
         self.reads.rules()
     }
 
+    pub fn write_rules(&self) -> &[Arc<config::Write>] {
+        self.writes.rules()
+    }
+
     pub fn all(&self) -> impl Iterator<Item = &Arc<Route>> {
         self.configured().iter().chain([&self.unrouted])
     }
@@ -201,6 +209,16 @@ impl Routes {
             }
         }
     }
+}
+
+/// A digest of what a rule invalidates, and of when it does.
+pub fn fingerprint_of(rule: &config::Write) -> Key {
+    Key::of(format!("{:?}", (&rule.path, &rule.methods, &rule.invalidates, &rule.creates, &rule.rejected_when)))
+}
+
+fn seal_of(rules: &[config::Write]) -> Option<u64> {
+    let naming = rules.iter().filter(|rule| rule.templates().next().is_some());
+    naming.map(|rule| fingerprint_of(rule).short()).reduce(u64::wrapping_add)
 }
 
 fn kind_of_read<'a>(found: Match<'a, Arc<Route>>, request: &Parts, cached: fn(&'a Arc<Route>) -> Kind<'a>) -> Kind<'a> {

@@ -7,6 +7,7 @@ mod limits;
 mod link;
 pub mod locks;
 pub mod log;
+mod logins;
 pub mod shelf;
 mod tls;
 mod topology;

@@ -3,7 +3,7 @@
 //! An upstream may take a path as it was sent, or fold it first, and may take `%2F` for a slash or for part of an id.
 //! seawall cannot know which. So it looks at each reading, and caches only if they agree.
 
-use crate::model::fold::{fold_path, fold_segments, is_plainly_folded};
+use crate::model::fold::{fold, fold_path, fold_segments, is_plainly_folded, splits_one_way};
 use crate::model::pattern::{Pattern, segments};
 use crate::routing::request::is_probe;
 use crate::routing::tree::Tree;
@@ -93,15 +93,9 @@ impl<T: Rule> Matcher<T> {
     }
 }
 
-/// Whether folding leaves a path with the segments that it has.
-fn splits_one_way(path: &str) -> bool {
-    !path.bytes().any(|byte| matches!(byte, b'%' | b';' | b'.' | b'\\'))
-}
-
 /// `/public/../private` is not beneath `/public` to an upstream that resolves it.
 fn climbs(path: &str) -> bool {
-    let folded = crate::model::fold::fold(path);
-    folded.split(['/', '\\']).any(|segment| segment.starts_with(".."))
+    fold(path).split(['/', '\\']).any(|segment| segment.starts_with(".."))
 }
 
 #[cfg(test)]

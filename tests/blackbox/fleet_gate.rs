@@ -1,5 +1,8 @@
 //! The gates of a fleet share one load, and hear of each other's new rows.
 
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+
 use serde_json::json;
 
 use crate::fleet::instances;
@@ -89,4 +92,54 @@ async fn an_id_that_is_a_credential_reaches_every_gate_and_not_redis() {
     assert_eq!(status(key).await, 200);
     let log: Vec<(String, (String, Vec<u8>))> = redis.servers[0].call("XRANGE test:log:{log} - +").await;
     assert!(matches!(&log[..], [(_, (_, line))] if !String::from_utf8_lossy(line).contains(key)));
+}
+
+/// It lists shops 1 and 2, and shop 3 once that has been posted. Loads wait for `loads`.
+async fn growing(loads: &Barrier) -> Upstream {
+    let has_grown = Arc::new(AtomicBool::new(false));
+    let grown = has_grown.clone();
+    let list = loads.holding(move |_| Reply::ok(if grown.load(Ordering::SeqCst) { "1\n2\n3\n" } else { "1\n2\n" }));
+    Upstream::answering(move |call| match (&*call.method, call.path()) {
+        ("POST", _) => {
+            has_grown.store(true, Ordering::SeqCst);
+            Reply::status(201).header("location", "/shops/3")
+        }
+        (_, "/ids") => list(call),
+        _ => Reply::ok("{}"),
+    })
+    .await
+}
+
+#[tokio::test]
+async fn a_write_through_an_instance_without_the_gate_costs_no_404() {
+    let (redis, loads) = (Redis::start(Deployment::Single).await, Barrier::new());
+    let upstream = growing(&loads).await;
+    loads.open();
+    let [gated] = instances(&upstream, &(redis.config("") + &route("source = '/ids'"))).await;
+    let [plain] = instances(&upstream, &redis.config("")).await;
+    loads.shut();
+    // So many tags take several lines of the log, and each needs the seal.
+    let tags: Vec<String> = (0..300).map(|tag| tag.to_string()).collect();
+    gated.admin("POST", "/purge").json(json!({ "tags": tags })).await;
+    assert_eq!(statuses(&gated, [3]).await, [404]);
+    plain.request("POST", "/signup").await;
+    assert_eq!(statuses(&gated, [1, 3]).await, [200, 429]);
+    loads.open();
+    repeat_until(gated.get("/shops/4"), |response| response.status == 404).await;
+    assert_eq!(statuses(&gated, [3]).await, [200]);
+}
+
+#[tokio::test]
+async fn a_gate_that_a_restart_restores_does_not_take_its_old_filter() {
+    let (redis, loads) = (Redis::start(Deployment::Single).await, Barrier::new());
+    let upstream = growing(&loads).await;
+    loads.open();
+    let config = redis.config("") + &route("source = '/ids'");
+    drop(instances::<1>(&upstream, &config).await);
+    let [plain] = instances(&upstream, &redis.config("")).await;
+    plain.request("POST", "/shops").await;
+    drop(plain);
+    let [restored] = instances(&upstream, &config).await;
+    assert_eq!(statuses(&restored, [3]).await, [200]);
+    repeat_until(restored.get("/shops/4"), |response| response.status == 404).await;
 }

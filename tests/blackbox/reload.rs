@@ -299,7 +299,7 @@ async fn a_gate_that_is_added_in_a_fleet_invents_no_404() {
     third.request("PUT", "/other").await;
     reload(&third, &gated).await;
     until_gating(&third).await;
-    assert_eq!(third.get("/shops/4").await.status, 503);
+    assert_eq!(third.get("/shops/4").await.status, 429);
 }
 
 #[tokio::test]

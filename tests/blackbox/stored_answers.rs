@@ -135,3 +135,17 @@ async fn without_redis_light_traffic_asks_the_upstream_and_the_rest_is_marked_st
     let copies: Vec<_> = burst.iter().filter(|response| response.is_hit()).collect();
     assert!(!copies.is_empty() && copies.iter().all(|copy| copy.detail() == Some("stale")));
 }
+
+#[tokio::test]
+async fn a_401_reaches_the_fleet_only_for_a_caller_who_has_entries() {
+    let (redis, upstream) = (Redis::start(Deployment::Single).await, Upstream::answering(strict).await);
+    let [a, b] = instances(&upstream, &(redis.config("") + CATCH_ALL)).await;
+    let read = || a.get("/a").header("authorization", "ann");
+    repeat_until(read(), Response::is_hit).await;
+    eventually("the login in Redis", async || !redis.keys("*:login:*").await.is_empty()).await;
+    for caller in ["ann", "ann", "ann", "x", "y", "z"] {
+        b.get("/denied").header("authorization", caller).await;
+    }
+    assert_eq!(redis.servers[0].call::<u32>("XLEN test:log:{log}").await, 1);
+    assert_eq!(read().await.text(), "v2");
+}

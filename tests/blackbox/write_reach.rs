@@ -1,5 +1,6 @@
 //! A write invalidates what it may have changed, and no more.
 
+use crate::fleet::instances;
 use crate::harness::*;
 
 fn write(seawall: &Seawall, method: &str, target: &str, status: &str) -> Request {
@@ -86,4 +87,22 @@ async fn what_is_fetched_after_a_write_of_unknown_outcome_still_covers_for_error
     outlive(1000).await;
     let covered = seawall.get("/items/1").await;
     assert_eq!((covered.text(), covered.detail()), ("v2", Some("stale")));
+}
+
+#[tokio::test]
+async fn a_write_through_an_instance_without_a_rule_ends_what_the_rule_could_have_named() {
+    let (redis, upstream) = (Redis::start(Deployment::Single).await, Upstream::answering(obliging).await);
+    let without = format!(
+        "{}{CATCH_ALL}[[route]]\npath = '/shop/{{id}}'\nttl = '5m'\ntags = ['shop:{{id}}']\n",
+        redis.config("")
+    );
+    let with = format!("{without}[[write]]\npath = '/edit'\ninvalidates = ['shop:{{request:$.id}}']");
+    let ([running], [lacking]) = (instances(&upstream, &with).await, instances(&upstream, &without).await);
+    running.prime(&["/shop/1", "/shop/2", "/other"]).await;
+    eventually("the entries in Redis", async || redis.keys("*:value:*").await.len() == 3).await;
+    lacking.request("POST", "/edit").json(r#"{"id":[1,2]}"#).await;
+
+    let [restored] = instances(&upstream, &with).await;
+    assert_eq!(running.hits_among(&["/shop/1", "/other"]).await, ["/other"]);
+    assert_eq!(restored.hits_among(&["/shop/2", "/other"]).await, ["/other"]);
 }

@@ -17,7 +17,7 @@ use crate::invalidation::Validity;
 use crate::model::digest::Key;
 use crate::model::entry::Entry;
 use crate::model::outcome::{Detail, Fate, Outcome};
-use crate::model::record::Position;
+use crate::model::record::{Position, Record};
 use crate::model::time::Moment;
 use crate::policy::budget::Budget;
 use crate::proxy::Proxy;
@@ -41,6 +41,7 @@ const FOR_WAITERS: Duration = Duration::from_secs(1);
 const OUTAGE_READS: config::Rate = config::Rate { count: 20, per: Duration::from_secs(1) };
 
 pub struct Fleet {
+    pub redis: Redis,
     pub log: Log,
     pub sharing: Sharing,
     outage_ttl: Duration,
@@ -58,7 +59,13 @@ impl Fleet {
     pub fn new(redis: &Redis, settings: &config::Redis) -> Fleet {
         let log = Log::new(redis.clone(), settings);
         let sharing = Sharing { shelf: Shelf::new(redis), heard: log.heard() };
-        Fleet { log, sharing, outage_ttl: settings.outage_ttl, outage_reads: Budget::new(OUTAGE_READS) }
+        Fleet {
+            redis: redis.clone(),
+            log,
+            sharing,
+            outage_ttl: settings.outage_ttl,
+            outage_reads: Budget::new(OUTAGE_READS),
+        }
     }
 
     /// Whether an entry is too old to trust without Redis. Each key loses up to a fifth, so they do not end together.
@@ -81,8 +88,9 @@ impl Proxy {
     pub async fn follow_fleet(&self) {
         let Some(fleet) = &self.fleet else { return };
         let doubt = |why| self.gates().iter().for_each(|gate| gate.doubt(why));
+        let apply = |record: &Record| self.apply(&self.check_seals(record));
         // A look at nothing opens the connection that the first miss will need.
-        tokio::join!(fleet.log.follow(|record| self.apply(record), doubt), fleet.sharing.shelf.get(Key::default()));
+        tokio::join!(fleet.log.follow(apply, doubt), fleet.sharing.shelf.get(Key::default()));
     }
 
     /// Resolves once every write that the fleet has answered is known here, or Redis is out of reach.
@@ -234,6 +242,7 @@ impl Fill {
     /// Sends an entry to Redis, off the request's path. It takes the place of the previous one.
     pub fn share(&mut self, entry: &Arc<Entry>) {
         let Some(fleet) = self.fleet() else { return };
+        self.read.proxy.remember_login(&self.read.route, &self.read.head.headers, entry);
         let life = entry.life.serve_until.max(entry.life.cover_until).since(Moment::now());
         let began = fleet.log.cursor_at(self.position).filter(|_| entry.life.is_reusable() && !life.is_zero());
         let Some(began) = began else { return self.withdraw() };

@@ -6,9 +6,9 @@ use std::sync::Arc;
 use http::request::Parts;
 use http::{HeaderMap, Response, StatusCode};
 
-use crate::gate::{Admission, Gate, Reading, Verdict, splits, splits_one_way};
+use crate::gate::{Admission, Gate, Reading, Verdict, splits};
 use crate::model::body::Body;
-use crate::model::fold::fold;
+use crate::model::fold::{fold, splits_one_way};
 use crate::model::outcome::{Detail, Fate, Outcome};
 use crate::model::pattern::{Pattern, Segment};
 use crate::model::template::{PastLimits, Scope};

@@ -81,7 +81,7 @@ impl Proxy {
             kind @ (Kind::Bypass(_) | Kind::Pass(_)) => {
                 let reason = matches!(kind, Kind::Bypass(_)).then_some(Reason::Request);
                 let summary = "It is always forwarded, because of its method, an upgrade, a precondition or a range of \
-                    rows, or because its path may be another spelling of a more private route's.";
+                    rows, or because the upstream may take its path for another one.";
                 return Explanation {
                     decision: "pass",
                     summary,
@@ -185,7 +185,7 @@ fn guess(request: &Parts, host: &HeaderValue, accept: Option<&'static str>) -> P
 /// What is in the key, and the names of the headers that are not.
 fn key_parts(route: &Route, request: &Parts, entry: Option<&Entry>) -> (Vec<KeyPart>, Vec<String>) {
     let part = |name: &str, value: &str| KeyPart { name: name.to_owned(), value: value.to_owned() };
-    let shown = |name: &HeaderName, value: &[u8]| match role(name) {
+    let shown = |name: &HeaderName, value: &[u8]| match route.keying.credentials.role(name) {
         Role::Credential => HIDDEN.into(),
         _ if name == header::PROXY_AUTHORIZATION => HIDDEN.into(),
         _ => without_secrets(&String::from_utf8_lossy(value)),

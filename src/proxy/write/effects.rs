@@ -240,12 +240,7 @@ impl Write {
         if let (Some(rule), Ending::Done { .. }) = (&self.rule, ending) {
             self.routes.unrouted.advice.found_nothing(rule, template);
         }
-        match template.prefix() {
-            // What a bare placeholder finds may be any path.
-            "" => Tag::ALL,
-            path if path.starts_with('/') => beneath(place_of(fixed_part(template))),
-            tag => tags::beginning_with(tag),
-        }
+        any_value_of(template, beneath)
     }
 
     /// The same-origin targets that `Location` and `Content-Location` name.
@@ -269,6 +264,21 @@ impl Write {
         let mut own =
             members(&self.headers, header::HOST).chain(members(&self.headers, X_FORWARDED_HOST)).chain(upstream);
         host(authority.as_bytes()).is_some_and(|named| own.any(|own| host(own).as_ref() == Some(&named)))
+    }
+}
+
+/// Covers everything that a rule's templates can name, in any write.
+pub fn all_named_by(rule: &config::Write) -> impl Iterator<Item = Tag> {
+    let changed = rule.invalidates.iter().map(|template| any_value_of(template, Place::subtree));
+    changed.chain(rule.creates.iter().map(|template| any_value_of(template, Place::nulls)))
+}
+
+fn any_value_of(template: &Template, beneath: fn(Place) -> Tag) -> Tag {
+    match template.prefix() {
+        // What a bare placeholder finds may be any path.
+        "" => Tag::ALL,
+        path if path.starts_with('/') => beneath(place_of(fixed_part(template))),
+        tag => tags::beginning_with(tag),
     }
 }
 

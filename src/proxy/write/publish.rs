@@ -6,11 +6,12 @@ use crate::proxy::Proxy;
 
 impl Proxy {
     /// Once this returns, no later read gets what the record names.
-    pub(in crate::proxy) async fn publish(&self, record: Record) {
+    pub(in crate::proxy) async fn publish(&self, mut record: Record) {
         if !record.tags.is_empty() || !record.created.is_empty() {
             self.apply(&record);
             // It comes back through the log and is applied once more, which gives it its place among the fleet's.
             if let Some(fleet) = &self.fleet {
+                self.seal(&mut record);
                 fleet.log.publish(record).await;
             }
         }
