@@ -190,7 +190,7 @@ async fn an_instance_that_is_far_behind_the_log_serves_nothing_old() {
 async fn a_refusal_is_explained_and_never_repeats_the_password() {
     let upstream = Upstream::answering(obliging).await;
     for (settings, cause) in [
-        ("requirepass hush\nrename-command HELLO \"\"", "needs Redis 7 or later"),
+        ("rename-command HELLO \"\"", "needs Redis 7 or later"),
         ("user default on >hush ~* +@all -@scripting", "docs/fleet.md has the ACL"),
     ] {
         let server = RedisServer::start(settings).await;
