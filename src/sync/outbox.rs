@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 use std::time::Duration;
 
 use crate::config::DEFAULT_SETTLE;
-use crate::model::record::Record;
+use crate::model::record::{Created, Record};
 use crate::model::time::Moment;
 use crate::redis_tier::log::{BATCH, Line};
 
@@ -35,10 +35,11 @@ impl Outbox {
     /// Returns the record's ticket. Tickets leave in order.
     pub fn push(&mut self, record: Record, now: Moment) -> u64 {
         let Record { tags, created, soft, settle } = record;
+        let (seals, created): (Vec<_>, Vec<_>) = created.into_iter().partition(Created::is_seal);
         // The ids first: a read that finds the null gone must not find the id absent.
         let (mut ids, mut tags) = (created.chunks(IDS_IN_A_LINE).peekable(), tags.chunks(TAGS_IN_A_LINE).peekable());
         while ids.peek().is_some() || tags.peek().is_some() {
-            let created = ids.next().unwrap_or_default().to_vec();
+            let created = [ids.next().unwrap_or_default(), &seals].concat();
             let tags = tags.next_if(|_| ids.peek().is_none()).unwrap_or_default().to_vec();
             self.queue(Line { record: Record { tags, soft, settle, created }, lost_ids: false }, now, now);
         }
@@ -101,7 +102,6 @@ fn add(queue: &mut VecDeque<Letter>, letter: Letter) {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::model::record::Created;
     use crate::model::tag::Tag;
 
     fn record(tags: u64, ids: usize) -> Record {

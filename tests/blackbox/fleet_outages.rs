@@ -53,7 +53,9 @@ async fn it_starts_without_redis_and_joins_when_it_can() {
             redis.servers[0].kill()
         }
         let [a, b] = instances(&upstream, &(redis.config(QUICK) + ROUTES)).await;
-        a.assert_ends(a.request("PUT", "/rows/1"), &["/rows/1"], &["/rows/2"]).await;
+        assert!(a.get("/rows/1").await.was_stored());
+        a.request("PUT", "/rows/1").await;
+        assert_eq!(a.get("/rows/1").await.text(), "v2");
         if silent {
             redis.servers[0].resume()
         } else {
