@@ -1,6 +1,5 @@
 //! Content codings: which ones a client takes, and bounded decoding.
 
-use std::borrow::Cow;
 use std::io::{self, BufRead, BufReader, Read};
 
 use http::{HeaderMap, header};
@@ -133,22 +132,20 @@ pub fn is_encoded(headers: &HeaderMap) -> bool {
     members(headers, header::CONTENT_ENCODING).any(|coding| !coding.eq_ignore_ascii_case(b"identity"))
 }
 
-/// Undoes `Content-Encoding`. `None` for an unknown or stacked coding, broken data or more than `MAX_DECODED` bytes.
-pub fn decode<'a>(headers: &HeaderMap, body: &'a [u8]) -> Option<Cow<'a, [u8]>> {
-    if body.is_empty() || !is_encoded(headers) {
-        return Some(Cow::Borrowed(body));
+/// Whether two bodies are the same once each is decoded by its own headers.
+pub fn decode_alike(one: (&HeaderMap, &[u8]), other: (&HeaderMap, &[u8])) -> Result<bool, Unreadable> {
+    let mut allowance = Allowance::new(BUDGET.empty(), 0);
+    let mut one = decoder(one.0, one.1, &mut allowance)?;
+    let mut other = decoder(other.0, other.1, &mut allowance)?;
+    loop {
+        let (ones, others) = (one.fill_buf()?, other.fill_buf()?);
+        let length = ones.len().min(others.len());
+        if length == 0 || ones[..length] != others[..length] {
+            return Ok(ones.is_empty() && others.is_empty());
+        }
+        one.consume(length);
+        other.consume(length);
     }
-    let codings: Vec<&[u8]> = members(headers, header::CONTENT_ENCODING).collect();
-    let decoder: Box<dyn Read> = match &codings.join(&b',').to_ascii_lowercase()[..] {
-        b"gzip" | b"x-gzip" => Box::new(flate2::bufread::MultiGzDecoder::new(body)),
-        b"deflate" => Box::new(flate2::bufread::ZlibDecoder::new(body)),
-        b"zstd" => Box::new(zstd::Decoder::with_buffer(body).ok()?),
-        b"br" => Box::new(brotli_decompressor::Decompressor::new(body, 4096)),
-        _ => return None,
-    };
-    let mut decoded = Vec::new();
-    decoder.take(MAX_DECODED as u64 + 1).read_to_end(&mut decoded).ok()?;
-    (decoded.len() <= MAX_DECODED).then_some(Cow::Owned(decoded))
 }
 
 /// Undoes `Content-Encoding` as the body is read. The decoder's window and tables are spent from `allowance`.

@@ -3,6 +3,7 @@
 use bytes::{BufMut as _, BytesMut};
 use http::StatusCode;
 
+use super::coding::Unreadable;
 use super::entry::Entry;
 use super::time::Moment;
 
@@ -68,6 +69,8 @@ pub enum Reason {
     LoginRequired,
     ErrorWhen,
     TooLarge,
+    /// The memory budget is used up for now.
+    NoRoom,
     Stream,
     /// The body went to its caller as it came. It is stored if it ends well.
     Slow,
@@ -148,9 +151,9 @@ impl Class {
 
 impl Reason {
     #[rustfmt::skip]
-    pub const ALL: [Reason; 22] = { use Reason::*; [
+    pub const ALL: [Reason; 23] = { use Reason::*; [
         NoLifetime, NoStore, NoCache, Private, Expired, Authorization, SetCookie, Token, LoginExpired, VaryStar, Status,
-        LoginRequired, ErrorWhen, TooLarge, Stream, Slow, Unreadable, TooManyTags, Invalidated, Partial, Request,
+        LoginRequired, ErrorWhen, TooLarge, NoRoom, Stream, Slow, Unreadable, TooManyTags, Invalidated, Partial, Request,
         Disabled,
     ] };
 
@@ -170,6 +173,7 @@ impl Reason {
             Reason::LoginRequired => "login-required",
             Reason::ErrorWhen => "error-when",
             Reason::TooLarge => "too-large",
+            Reason::NoRoom => "no-room",
             Reason::Stream => "stream",
             Reason::Slow => "slow-body",
             Reason::Unreadable => "unreadable",
@@ -206,6 +210,12 @@ impl Reason {
             Reason::Disabled => "the route's ttl or null_ttl is 0s; give it a lifetime",
             _ => return None,
         })
+    }
+}
+
+impl From<Unreadable> for Reason {
+    fn from(why: Unreadable) -> Reason {
+        if matches!(why, Unreadable::NoRoom(_)) { Reason::NoRoom } else { Reason::Unreadable }
     }
 }
 

@@ -10,7 +10,7 @@ use http::{HeaderMap, HeaderName, header};
 
 use super::fields;
 use super::fold::{fold, fold_value, letters_and_digits};
-use super::json::{Document, JsonPath, scalar_text};
+use super::json::{Document, JsonPath, Wanted, scalar_text};
 use super::target::{DELIMITERS, escaped};
 
 /// The most values that one template may yield.
@@ -82,6 +82,15 @@ impl Template {
 
     pub fn reads_response(&self) -> bool {
         self.sources().any(|source| matches!(source, Source::Response(_)))
+    }
+
+    /// What it needs of a request's body.
+    pub fn wanted_of_request(&self) -> impl Iterator<Item = &Wanted> {
+        self.sources().filter_map(|source| if let Source::Request(path) = source { Some(path.wanted()) } else { None })
+    }
+
+    pub fn wanted_of_response(&self) -> impl Iterator<Item = &Wanted> {
+        self.sources().filter_map(|source| if let Source::Response(path) = source { Some(path.wanted()) } else { None })
     }
 
     /// The source, when the template is one placeholder and nothing else.

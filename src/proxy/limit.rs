@@ -4,16 +4,17 @@ use bytes::Bytes;
 use http::request::Parts;
 
 use super::Proxy;
-use super::inspect::inspect;
+use super::inspect::read_upload;
 use super::read::admit::Refusal;
 use super::read::refresh::Warming;
 use super::routes::Route;
 use crate::config::Limit;
+use crate::model::coding::Unreadable;
 use crate::model::digest::Digest;
 use crate::model::fold::letters_and_digits;
 use crate::model::json::Document;
 use crate::model::pattern::Pattern;
-use crate::model::template::{PastLimits, Scope};
+use crate::model::template::{PastLimits, Scope, Template};
 use crate::model::time::Moment;
 
 /// A key with several values draws on a bucket for each, or one more header would be a way round the limit.
@@ -31,10 +32,14 @@ impl Proxy {
         let Some(limit) = route.rules.limit.as_ref().filter(|_| head.extensions.get::<Warming>().is_none()) else {
             return Ok(());
         };
-        let request = match limit.reads_request() {
-            true => inspect(&head.headers, body, |document| document.cloned()).await.flatten(),
-            false => None,
-        };
+        let mut request = None;
+        if limit.reads_request() {
+            let wanted = limit.key.iter().flat_map(Template::wanted_of_request).collect();
+            request = match read_upload(&head.headers, body, &wanted).await {
+                Err(Unreadable::NoRoom(_)) => return Err(Refusal::Busy),
+                read => read.ok(),
+            };
+        }
         self.charge(Rule { limit, path: &route.rules.path, methods: &route.rules.methods }, head, request.as_ref())
             .await
     }

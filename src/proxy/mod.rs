@@ -26,7 +26,7 @@ use self::read::lookup::Found;
 use self::report::visit::Visit;
 use self::respond::{Answer, Fields, Selection};
 use self::routes::{Kind, Route, Uncached};
-use crate::model::body::Body;
+use crate::model::body::{Body, Gathered};
 use crate::model::outcome::{Cause, Outcome, Reason};
 use crate::model::problem::Problem;
 use crate::model::time::Moment;
@@ -114,8 +114,11 @@ impl Proxy {
     /// QUERY and POST on a route that lists them. The body is part of the key.
     async fn read_with_body(&'static self, route: Arc<Route>, head: Parts, body: Body, peer: Peer) -> Answer {
         match inspect::gather_upload(body, self.max_body).await {
-            Ok(Body::Whole(body)) => self.read(&route, head, body, &peer, Moment::now()).response().await,
-            Ok(body) => self.bypass(route, head, body, peer, Reason::TooLarge, false).await,
+            Ok((Body::Whole(body), Gathered::Complete)) => {
+                self.read(&route, head, body, &peer, Moment::now()).response().await
+            }
+            Ok((body, Gathered::NoRoom)) => self.bypass(route, head, body, peer, Reason::NoRoom, false).await,
+            Ok((body, _)) => self.bypass(route, head, body, peer, Reason::TooLarge, false).await,
             Err(problem) => Answer::own(problem.response()),
         }
     }

@@ -1,6 +1,7 @@
 //! All that requests share, and how it is built.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use arc_swap::ArcSwap;
 
@@ -8,6 +9,7 @@ use super::read::fill::Landed;
 use super::read::fleet::Fleet;
 use super::report::suggest::Suggestions;
 use super::routes::Routes;
+use super::write::abandoned::Abandoned;
 use crate::config::Config;
 use crate::coordination::backoff::Backoff;
 use crate::coordination::flights::Flights;
@@ -31,6 +33,7 @@ pub struct Proxy {
     pub(super) swapping: parking_lot::RwLock<()>,
     /// Each write holds a receiver until its invalidation is published.
     pub(super) writes: tokio::sync::watch::Sender<()>,
+    pub(super) abandoned: Abandoned,
     pub(super) store: Arc<Store>,
     pub(super) hints: Hints,
     pub(super) compressor: Compressor,
@@ -47,6 +50,7 @@ pub struct Proxy {
     pub(super) fleet: Option<Fleet>,
     pub(super) upstream: Upstream,
     pub(super) max_body: usize,
+    pub(super) timeout: Duration,
 }
 
 impl Proxy {
@@ -60,6 +64,7 @@ impl Proxy {
             routes: ArcSwap::from_pointee(routes),
             swapping: Default::default(),
             writes: Default::default(),
+            abandoned: Abandoned::default(),
             compressor: Compressor::start(store.clone()).map_err(|error| format!("cannot start a thread: {error}"))?,
             store,
             hints: Hints::default(),
@@ -76,6 +81,7 @@ impl Proxy {
             fleet: redis.as_ref().zip(config.redis.as_ref()).map(|(redis, settings)| Fleet::new(redis, settings)),
             upstream: Upstream::new(&config.upstream)?,
             max_body: config.cache.max_body,
+            timeout: config.upstream.timeout,
         })
     }
 

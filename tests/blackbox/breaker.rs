@@ -49,10 +49,10 @@ async fn it_opens_on_an_outage_and_closes_by_itself() {
 
 #[tokio::test]
 async fn the_fallback_answers_while_it_is_open() {
-    let upstream = Upstream::answering(|_| Reply::status(500)).await;
+    let upstream = Upstream::answering(|_| Reply::status(502)).await;
     let route = "route = [{ path = '/a', ttl = '1m', fallback = { body = [], headers = { x-degraded = 'yes' } } }]";
     let seawall = Seawall::start(&upstream, route).await;
-    assert_eq!(seawall.get("/a").await.status, 500);
+    assert_eq!(seawall.get("/a").await.status, 502);
     cut_off_of_100(&seawall, |id| format!("/a?q={id}")).await;
     let fallback = repeat_until(seawall.get("/a"), is_cut_off).await;
     assert_eq!((fallback.status, fallback.text(), fallback.header("x-degraded")), (200, "[]", Some("yes")));
@@ -68,15 +68,29 @@ async fn a_few_broken_urls_and_the_clients_own_faults_leave_it_closed() {
     .await;
     let route = "route = [{ path = '/a/{id}', ttl = '1m', error_when = '@.code != 200' }]";
     let seawall = Seawall::start(&upstream, route).await;
-    assert_eq!(cut_off_of_100(&seawall, |number| format!("/a/500-{}", number % 5)).await, 0);
+    assert_eq!(cut_off_of_100(&seawall, |number| format!("/a/503-{}", number % 5)).await, 0);
     for status in [200, 401, 429] {
         assert_eq!(cut_off_of_100(&seawall, |id| format!("/a/{status}-{id}")).await, 0);
     }
 }
 
 #[tokio::test]
+async fn a_500_counts_only_for_a_url_that_has_worked() {
+    for ttl in ["1m", "0s"] {
+        let works = |call: &Call| call.nth == 1 && !call.target.contains("junk");
+        let upstream = Upstream::answering(move |call| Reply::status(if works(&call) { 200 } else { 500 })).await;
+        let seawall = Seawall::start(&upstream, &format!("route = [{{ path = '/a/{{id}}', ttl = '{ttl}' }}]")).await;
+        assert_eq!(cut_off_of_100(&seawall, |id| format!("/a/junk{id}")).await, 0);
+        assert_eq!(cut_off_of_100(&seawall, |id| format!("/a/{id}")).await, 0);
+        seawall.admin("POST", "/purge").json(r#"{"all": true}"#).await;
+        let target = |id| if id < 10 { format!("/a/{id}") } else { format!("/a/junk{id}") };
+        assert!(cut_off_of_100(&seawall, target).await >= 50, "with a ttl of {ttl}");
+    }
+}
+
+#[tokio::test]
 async fn requests_without_a_route_are_never_refused() {
-    let upstream = Upstream::answering(|_| Reply::status(500)).await;
+    let upstream = Upstream::answering(|_| Reply::status(503)).await;
     let plain = Seawall::with_flags(&upstream, &[]).await;
     assert_eq!(cut_off_of_100(&plain, |id| format!("/dead/{id}")).await, 0);
     let with_ttl = Seawall::with_flags(&upstream, &["--ttl", "1m"]).await;
@@ -86,7 +100,7 @@ async fn requests_without_a_route_are_never_refused() {
 
 #[tokio::test]
 async fn one_broken_row_does_not_open_it_under_many_ignored_queries() {
-    let upstream = Upstream::answering(|call| Reply::status(if call.path() == "/broken" { 500 } else { 200 })).await;
+    let upstream = Upstream::answering(|call| Reply::status(if call.path() == "/broken" { 503 } else { 200 })).await;
     let seawall = Seawall::start(&upstream, "route = [{ path = '/{id}', ttl = '1m', ignore_query = ['_'] }]").await;
     for number in 0..100 {
         seawall.get(&format!("/broken?_={number}")).await;

@@ -1,6 +1,7 @@
 //! Tests of the real binary over real sockets, one file a behaviour.
 
 mod breaker;
+mod budget;
 mod commands;
 mod compression;
 mod conditionals;
@@ -20,6 +21,7 @@ mod forwarding;
 mod gate;
 pub mod harness;
 mod history;
+mod json_bodies;
 mod lifetimes;
 mod limits;
 mod locks;

@@ -179,3 +179,16 @@ async fn a_key_is_remembered_as_cacheable_after_its_entry_is_gone() {
     }
     assert!(upstream.count() > targets.len() && upstream.calls().iter().all(|call| call.method == "GET"));
 }
+
+#[tokio::test]
+async fn a_stalled_body_holds_no_later_reader_past_the_timeout() {
+    let rest = Barrier::new();
+    let stalled = Reply::ok("first ").pause(&rest).body("half");
+    let upstream = Upstream::answering(move |call| if call.nth == 1 { stalled.clone() } else { obliging(call) }).await;
+    let seawall = Seawall::start(&upstream, &format!("upstream.timeout = '2s'\n{CATCH_ALL}")).await;
+    let first = seawall.get("/a").begin().await;
+    upstream.wait_for_calls(1).await;
+    assert_eq!(seawall.get("/a").await.text(), "v2");
+    rest.open();
+    assert_eq!(first.response().await.text(), "first half");
+}

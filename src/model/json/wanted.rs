@@ -23,7 +23,7 @@ pub enum Step {
 pub type Way = Vec<Step>;
 
 /// The parts of a body to keep. By default, none.
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Wanted(SmallVec<[Arc<[Way]>; 4]>);
 
 impl Wanted {

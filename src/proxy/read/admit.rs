@@ -146,7 +146,9 @@ impl Read {
             Err(refusal) => return self.degrade(refusal, miss),
         };
         let answer = self.pass(miss, reason).await;
-        self.tell_breaker(passage, !is_failure(answer.response.status()));
+        if let Some(worked) = self.verdict(answer.response.status(), false) {
+            self.tell_breaker(passage, worked);
+        }
         answer
     }
 
@@ -170,6 +172,17 @@ impl Read {
     /// Requests without a route have nothing in common, so their breaker stops only those that have a stale copy.
     fn heeds_breaker(&self, covered: bool) -> bool {
         self.route.configured || covered
+    }
+
+    /// Whether the upstream works. `None` for a 500 from a URL that never has: many apps answer so to a junk id.
+    fn verdict(&self, status: StatusCode, has_entry: bool) -> Option<bool> {
+        if status == StatusCode::INTERNAL_SERVER_ERROR
+            && !has_entry
+            && !self.route.breaker.believes_an_error_of(self.url())
+        {
+            return None;
+        }
+        Some(!is_failure(status))
     }
 
     fn tell_breaker(&self, passage: Option<Passage>, worked: bool) {
@@ -223,7 +236,9 @@ impl Ticket {
             Fetched::Failed(failure) => ((!failure.is_clients_fault()).then_some(false), true),
             // It may be asking for a login, unless this key has had a good answer before.
             Fetched::Own { reason: Reason::ErrorWhen, .. } => (self.previous.map(|_| false), true),
-            Fetched::Own { response, .. } => (Some(!is_failure(response.status())), is_trouble(response.status())),
+            Fetched::Own { response, .. } => {
+                (self.read.verdict(response.status(), self.previous.is_some()), is_trouble(response.status()))
+            }
         };
         match self.previous {
             Some(key) if is_trouble => proxy.backoff.failed(key, self.is_refresh, Moment::now(), fastrand::f64()),

@@ -173,7 +173,12 @@ impl Fill {
     }
 
     async fn gather(self, head: Parts, body: Body, terms: Result<Terms, Reason>) -> Fetched {
-        let mut gatherer = Gatherer::new(body);
+        let announced = usize::try_from(http_body::Body::size_hint(&body).lower()).unwrap_or(usize::MAX);
+        // A body that could not be stored would only take the room of one that can.
+        if terms.is_ok() && announced <= self.read.proxy.max_body && !self.read.proxy.store.has_room(announced) {
+            return self.pass(head, body, Reason::NoRoom);
+        }
+        let mut gatherer = Gatherer::within_budget(body);
         match tokio::time::timeout(BODY_PATIENCE, gatherer.gather(self.read.proxy.max_body)).await {
             Ok(Ok(end)) => self.finish(head, gatherer.into_body(0), end, terms).await,
             Ok(Err(error)) => self.fail(Failure::from_body_error(error)),
@@ -187,6 +192,7 @@ impl Fill {
     pub async fn finish(self, head: Parts, body: Body, end: Gathered, terms: Result<Terms, Reason>) -> Fetched {
         match (end, body) {
             (Gathered::Complete, Body::Whole(body)) => self.keep(head, body, terms).await,
+            (Gathered::NoRoom, body) => self.pass(head, body, terms.err().unwrap_or(Reason::NoRoom)),
             (Gathered::Trailers, body) => self.pass(head, body, terms.err().unwrap_or(Reason::Stream)),
             (_, body) => self.pass(head, body, terms.err().unwrap_or(Reason::TooLarge)),
         }
@@ -287,7 +293,7 @@ impl Fill {
         }
         // Errors pass, and then one fetch for all matters most. But an `error_when` may be asking for a login.
         let is_lasting = !is_error && (reason != Reason::ErrorWhen || read.loses_credentials());
-        if is_lasting && reason != Reason::Disabled {
+        if is_lasting && !matches!(reason, Reason::Disabled | Reason::NoRoom) {
             read.proxy.hints.set(read.hint_key(), Hint::Unstorable(reason), self.began);
             if let Some(name) = token_header(&head.headers).filter(|_| reason == Reason::Token) {
                 read.route.advice.saw_token(&read.route, name);

@@ -138,7 +138,7 @@ impl Proxy {
             let (stored, ()) = tokio::join!(looking, fleet.log.catch_up(arrived));
             if let Some(entry) = stored.ok().flatten().and_then(|stored| fleet.unpack(&stored, miss.key)) {
                 let read = Read::new(self, route.clone(), head.clone(), body.clone(), &peer, key, arrived);
-                if read.fits(&entry) && read.adopt(&entry, read.position) {
+                if read.fits(&entry) && read.has_room_for(&entry) && read.adopt(&entry, read.position) {
                     return read.serve_adopted(&entry, &miss, false);
                 }
             }
@@ -193,6 +193,7 @@ impl Read {
                 Turn::Signpost(directions) => entries::selector(&directions),
                 Turn::Value(stored) => match fleet.unpack(&stored, contest.key) {
                     Some(entry) if !self.fits(&entry) => Some(entry.selector.clone()),
+                    Some(entry) if !self.has_room_for(&entry) => break,
                     Some(entry) if due.is_none_or(|due| is_later(&entry, due)) && self.adopt(&entry, began) => {
                         return Consulted::Entry(entry, contest.has_waited);
                     }
@@ -203,6 +204,11 @@ impl Read {
             contest.follows_signposts = false;
         }
         Consulted::Fetch(None)
+    }
+
+    /// Without room, the answer streams from the upstream, and no slow client can hold all of it.
+    fn has_room_for(&self, entry: &Entry) -> bool {
+        self.proxy.store.has_room(entry.content.charged())
     }
 
     /// Takes an entry into memory, if only to cover for errors. True if it may answer those who arrived by `began`.

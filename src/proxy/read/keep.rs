@@ -11,9 +11,11 @@ use http::{HeaderMap, HeaderValue, header};
 use super::Read;
 use super::fill::{Fetched, Fill, Landed};
 use crate::invalidation::Validity;
+use crate::memory::{BUDGET, Reservation};
+use crate::model::coding::Unreadable;
 use crate::model::entry::{Content, Entry, Life, Selector, Stamp};
 use crate::model::fields::{append_member, has_any, is_json, lists};
-use crate::model::json::Document;
+use crate::model::json::{Document, JsonRule, Wanted};
 use crate::model::outcome::Reason;
 use crate::model::tag::{Place, Tag, Tags};
 use crate::model::template::{PastLimits, Scope, Template};
@@ -25,7 +27,6 @@ use crate::proxy::respond::Row;
 use crate::routing::tags;
 use crate::store::compression::is_compressible;
 use crate::store::hints::Hint;
-use crate::upstream::CloseDelimited;
 
 /// A refresh may take longer than its result lives. That still answers for this long, so that a hot key's next refresh
 /// can begin in time.
@@ -33,7 +34,6 @@ const HANDOVER: Duration = Duration::from_millis(100);
 
 /// What a route's rules and tags make of a body.
 struct Reading {
-    is_json: bool,
     error: bool,
     null: bool,
     tags: Result<Vec<String>, Reason>,
@@ -53,7 +53,8 @@ impl Fill {
             }
             Err(reason) => Err(reason),
         };
-        let ((selector, tags, life), terms) = match built {
+        let built = built.and_then(|built| Ok((built, self.room_for(&body)?)));
+        let (((selector, tags, life), terms), _room) = match built {
             Ok(built) => built,
             Err(reason) => {
                 self.share_error(&head, &body);
@@ -70,23 +71,33 @@ impl Fill {
         Fetched::Entry { entry, headers: head.headers, refused, revalidated: self.revalidated }
     }
 
+    /// An entry is a copy of its body.
+    fn room_for(&self, body: &[u8]) -> Result<Reservation, Reason> {
+        if body.len() > BUDGET.large_limit() / 2 {
+            return Err(Reason::TooLarge);
+        }
+        self.read.proxy.store.reserve(body.len()).ok_or(Reason::NoRoom)
+    }
+
     async fn read_body(&self, head: &Parts, body: &Bytes) -> Result<Reading, Reason> {
-        let read = &self.read;
+        let (read, rules) = (&self.read, &self.read.route.rules);
         // A real 404 or 500 means what its status says, whatever its body holds.
         let has_content = head.status.is_success() && !body.is_empty();
-        let tags_need_it = has_content && read.route.rules.tags.iter().any(Template::reads_response);
-        // Where the connection's end is the body's end, only the JSON can show a cut.
-        let may_be_cut = has_content && head.extensions.get::<CloseDelimited>().is_some() && is_json(&head.headers);
-        let reading = if tags_need_it || may_be_cut || (has_content && read.route.rules.has_json_rules()) {
-            let read = read.clone();
-            inspect(&head.headers, body, move |body| read.reading(body)).await.ok_or(Reason::Unreadable)?
-        } else {
-            read.reading(None)
-        };
-        match reading {
-            Reading { error: true, .. } => Err(Reason::ErrorWhen),
-            Reading { is_json: false, .. } if tags_need_it || may_be_cut => Err(Reason::Unreadable),
-            reading => Ok(reading),
+        // A server that fails halfway may still end its message properly, and then only the JSON shows the cut.
+        let may_be_cut =
+            !self.revalidated && !head.headers.contains_key(header::CONTENT_LENGTH) && is_json(&head.headers);
+        let must_be_json = may_be_cut || rules.error_when.is_some() || rules.tags.iter().any(Template::reads_response);
+        if !has_content || !(must_be_json || rules.null_when.is_some()) {
+            return Ok(read.reading(None));
+        }
+        let filters = rules.error_when.iter().chain(&rules.null_when).map(JsonRule::wanted);
+        let wanted: Wanted = filters.chain(rules.tags.iter().flat_map(Template::wanted_of_response)).collect();
+        let reader = read.clone();
+        match inspect(&head.headers, body, &wanted, move |body| reader.reading(Some(&body))).await {
+            Ok(Reading { error: true, .. }) => Err(Reason::ErrorWhen),
+            Ok(reading) => Ok(reading),
+            Err(Unreadable::NotJson) if !must_be_json => Ok(read.reading(None)),
+            Err(why) => Err(why.into()),
         }
     }
 
@@ -187,6 +198,7 @@ impl Fill {
         if self.permit.is_some()
             && may_share_error(&route.rules, head.status, &head.headers)
             && let Some(selector) = route.keying.selector(&head.headers, true)
+            && let Ok(_room) = self.room_for(body)
         {
             let mut head = head.clone();
             take_personal(&mut head.headers, true);
@@ -201,7 +213,7 @@ impl Read {
         let rules = &self.route.rules;
         let [error, null] = [&rules.error_when, &rules.null_when]
             .map(|rule| rule.as_ref().zip(body).is_some_and(|(rule, body)| rule.matches(body)));
-        Reading { is_json: body.is_some(), error, null, tags: self.route_tags(body) }
+        Reading { error, null, tags: self.route_tags(body) }
     }
 
     fn route_tags(&self, response: Option<&Document>) -> Result<Vec<String>, Reason> {
@@ -211,7 +223,11 @@ impl Read {
         }
         let parameters = rules.path.capture_for_tags(self.head.uri.path());
         let needs_request = !self.body.is_empty() && rules.tags.iter().any(Template::reads_request);
-        let request = needs_request.then(|| Document::parse(&self.body).ok_or(Reason::Unreadable)).transpose()?;
+        let read_request = || {
+            let wanted = rules.tags.iter().flat_map(Template::wanted_of_request).collect();
+            Document::read(&HeaderMap::new(), &self.body, &wanted, BUDGET.empty())
+        };
+        let request = needs_request.then(read_request).transpose()?;
         let scope = Scope::new(&parameters, self.head.uri.query(), &self.head.headers);
         for template in &rules.tags {
             let values = template.expand_tags(&Scope { request: request.as_ref(), response, ..scope });

@@ -20,7 +20,7 @@ use crate::model::outcome::{Detail, Fate, Outcome, Reason};
 use crate::model::record::Position;
 use crate::model::time::Moment;
 use crate::policy::storing::is_trouble;
-use crate::proxy::finish::{boxed, to_the_end};
+use crate::proxy::finish::{IfThereIsRoom, boxed, to_the_end};
 use crate::proxy::respond::{Answer, Fields, tailored};
 use crate::store::hints::Hint;
 
@@ -92,7 +92,7 @@ impl Read {
         match self.look_again() {
             Found::Miss(miss) if miss.key == permit.key() || !miss.known => {
                 let presence = Presence(&self.left);
-                let fetched = to_the_end(|| self.clone().fill_for_all(miss, permit, patience)).await;
+                let fetched = to_the_end(IfThereIsRoom, || self.clone().fill_for_all(miss, permit, patience)).await;
                 std::mem::forget(presence);
                 Waited::Answered(match fetched {
                     Ok((fetched, miss)) => self.conclude(fetched, &miss).await,

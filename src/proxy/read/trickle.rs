@@ -2,6 +2,7 @@
 
 use std::pin::Pin;
 use std::task::{Context, Poll, ready};
+use std::time::Duration;
 
 use bytes::Bytes;
 use futures_util::future::join;
@@ -11,6 +12,7 @@ use http_body::Frame;
 use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender, unbounded_channel};
 
 use super::fill::{Fetched, Fill};
+use crate::memory::{BUDGET, Reservation};
 use crate::model::body::{Body, BodyError, Gathered, Gatherer};
 use crate::model::outcome::Reason;
 use crate::model::time::Moment;
@@ -18,9 +20,12 @@ use crate::policy::storing::Terms;
 use crate::proxy::respond::Row;
 use crate::upstream::Failure;
 
-/// The channel holds `max_body` bytes at most, so a caller that does not read delays nobody.
+/// A piece's place in the channel.
+const PIECE_OVERHEAD: usize = 128;
+
+/// The channel holds all that has been gathered, so a caller that does not read delays nobody.
 enum Piece {
-    Data(Bytes),
+    Data(Bytes, Reservation),
     /// All that remains. A channel that closes without it means a cut-off body.
     Rest(Body),
 }
@@ -43,23 +48,33 @@ impl Fill {
         caller: UnboundedSender<Piece>,
         is_finite: bool,
     ) {
-        // Without a length, a body is read on only for its caller, or for as long as a refresh may take.
+        // Once nobody waits for it, a body is read on only for its caller, or for as long as a refresh may take.
         let orphaned = async {
             caller.closed().await;
             tokio::time::sleep(self.previous.as_ref().map_or_else(Default::default, |_| crate::upstream::STALL_LIMIT))
                 .await;
         };
-        // It may never end, so nobody else waits for it. A refresh keeps others from starting while nobody has to wait.
+        // One without a length may never end, so nobody waits for it. A refresh keeps others from starting while
+        // nobody has to wait.
         let release = async {
-            if let Some(stale) = self.previous.as_ref().filter(|_| self.is_refresh) {
-                tokio::time::sleep(stale.life.serve_until.since(Moment::now())).await;
+            let mut wait = Duration::ZERO;
+            if is_finite {
+                wait = self.read.proxy.timeout.saturating_sub(Moment::now().since(self.began));
             }
+            if let Some(stale) = self.previous.as_ref().filter(|_| self.is_refresh) {
+                wait = wait.max(stale.life.serve_until.since(Moment::now()));
+            }
+            tokio::time::sleep(wait).await;
             (self.permit, self.lease) = (None, None);
         };
         let mut sent = 0;
         let reading = async {
             loop {
-                _ = caller.send(Piece::Data(Bytes::copy_from_slice(&gatherer.bytes()[sent..])));
+                let new = &gatherer.bytes()[sent..];
+                let Some(room) = BUDGET.try_reserve_spare(new.len() + PIECE_OVERHEAD) else {
+                    return Ok(Gathered::NoRoom);
+                };
+                _ = caller.send(Piece::Data(Bytes::copy_from_slice(new), room));
                 sent = gatherer.bytes().len();
                 if let Some(end) = gatherer.step(self.read.proxy.max_body).await? {
                     return Ok(end);
@@ -68,7 +83,7 @@ impl Fill {
         };
         let end = tokio::select! {
             end = reading => end,
-            _ = join(orphaned, release), if !is_finite => return,
+            _ = join(orphaned, release) => return,
         };
         match end {
             Ok(Gathered::Complete) => {
@@ -78,11 +93,7 @@ impl Fill {
             }
             Ok(end) => {
                 _ = caller.send(Piece::Rest(gatherer.into_body(sent)));
-                self.pass(
-                    head,
-                    Body::empty(),
-                    if end == Gathered::TooLarge { Reason::TooLarge } else { Reason::Stream },
-                );
+                self.finish(head, Body::empty(), end, Ok(terms)).await;
             }
             Err(error) => drop(self.fail(Failure::from_body_error(error))),
         }
@@ -104,8 +115,8 @@ impl http_body::Body for Trickle {
                 return Pin::new(rest).poll_frame(cx);
             }
             match ready!(self.pieces.poll_recv(cx)) {
-                Some(Piece::Data(data)) if data.is_empty() => {}
-                Some(Piece::Data(data)) => return Poll::Ready(Some(Ok(Frame::data(data)))),
+                Some(Piece::Data(data, _)) if data.is_empty() => {}
+                Some(Piece::Data(data, _room)) => return Poll::Ready(Some(Ok(Frame::data(data)))),
                 Some(Piece::Rest(rest)) => self.rest = Some(rest),
                 None => return Poll::Ready(Some(Err("the upstream's body was cut off".into()))),
             }

@@ -13,7 +13,7 @@ use http::{HeaderMap, HeaderName, HeaderValue, Method, Response, StatusCode, hea
 use crate::invalidation::Validity;
 use crate::metrics::tally::{Tally, hit_ratio};
 use crate::model::body::Body;
-use crate::model::coding::{decode, is_encoded};
+use crate::model::coding::{Unreadable, decode_alike, is_encoded};
 use crate::model::digest::Digest;
 use crate::model::entry::Entry;
 use crate::model::fields::is_event_stream;
@@ -21,7 +21,7 @@ use crate::model::outcome::{Cause, Class, Detail, Fate, Outcome, Reason};
 use crate::policy::roles::{Role, is_negotiating, role};
 use crate::policy::storing::{is_null, is_trouble, whole_status};
 use crate::proxy::Proxy;
-use crate::proxy::inspect::gather_briefly;
+use crate::proxy::inspect::{PARSERS, gather_briefly};
 use crate::proxy::read::Read;
 use crate::proxy::read::fill::{Fetched, Fill};
 use crate::proxy::read::lookup::Found;
@@ -108,9 +108,9 @@ impl Read {
         let Some(fetched_by) = copy.content.header(&FETCHED_BY).filter(|_| is_fair) else { return };
         let is_another = fetched_by != self.caller().as_bytes();
         let location = real.headers.get(header::LOCATION).map(HeaderValue::as_bytes);
-        let is_same = copy.status == real.status
-            && copy.content.header(&header::LOCATION) == location
-            && is_same_content(&copy, &real.headers, body).await;
+        let Some(has_same_content) = is_same_content(&copy, &real.headers, body).await else { return };
+        let is_same =
+            copy.status == real.status && copy.content.header(&header::LOCATION) == location && has_same_content;
         let counts = self.route.tally.mine();
         counts.compared[usize::from(is_another)].add(1);
         counts.differed[usize::from(is_another)].add(u64::from(!is_same));
@@ -134,14 +134,22 @@ impl Read {
     }
 }
 
-async fn is_same_content(copy: &Entry, headers: &HeaderMap, body: Bytes) -> bool {
+/// `None` if there is no room to decode them.
+async fn is_same_content(copy: &Entry, headers: &HeaderMap, body: Bytes) -> Option<bool> {
     let held = copy.content.body();
     if held == body || (!is_encoded(headers) && copy.content.header(&header::CONTENT_ENCODING).is_none()) {
-        return held == body;
+        return Some(held == body);
     }
     let (held_headers, headers) = (copy.content.headers().collect(), headers.clone());
-    let decoded_alike = move || decode(&held_headers, &held).is_some_and(|held| decode(&headers, &body) == Some(held));
-    tokio::task::spawn_blocking(decoded_alike).await.unwrap_or(false)
+    let turn = PARSERS.acquire().await;
+    let compare = move || {
+        let _turn = turn;
+        decode_alike((&held_headers, &held), (&headers, &body))
+    };
+    match tokio::task::spawn_blocking(compare).await.ok()? {
+        Err(Unreadable::NoRoom(_)) => None,
+        compared => Some(compared == Ok(true)),
+    }
 }
 
 impl Proxy {

@@ -12,7 +12,7 @@ use crate::config::{self, DEFAULT_SETTLE, Origin};
 use crate::model::body::Body;
 use crate::model::fields::members;
 use crate::model::fold::fold_path;
-use crate::model::json::Document;
+use crate::model::json::{Document, JsonRule, Step, Wanted};
 use crate::model::pattern::{Parameters, Pattern, Segment};
 use crate::model::record::Record;
 use crate::model::tag::{Place, Tag};
@@ -90,16 +90,45 @@ impl Write {
         let (mut head, ()) = http::Request::new(()).into_parts();
         (head.method, head.uri, head.headers) = (self.sent_as.clone(), self.uri.clone(), self.headers.clone());
         let Kind::Write(rule) = routes.classify(&head, &Body::empty()) else { return None };
-        Some(Write { request: self.request.clone(), ..Write::new(routes.clone(), rule.cloned(), &head) })
+        let again = Write::new(routes.clone(), rule.cloned(), &head);
+        // Only what the earlier rule wanted has been kept of the request, and a part could pass for all.
+        let request = self.request.clone().filter(|_| again.wanted_of_request() == self.wanted_of_request());
+        Some(Write { request, ..again })
     }
 
     fn templates(&self) -> impl Iterator<Item = &Template> {
         self.rule.iter().flat_map(|rule| rule.templates())
     }
 
+    /// The templates of its lock and its limit.
+    fn guards(&self) -> impl Iterator<Item = &Template> {
+        self.rule.iter().flat_map(|rule| rule.lock.iter().chain(rule.limit.iter().flat_map(|limit| &limit.key)))
+    }
+
     pub fn reads_request(&self) -> bool {
-        let guards = self.rule.iter().flat_map(|rule| rule.lock.iter().chain(rule.limit.iter().flat_map(|it| &it.key)));
-        self.templates().chain(guards).any(Template::reads_request)
+        self.templates().chain(self.guards()).any(Template::reads_request)
+    }
+
+    /// Whether it cannot be sent with its body unread.
+    pub fn is_guarded_by_request(&self) -> bool {
+        self.guards().any(Template::reads_request)
+    }
+
+    pub fn is_locked_by_request(&self) -> bool {
+        self.rule.iter().flat_map(|rule| &rule.lock).any(Template::reads_request)
+    }
+
+    pub fn wanted_of_request(&self) -> Wanted {
+        self.templates().chain(self.guards()).flat_map(Template::wanted_of_request).collect()
+    }
+
+    pub fn wanted_of_response(&self) -> Wanted {
+        let rejects = self.rule.iter().flat_map(|rule| &rule.rejected_when).map(JsonRule::wanted);
+        // Gates look for ids in the rows at the root and in `data`.
+        let rows = || vec![vec![Step::Each; 2], vec![Step::Member("data".to_owned()), Step::Each, Step::Each]];
+        let is_gated = self.routes.gated().iter().any(|gated| gated.covers(self.uri.path()));
+        let ids = is_gated.then(|| Wanted::along(rows()));
+        self.templates().flat_map(Template::wanted_of_response).chain(rejects).chain(&ids).collect()
     }
 
     pub fn reads_response(&self, response: &HeaderMap) -> bool {

@@ -1,5 +1,6 @@
 //! A write: the upstream commits, then the cache forgets, and only then does the client hear of it.
 
+pub mod abandoned;
 pub mod creates;
 pub mod effects;
 pub mod gated;
@@ -12,13 +13,13 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 use http::request::Parts;
-use http::{HeaderMap, Response};
+use http::{HeaderMap, Response, StatusCode};
 
 use self::effects::{Ending, Findings, Write};
 use self::lock::{FENCING_TOKEN, Held, may_still_commit};
 use super::Proxy;
 use super::finish::to_the_end;
-use super::inspect::{gather_briefly, gather_upload, inspect};
+use super::inspect::{gather_briefly, gather_upload, inspect, no_room, read_upload};
 use super::limit::Rule;
 use super::pass::send_on;
 use super::read::admit::Refusal;
@@ -26,7 +27,8 @@ use super::respond::Answer;
 use super::routes::Routes;
 use crate::config;
 use crate::metrics::tally::Tally;
-use crate::model::body::Body;
+use crate::model::body::{Body, Gathered};
+use crate::model::coding::Unreadable;
 use crate::model::fields::is_event_stream;
 use crate::model::json::Document;
 use crate::model::outcome::{Cause, Outcome};
@@ -50,14 +52,18 @@ impl Proxy {
         let locking = rule.as_deref().filter(|rule| !rule.lock.is_empty());
         // With its body read, a slow upload holds no lock, and a waiter's hanging up is noticed.
         if write.reads_request() || locking.is_some() {
-            body = match gather_upload(body, self.max_body).await {
+            body = match Box::pin(self.read_request(&mut write, &head.headers, body)).await {
                 Ok(body) => body,
+                Err(problem) if problem.status.is_server_error() => {
+                    return self.refusal(tally, &head.headers, problem.response());
+                }
                 Err(problem) => return Answer::own(problem.response()),
             };
         }
-        if let (true, Body::Whole(bytes)) = (write.reads_request(), &body) {
-            write.request = inspect(&head.headers, bytes, |document| document.cloned()).await.flatten();
-        }
+        let admission = match self.abandoned.admit(&peer).await {
+            Ok(admission) => admission,
+            Err(problem) => return self.refusal(tally, &head.headers, problem.response()),
+        };
         let held = match rule.as_deref().filter(|rule| locking.is_some() || rule.limit.is_some()) {
             Some(rule) => match Box::pin(self.admit_write(rule, &head, write.request.as_ref())).await {
                 Ok(held) => held,
@@ -84,7 +90,30 @@ impl Proxy {
             }
             result.unwrap_or_else(|failure| self.failed(tally, &head.headers, &failure))
         };
-        Answer::new(to_the_end(|| exchange).await, Outcome::passed(Cause::Method, None))
+        Answer::new(to_the_end(admission, || exchange).await, Outcome::passed(Cause::Method, None))
+    }
+
+    /// Gives the write what its rule wants of the body. Unread, it is still sent, and invalidates broadly, unless its
+    /// lock or limit is named in the body.
+    async fn read_request(&self, write: &mut Write, headers: &HeaderMap, body: Body) -> Result<Body, Problem> {
+        let (body, end) = gather_upload(body, self.max_body).await?;
+        let read = match (&body, end) {
+            _ if !write.reads_request() => return Ok(body),
+            (Body::Whole(bytes), Gathered::Complete) => read_upload(headers, bytes, &write.wanted_of_request()).await,
+            (_, Gathered::NoRoom) => Err(Unreadable::NoRoom(0)),
+            (_, Gathered::TooLarge) => Err(Unreadable::TooLarge),
+            _ => Err(Unreadable::NotJson),
+        };
+        match read {
+            Ok(document) => write.request = Some(document),
+            Err(Unreadable::NoRoom(_)) if write.is_guarded_by_request() => return Err(no_room()),
+            Err(Unreadable::TooLarge) if write.is_locked_by_request() => {
+                let detail = "The body is too large to be read for the name of its lock.";
+                return Err(Problem::refusal(StatusCode::PAYLOAD_TOO_LARGE, detail).from_part("lock"));
+            }
+            Err(_) => {}
+        }
+        Ok(body)
     }
 
     /// The limit comes first, so that a caller who is over it takes no place in a lock's queue.
@@ -143,6 +172,7 @@ impl Proxy {
 
     async fn findings(&self, write: &Arc<Write>, headers: &HeaderMap, body: &Bytes) -> Findings {
         let reader = write.clone();
-        inspect(headers, body, move |document| reader.findings(document)).await.unwrap_or_else(|| write.findings(None))
+        let found = inspect(headers, body, &write.wanted_of_response(), move |body| reader.findings(Some(&body))).await;
+        found.unwrap_or_else(|_| write.findings(None))
     }
 }
