@@ -14,6 +14,7 @@ import signal
 import socket
 import sys
 import threading
+import time
 from collections import Counter
 from collections.abc import AsyncIterator, Awaitable, Callable
 from dataclasses import dataclass
@@ -32,6 +33,9 @@ path = "/small/{id}"
 ttl = "1h"
 [[route]]
 path = "/large/{id}"
+ttl = "1h"
+[[route]]
+path = "/sized/{size}"
 ttl = "1h"
 [[route]]
 path = "/rows/{id}"
@@ -72,6 +76,8 @@ async def serve(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> N
                 for at in range(0, len(LARGE), 64 << 10):
                     writer.write(LARGE[at : at + (64 << 10)])
                     await writer.drain()
+            elif kind == "sized":
+                writer.write(answer(b" " * int(name.partition("?")[0]) + b"{}"))
             elif kind == "stalled":
                 writer.write(encode("HTTP/1.1 200 OK", {"Content-Length": str(MIB)}, b"[" * (MIB // 8)))
             else:
@@ -182,6 +188,11 @@ async def large_misses(crowd: Crowd) -> Counter[str]:
     return await crowd.many(30, lambda n: crowd.get(f"/large/fast{n}"))
 
 
+async def mixed_sizes(crowd: Crowd) -> Counter[str]:
+    """New keys of ever larger bodies, which leave holes in the allocator's pages."""
+    return await crowd.many(300, lambda n: crowd.get(f"/sized/{int(10_000 * 1.02 ** (n / crowd.scale))}?{n}"), over=10)
+
+
 async def shared_entries(crowd: Crowd) -> Counter[str]:
     """Large entries that another instance has just fetched."""
 
@@ -246,8 +257,8 @@ async def paused_process(crowd: Crowd) -> Counter[str]:
 LOADS = {
     load.__name__: load
     for load in (
-        gzip_writes, inspected_writes, locked_writes, uploads, slow_readers, large_misses, shared_entries, junk_ids,
-        stalled_bodies, abandoned_writes, unfinished_heads, http2_streams, paused_process,
+        gzip_writes, inspected_writes, locked_writes, uploads, slow_readers, large_misses, mixed_sizes, shared_entries,
+        junk_ids, stalled_bodies, abandoned_writes, unfinished_heads, http2_streams, paused_process,
     )
 }  # fmt: skip
 
@@ -298,6 +309,8 @@ async def main() -> int:
         server = await stack.enter_async_context(seawall(port, config))
         for number in range(3 * HOT_KEYS):
             assert (await fetch(server.port, f"/small/{number % HOT_KEYS}")).status == 200
+        for number in range(700):  # The loads meet a full store.
+            assert (await fetch(server.port, f"/sized/100000?{number}")).status == 200
 
         names, crowd, done = given.loads or list(LOADS), Crowd(server, given.scale, peer), threading.Event()
         hitting = asyncio.create_task(asyncio.to_thread(keep_hitting, server.port, done))
@@ -306,11 +319,13 @@ async def main() -> int:
         finally:
             done.set()
         hits, peak = await hitting, server.resident_mib(peak=True)
+        cpu = f"seawall {server.cpu_seconds():.1f} s, the clients and the upstream {time.process_time():.1f} s"
 
     for name, ending in zip(names, endings, strict=True):
         print(f"{name}: {listed(ending)}")
     failed = hits.total() - hits["hit"] - hits["fetched again"]
-    print(f"\nPeak resident size at scale {given.scale:g}: {peak:.1f} MiB, of at most {LIMIT_MIB}")
+    print(f"\nProcessor time: {cpu}")
+    print(f"Peak resident size at scale {given.scale:g}: {peak:.1f} MiB, of at most {LIMIT_MIB}")
     print(f"Small hits that failed: {failed} of {hits.total()} ({listed(hits)})")
     return peak > LIMIT_MIB or failed > 0
 
