@@ -43,6 +43,11 @@ impl Service for Admin {
     fn methods(&self) -> &'static str {
         "GET, HEAD, POST"
     }
+
+    /// A failed health check would have the process killed.
+    fn is_essential(&self) -> bool {
+        true
+    }
 }
 
 impl Admin {

@@ -16,11 +16,12 @@ use rustix::net::SendFlags;
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 use tokio::task::AbortHandle;
 
-use super::Stream;
+use super::{Charge, Stream, is_memory_short};
 
 /// A larger write is not worth a copy. An HTTP/2 frame fits.
 const SMALL_WRITE: usize = 17 * 1024;
 const MAX_HELD: usize = 64 * 1024;
+const MAX_HELD_WHEN_SHORT: usize = 1024;
 /// A turn with this many sockets to send on ends early, which bounds the wait of the first.
 const MAX_BURST: usize = 64;
 
@@ -36,6 +37,8 @@ pub struct Socket(Arc<Mutex<State>>);
 struct State {
     stream: Stream,
     held: Vec<u8>,
+    /// For what is still held after the end of a turn.
+    charge: Charge,
     /// It is listed in `DUE`.
     is_due: bool,
     /// The task that waits for room, when the kernel had none at the end of a turn.
@@ -48,12 +51,30 @@ struct State {
 
 impl Socket {
     pub fn new(stream: Stream) -> Socket {
-        let state = State { stream, held: Vec::new(), is_due: false, straggler: None, writer: None, failure: None };
+        let state = State {
+            stream,
+            held: Vec::new(),
+            charge: Charge::default(),
+            is_due: false,
+            straggler: None,
+            writer: None,
+            failure: None,
+        };
         Socket(Arc::new(Mutex::new(state)))
     }
 
     pub fn poll_readable(&self, cx: &mut Context) -> Poll<io::Result<()>> {
         self.0.lock().stream.poll_readable(cx)
+    }
+
+    /// How many bytes wait in the kernel to be read.
+    pub fn arrived(&self) -> io::Result<usize> {
+        Ok(rustix::io::ioctl_fionread(&*self.0.lock().stream.raw())? as usize)
+    }
+
+    /// Copies what has arrived, and leaves it in the kernel.
+    pub fn poll_peek(&self, cx: &mut Context, space: &mut [u8]) -> Poll<io::Result<usize>> {
+        self.0.lock().stream.poll_peek(cx, space)
     }
 
     /// Resolves once the kernel has all that was written.
@@ -96,6 +117,8 @@ impl Drop for Turn {
                 let mut state = shared.lock();
                 state.is_due = false;
                 state.try_send();
+                let left = state.held.capacity();
+                state.charge.set(left);
                 if !state.held.is_empty() && state.straggler.is_none() {
                     state.straggler =
                         Some(tokio::spawn(send_when_there_is_room(Arc::downgrade(&shared))).abort_handle());
@@ -141,6 +164,7 @@ impl State {
             Err(error) => self.failure = Some(error.kind()),
         }
         self.held = Vec::new();
+        self.charge.set(0);
         self.straggler.take().inspect(AbortHandle::abort);
         self.writer.take().inspect(Waker::wake_by_ref);
     }
@@ -169,7 +193,8 @@ impl AsyncWrite for Socket {
     fn poll_write_vectored(self: Pin<&mut Self>, cx: &mut Context, pieces: &[IoSlice]) -> Poll<io::Result<usize>> {
         let size = pieces.iter().map(|piece| piece.len()).sum();
         let mut state = self.0.lock();
-        if size > SMALL_WRITE || state.held.len() + size > MAX_HELD || state.failure.is_some() {
+        let most = if !state.held.is_empty() && is_memory_short() { MAX_HELD_WHEN_SHORT } else { MAX_HELD };
+        if size > SMALL_WRITE || state.held.len() + size > most || state.failure.is_some() {
             ready!(state.poll_sent(cx))?;
         }
         if size > SMALL_WRITE {

@@ -2,10 +2,11 @@
 
 use std::io;
 use std::pin::Pin;
-use std::task::{Context, Poll};
+use std::task::{Context, Poll, ready};
 
+use rustix::net::{RecvFlags, recv};
 use socket2::SockRef;
-use tokio::io::{AsyncRead, AsyncWrite};
+use tokio::io::{AsyncRead, AsyncWrite, Interest};
 use tokio::net::{TcpStream, UnixStream};
 
 pub enum Stream {
@@ -40,6 +41,20 @@ impl Stream {
         match self {
             Stream::Tcp(stream) => stream.poll_read_ready(cx),
             Stream::Unix(stream) => stream.poll_read_ready(cx),
+        }
+    }
+
+    pub(super) fn poll_peek(&self, cx: &mut Context, space: &mut [u8]) -> Poll<io::Result<usize>> {
+        loop {
+            ready!(self.poll_readable(cx))?;
+            let peek = || Ok(recv(&*self.raw(), &mut *space, RecvFlags::PEEK)?.0);
+            let peeked = match self {
+                Stream::Tcp(stream) => stream.try_io(Interest::READABLE, peek),
+                Stream::Unix(stream) => stream.try_io(Interest::READABLE, peek),
+            };
+            if !peeked.as_ref().is_err_and(|error| error.kind() == io::ErrorKind::WouldBlock) {
+                return Poll::Ready(peeked);
+            }
         }
     }
 

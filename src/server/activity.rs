@@ -11,12 +11,14 @@ use tokio::time::Instant;
 
 use super::Peer;
 use super::serving::{Seat, Site};
-use crate::net::Alarm;
+use crate::net::{Alarm, Need, Pace};
 use crate::upstream::{DedicatedConnection, STALL_LIMIT};
 
 pub const HEAD_LIMIT: Duration = Duration::from_secs(30);
 /// Longer than any usual load balancer keeps a connection, so that the balancer is the one to close it.
 pub const IDLE_LIMIT: Duration = Duration::from_mins(15);
+/// Replaces a longer limit when the memory that the connection holds is needed.
+pub const PRESSED_LIMIT: Duration = Duration::from_secs(2);
 const TICK: Duration = Duration::from_secs(1);
 
 /// Shared only by the parts of one connection, which all run on one thread.
@@ -47,8 +49,9 @@ pub struct Activity {
     open: AtomicUsize,
     /// Uploads that are not fully read, those that were given up included.
     pub bodies_due: AtomicUsize,
-    /// Streamed responses whose last piece the client has yet to make room for.
-    pub unread: AtomicUsize,
+    /// Bytes of HTTP/1 that were read for the next request: its head, and what came with that.
+    pub head_bytes: AtomicUsize,
+    pub pace: Pace,
 }
 
 #[derive(Default)]
@@ -56,6 +59,8 @@ pub struct Flags {
     /// A request began, or bytes were written, since the watchdog last looked.
     pub called: Flag,
     pub wrote: Flag,
+    /// The last request was answered without waiting, as a hit is.
+    pub answered_at_once: Flag,
     /// The socket took no more of the last write.
     pub blocked: Flag,
     /// The end of a response is still in hyper's buffer.
@@ -83,7 +88,8 @@ impl Activity {
             dedicated: OnceLock::new(),
             open: 0.into(),
             bodies_due: 0.into(),
-            unread: 0.into(),
+            head_bytes: 0.into(),
+            pace: Pace::default(),
         })
     }
 
@@ -101,7 +107,11 @@ impl Activity {
     }
 
     pub fn has_open(&self) -> bool {
-        self.open.load(Relaxed) > 0
+        self.open_count() > 0
+    }
+
+    pub fn open_count(&self) -> usize {
+        self.open.load(Relaxed)
     }
 
     pub fn is_body_due(&self) -> bool {
@@ -114,14 +124,22 @@ impl Activity {
 
     /// A request has come since the watchdog last looked, and hyper is done with all of it and of its answer.
     pub fn has_just_answered(&self) -> bool {
-        self.flags.called.get() && !self.flags.unflushed.get() && !self.is_body_due() && self.state() == State::Idle
+        self.flags.called.get() && self.is_between_requests()
+    }
+
+    /// hyper holds nothing but the start of a head.
+    pub fn has_unfinished_head(&self) -> bool {
+        self.flags.in_head.get() && self.is_between_requests()
+    }
+
+    fn is_between_requests(&self) -> bool {
+        !self.flags.unflushed.get() && !self.is_body_due() && self.state() == State::Idle
     }
 
     fn state(&self) -> State {
         match self {
-            _ if self.flags.blocked.get() || self.unread.load(Relaxed) > 0 => State::Sending,
+            _ if self.flags.blocked.get() => State::Sending,
             _ if self.has_open() => State::Working,
-            _ if self.flags.in_head.get() => State::ReadingHead,
             _ => State::Idle,
         }
     }
@@ -146,8 +164,7 @@ impl Drop for Open {
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum State {
     Idle,
-    ReadingHead,
-    /// Waiting for the service or for an upload, which have limits of their own.
+    /// Waiting for the service, an upload or an HTTP/2 stream, which have limits of their own.
     Working,
     /// Waiting for the client to read.
     Sending,
@@ -157,31 +174,39 @@ pub struct Watchdog {
     /// Set at the first poll, which a connection that is done at once never makes.
     tick: Option<Alarm>,
     state: State,
-    since: Instant,
+    /// When the current tick began.
+    ticked: Instant,
+    /// How long that state has lasted without progress.
+    lasted: Duration,
 }
 
 impl Watchdog {
     /// Only one task may poll it.
     pub fn new() -> Watchdog {
-        Watchdog { tick: None, state: State::Idle, since: Instant::now() }
+        Watchdog { tick: None, state: State::Idle, ticked: Instant::now(), lasted: Duration::ZERO }
     }
 
     /// Ready with the state that has outlasted its limit. The caller gives the limit for `Idle`.
     pub fn poll(&mut self, cx: &mut Context, activity: &Activity, idle_limit: Duration) -> Poll<State> {
-        if !self.tick.get_or_insert_with(|| Alarm::new(self.since + TICK, cx.waker())).has_rung() {
+        if !self.tick.get_or_insert_with(|| Alarm::new(self.ticked + TICK, cx.waker())).has_rung() {
             return Poll::Pending;
         }
         let (now, state) = (Instant::now(), activity.state());
-        if activity.flags.called.take() | activity.flags.wrote.take() || state != self.state {
-            (self.state, self.since) = (state, now);
+        let has_sent_more = activity.flags.wrote.take() && state == State::Sending;
+        if activity.flags.called.take() || has_sent_more || state != self.state {
+            (self.state, self.lasted) = (state, Duration::ZERO);
+        } else if now - self.ticked < 2 * TICK {
+            // A longer tick was a pause of this process, which is no fault of the client.
+            self.lasted += TICK;
         }
+        self.ticked = now;
         let limit = match state {
             State::Idle => idle_limit,
-            State::ReadingHead => HEAD_LIMIT,
             State::Working => Duration::MAX,
-            State::Sending => STALL_LIMIT,
+            State::Sending if Need::Urgent.has_room(0) => STALL_LIMIT,
+            State::Sending => PRESSED_LIMIT,
         };
         self.tick = Some(Alarm::new(now + TICK, cx.waker()));
-        if now - self.since >= limit { Poll::Ready(state) } else { Poll::Pending }
+        if self.lasted >= limit { Poll::Ready(state) } else { Poll::Pending }
     }
 }

@@ -1,12 +1,10 @@
 //! Refuses requests that could be read in two ways, and gives the rest one shape whichever protocol brought them.
 
 use http::{HeaderMap, HeaderValue, Method, Request, StatusCode, Uri, Version, header};
-use http_body::Body as _;
-use hyper::body::Incoming;
+use http_body::Body;
 use hyper::upgrade::OnUpgrade;
 
 use super::activity::Activity;
-use super::serving::MAX_CONNECTIONS;
 use crate::model::fields::{lists, members};
 use crate::model::problem::Problem;
 use crate::upstream::DedicatedConnection;
@@ -15,9 +13,9 @@ pub const MAX_HEAD: usize = 64 * 1024;
 /// hyper's own limit for HTTP/1, which it keeps on the stack.
 const MAX_HEADER_LINES: usize = 100;
 
-pub fn admit(request: &mut Request<Incoming>, activity: &Activity) -> Result<(), Problem> {
+pub fn admit(request: &mut Request<impl Body>, activity: &Activity) -> Result<(), Problem> {
     if activity.seat.over_limit {
-        let detail = format!("The limit of {} connections is reached.", *MAX_CONNECTIONS);
+        let detail = format!("The limit of {} connections is reached.", activity.site().max_connections);
         let problem = Problem::new(StatusCode::SERVICE_UNAVAILABLE, "connection_limit_reached", detail);
         return Err(problem.retry_after(std::time::Duration::from_secs(1)));
     }
@@ -41,7 +39,7 @@ pub fn admit(request: &mut Request<Incoming>, activity: &Activity) -> Result<(),
     Ok(())
 }
 
-fn dedicate_after_login(request: &mut Request<Incoming>, activity: &Activity) {
+fn dedicate_after_login(request: &mut Request<impl Body>, activity: &Activity) {
     if activity.dedicated.get().is_some() || DedicatedConnection::is_needed_by(request.headers()) {
         request.extensions_mut().insert(activity.dedicated.get_or_init(DedicatedConnection::default).clone());
     }
@@ -75,7 +73,7 @@ fn join_cookies(headers: &mut HeaderMap) {
 }
 
 /// Java's client and `curl --http2` offer this upgrade. In a tunnel, their requests would pass the service unseen.
-fn decline_h2c(request: &mut Request<Incoming>) {
+fn decline_h2c(request: &mut Request<impl Body>) {
     if lists(request.headers(), header::UPGRADE, b"h2c") {
         request.extensions_mut().remove::<OnUpgrade>();
         request.headers_mut().remove(header::UPGRADE);
@@ -84,7 +82,7 @@ fn decline_h2c(request: &mut Request<Incoming>) {
 }
 
 /// RFC 9112 3.2: there is one `Host`, and an authority in the target overrides it.
-fn settle_host(request: &mut Request<Incoming>, default: &HeaderValue) -> Result<(), Problem> {
+fn settle_host(request: &mut Request<impl Body>, default: &HeaderValue) -> Result<(), Problem> {
     let mut hosts = request.headers().get_all(header::HOST).iter();
     let host = match (hosts.next(), hosts.next(), request.uri().authority()) {
         (_, Some(_), _) => return Err(bad_request("A request may have only one Host.")),

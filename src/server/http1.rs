@@ -1,39 +1,34 @@
 //! HTTP/1.0 and 1.1, from the first byte of a request until the connection rests, changes protocol or closes.
 
 use std::cell::Cell;
+use std::convert::Infallible;
 use std::future::poll_fn;
-use std::io;
 use std::pin::Pin;
+use std::sync::Arc;
 use std::task::Poll;
 use std::time::{Duration, SystemTime};
 
-use http::StatusCode;
+use http::{Request, Response, StatusCode};
+use hyper::body::Incoming;
 use hyper::server::conn::http1::Builder;
 use hyper_util::rt::TokioIo;
-use tokio::io::AsyncWriteExt as _;
-use tokio::time::timeout;
 
-use super::activity::{HEAD_LIMIT, State, Watchdog};
+use super::activity::{Activity, State, Watchdog};
 use super::admit::{MAX_HEAD, head_too_large};
-use super::exchange::Handler;
+use super::bodies::Outgoing;
+use super::connection::Next;
+use super::exchange::Exchange;
 use super::wire::Wire;
 use crate::model::problem::Problem;
+use crate::net::{Charge, is_memory_short};
 
 /// After this long without a request, a connection gives up its buffers.
 const REST_AFTER: Duration = Duration::from_secs(1);
 /// Among more connections than this on a thread, one gives them up at once. Its own would have left the processor's
 /// cache by its next request, and fetching them back costs more than making new ones.
 pub(super) const CROWD: usize = 256;
-/// How long a closing connection waits for its client to stop sending.
-pub const LINGER: Duration = Duration::from_secs(5);
-
-pub enum Next {
-    Wait(Wire),
-    Http2(Wire),
-    Close(Wire),
-    /// It has become a tunnel, or its client has stopped reading.
-    Nothing,
-}
+/// hyper's two buffers and its state.
+const AWAKE_COST: usize = 20 * 1024;
 
 enum End {
     Closed,
@@ -46,12 +41,14 @@ thread_local! {
 }
 
 /// Counts a connection that has buffers.
-struct Awake;
+struct Awake {
+    _charge: Charge,
+}
 
 impl Awake {
     fn count() -> Awake {
         AWAKE.set(AWAKE.get() + 1);
-        Awake
+        Awake { _charge: Charge::of(AWAKE_COST) }
     }
 }
 
@@ -59,6 +56,22 @@ impl Drop for Awake {
     fn drop(&mut self) {
         AWAKE.set(AWAKE.get().saturating_sub(1));
     }
+}
+
+struct Handler(Arc<Activity>);
+
+impl hyper::service::Service<Request<Incoming>> for Handler {
+    type Response = Response<Outgoing>;
+    type Error = Infallible;
+    type Future = Exchange;
+
+    fn call(&self, request: Request<Incoming>) -> Exchange {
+        Exchange::begin(request, &self.0)
+    }
+}
+
+fn should_rest_at_once(activity: &Activity) -> bool {
+    activity.has_unfinished_head() || ((AWAKE.get() > CROWD || is_memory_short()) && activity.has_just_answered())
 }
 
 pub async fn serve(wire: Wire) -> Next {
@@ -72,7 +85,7 @@ pub async fn serve(wire: Wire) -> Next {
     let end = poll_fn(|cx| match Pin::new(&mut connection).poll(cx) {
         Poll::Ready(result) => Poll::Ready(result.map_or_else(End::Failed, |()| End::Closed)),
         Poll::Pending if activity.must_close(cx) && !activity.is_busy() => Poll::Ready(End::Closed),
-        Poll::Pending if AWAKE.get() > CROWD && activity.has_just_answered() => Poll::Ready(End::TooLong(State::Idle)),
+        Poll::Pending if should_rest_at_once(&activity) => Poll::Ready(End::TooLong(State::Idle)),
         Poll::Pending => watchdog.poll(cx, &activity, REST_AFTER).map(End::TooLong),
     })
     .await;
@@ -80,23 +93,18 @@ pub async fn serve(wire: Wire) -> Next {
     let Some((mut wire, unused)) = connection.into_parts().map(|parts| (parts.io.into_inner(), parts.read_buf)) else {
         return Next::Nothing;
     };
-    let refusal = match end {
+    match end {
         End::TooLong(State::Idle) => {
-            // A blank line after a request is no start of another (RFC 9112 2.2).
-            wire.unread(if unused.iter().all(|byte| b"\r\n".contains(byte)) { &[] } else { &unused });
+            wire.rest(&unused);
             return Next::Wait(wire);
         }
         End::Failed(error) if error.is_parse() && unused.starts_with(b"PRI * HTTP/2") => {
             wire.unread(&unused);
             return Next::Http2(wire);
         }
-        End::TooLong(State::ReadingHead) => {
-            let detail = format!("A request's head must arrive within {} s.", HEAD_LIMIT.as_secs());
-            Some(Problem::refusal(StatusCode::REQUEST_TIMEOUT, detail))
-        }
-        End::Failed(error) if wire.owes_refusal => Some(unreadable(&error)),
-        End::Failed(error) if !error.is_user() && !wire.is_guarded => None,
-        End::Closed => None,
+        End::Failed(error) if wire.owes_refusal => return refuse(wire, &unreadable(&error)),
+        End::Failed(error) if !error.is_user() && !wire.is_guarded => {}
+        End::Closed => {}
         End::Failed(_) | End::TooLong(_) => {
             // A response was cut off. To an HTTP/1.0 client, an orderly close would say that it is complete.
             if activity.flags.ends_by_close.get() {
@@ -106,11 +114,8 @@ pub async fn serve(wire: Wire) -> Next {
             // An earlier, complete answer may still be on its way.
             return if matches!(end, End::Failed(_)) { Next::Close(wire) } else { Next::Nothing };
         }
-    };
-    if refusal.is_some() || activity.flags.may_be_sending.get() {
-        timeout(LINGER, close_gently(&mut wire, refusal)).await.ok();
     }
-    Next::Close(wire)
+    if activity.flags.may_be_sending.get() { Next::Linger(wire, Vec::new()) } else { Next::Close(wire) }
 }
 
 fn unreadable(error: &hyper::Error) -> Problem {
@@ -120,14 +125,8 @@ fn unreadable(error: &hyper::Error) -> Problem {
     Problem::refusal(StatusCode::BAD_REQUEST, format!("The request is not valid HTTP: {error}."))
 }
 
-/// Closing a socket with unread bytes resets it, and the client may lose the answer (RFC 9112 9.6).
-async fn close_gently(wire: &mut Wire, refusal: Option<Problem>) -> io::Result<u64> {
-    wire.switch();
-    if let Some(problem) = refusal {
-        wire.write_all(&encode(&problem)).await?;
-    }
-    wire.shutdown().await?;
-    tokio::io::copy(wire, &mut tokio::io::sink()).await
+pub fn refuse(wire: Wire, problem: &Problem) -> Next {
+    Next::Linger(wire, encode(problem))
 }
 
 fn encode(problem: &Problem) -> Vec<u8> {

@@ -1,7 +1,7 @@
 //! A bound socket, TCP or unix.
 
 use std::io;
-use std::net::IpAddr;
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::os::unix::fs::FileTypeExt as _;
 use std::os::unix::net::UnixStream;
 use std::path::Path;
@@ -24,7 +24,7 @@ pub struct Listener {
 impl Listener {
     pub fn bind(address: &Address) -> io::Result<Listener> {
         let socket = match address {
-            Address::Tcp(address) => bind_tcp(*address)?,
+            Address::Tcp(address) => bind_tcp(with_ipv4_fallback(*address, has_ipv6))?,
             Address::Unix(path) => bind_unix(path)?,
         };
         socket.listen(BACKLOG)?;
@@ -61,7 +61,19 @@ impl Acceptor {
     }
 }
 
-fn bind_tcp(address: std::net::SocketAddr) -> io::Result<Socket> {
+/// `[::]` means every interface, also on a host that has no IPv6.
+fn with_ipv4_fallback(address: SocketAddr, has_ipv6: fn() -> bool) -> SocketAddr {
+    if address.ip() == Ipv6Addr::UNSPECIFIED && !has_ipv6() {
+        return (Ipv4Addr::UNSPECIFIED, address.port()).into();
+    }
+    address
+}
+
+fn has_ipv6() -> bool {
+    bind_tcp((Ipv6Addr::UNSPECIFIED, 0).into()).is_ok()
+}
+
+fn bind_tcp(address: SocketAddr) -> io::Result<Socket> {
     let socket = Socket::new(Domain::for_address(address), Type::STREAM, None)?;
     socket.set_reuse_address(true)?;
     if address.is_ipv6() {
@@ -82,4 +94,17 @@ fn bind_unix(path: &Path) -> io::Result<Socket> {
     let socket = Socket::new(Domain::UNIX, Type::STREAM, None)?;
     socket.bind(&SockAddr::unix(path)?)?;
     Ok(socket)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn without_ipv6_every_interface_means_every_ipv4_one() {
+        let bound = |address: &str, has_ipv6| with_ipv4_fallback(address.parse().unwrap(), has_ipv6).to_string();
+        assert_eq!(bound("[::]:80", || false), "0.0.0.0:80");
+        assert_eq!(bound("[::]:80", || true), "[::]:80");
+        assert_eq!(bound("[::1]:80", || false), "[::1]:80");
+    }
 }

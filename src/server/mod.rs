@@ -2,13 +2,17 @@
 
 mod activity;
 mod admit;
+mod bodies;
 mod connection;
 mod exchange;
 mod head;
 mod http1;
 mod http2;
+mod lane;
 mod listener;
+mod lobby;
 mod max_forwards;
+mod room;
 mod serving;
 mod target;
 #[cfg(test)]
@@ -35,6 +39,11 @@ pub trait Service: Sync + 'static {
     /// For `Allow`, in answers that the server makes itself.
     fn methods(&self) -> &'static str {
         "GET, HEAD, POST, PUT, PATCH, DELETE, OPTIONS, TRACE, QUERY"
+    }
+
+    /// True if its requests must be served even when the memory budget has no room.
+    fn is_essential(&self) -> bool {
+        false
     }
 
     /// Answers a request that the server does not admit.

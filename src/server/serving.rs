@@ -1,6 +1,9 @@
 //! One listener at work: accepting, counting connections, and draining.
 
-use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
+use std::sync::atomic::{
+    AtomicBool, AtomicUsize,
+    Ordering::{Relaxed, Release},
+};
 use std::sync::{Arc, LazyLock};
 use std::time::Duration;
 
@@ -9,11 +12,13 @@ use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use tokio::runtime::Handle;
 use tokio::sync::Notify;
 use tokio::task::JoinHandle;
-use tokio::time::{Instant, sleep, timeout};
+use tokio::time::{Instant, sleep};
 
 use super::listener::Acceptor;
 use super::{Listener, Service, connection};
 use crate::config::Address;
+use crate::memory::BUDGET;
+use crate::net::{Charge, timeout};
 
 /// A drain takes this long without a request to mean that no more are coming.
 const QUIET: Duration = Duration::from_secs(1);
@@ -21,9 +26,12 @@ const MAX_DRAIN: Duration = Duration::from_secs(15);
 const MAX_FINISH: Duration = Duration::from_secs(30);
 const DRAIN_STEP: Duration = Duration::from_millis(20);
 const ACCEPT_PAUSE: Duration = Duration::from_millis(50);
+/// A connection at rest: its task, its socket and its timer.
+const CONNECTION_COST: usize = 2 * 1024;
+const EVICTION_INTERVAL: Duration = Duration::from_secs(1);
 
 /// Three quarters of the file descriptors, once their limit is raised. The rest are left for the upstream.
-pub(super) static MAX_CONNECTIONS: LazyLock<usize> = LazyLock::new(|| {
+static MAX_BY_DESCRIPTORS: LazyLock<usize> = LazyLock::new(|| {
     let maximum = getrlimit(Resource::Nofile).maximum;
     if let Err(error) = setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum }) {
         tracing::debug!(%error, "cannot raise the limit on open files");
@@ -45,22 +53,29 @@ pub(super) struct Site {
     pub draining: AtomicBool,
     /// Connections close as soon as they have nothing in flight.
     pub closing: AtomicBool,
-    /// Tells of a change to either of those.
+    /// There are so many connections that idle ones should make room.
+    pub crowded: AtomicBool,
+    /// Tells connections to look at those three.
     pub changed: Notify,
+    /// How often it has.
+    pub changes: AtomicUsize,
     /// Set by each request during a drain.
     pub asked: AtomicBool,
     connections: AtomicUsize,
+    pub max_connections: usize,
 }
 
 /// Counts one connection for as long as it lives.
 pub(super) struct Seat {
     pub site: Arc<Site>,
     pub over_limit: bool,
+    _charge: Charge,
 }
 
 impl Seat {
     pub fn take(site: &Arc<Site>) -> Seat {
-        Seat { site: site.clone(), over_limit: site.connections.fetch_add(1, Relaxed) >= *MAX_CONNECTIONS }
+        let over_limit = site.connections.fetch_add(1, Relaxed) >= site.max_connections;
+        Seat { site: site.clone(), over_limit, _charge: Charge::of(CONNECTION_COST) }
     }
 }
 
@@ -81,10 +96,18 @@ impl Site {
             host: host.unwrap_or(HeaderValue::from_static("localhost")),
             draining: AtomicBool::new(false),
             closing: AtomicBool::new(false),
+            crowded: AtomicBool::new(false),
             changed: Notify::new(),
+            changes: AtomicUsize::new(0),
             asked: AtomicBool::new(false),
             connections: AtomicUsize::new(0),
+            max_connections: MAX_BY_DESCRIPTORS.min(BUDGET.large_limit() / CONNECTION_COST),
         })
+    }
+
+    fn announce_change(&self) {
+        self.changes.fetch_add(1, Release);
+        self.changed.notify_waiters();
     }
 }
 
@@ -95,7 +118,6 @@ impl Serving {
     }
 
     pub(super) fn on(runtimes: Vec<Handle>, listener: Listener, service: &'static dyn Service) -> Serving {
-        LazyLock::force(&MAX_CONNECTIONS);
         let site = Site::new(service, &listener.address());
         let acceptor = runtimes[0].clone().spawn(accept(listener, site.clone(), runtimes));
         Serving { site, acceptor }
@@ -104,40 +126,60 @@ impl Serving {
     /// Asks each client to take its next request elsewhere, and goes on serving.
     pub fn send_clients_away(&self) {
         self.site.draining.store(true, Relaxed);
-        self.site.changed.notify_waiters();
+        self.site.announce_change();
     }
 
     /// Serves for as long as requests still arrive, then stops accepting and lets those in flight finish.
     pub async fn drain(self) {
         self.send_clients_away();
         let site = &self.site;
-        let (began, mut last_request) = (Instant::now(), Instant::now());
-        while last_request.elapsed() < QUIET && began.elapsed() < MAX_DRAIN {
+        let (began, mut quiet) = (Instant::now(), Duration::ZERO);
+        while quiet < QUIET && began.elapsed() < MAX_DRAIN {
             sleep(DRAIN_STEP).await;
-            if site.asked.swap(false, Relaxed) {
-                last_request = Instant::now();
-            }
+            // Counted in steps, since a pause of this process is no silence of its clients.
+            quiet = if site.asked.swap(false, Relaxed) { Duration::ZERO } else { quiet + DRAIN_STEP };
         }
         self.acceptor.abort();
         site.closing.store(true, Relaxed);
-        site.changed.notify_waiters();
+        site.announce_change();
         let finished = async {
             while site.connections.load(Relaxed) > 0 {
                 sleep(DRAIN_STEP).await;
             }
         };
-        if timeout(MAX_FINISH, finished).await.is_err() {
+        if timeout(MAX_FINISH, finished).await.is_none() {
             tracing::warn!(connections = site.connections.load(Relaxed), "cutting off streams that did not end");
         }
     }
 }
 
-async fn accept(listener: Listener, site: Arc<Site>, runtimes: Vec<Handle>) {
+/// Near the limit, idle connections are closed. Well past it, new ones wait in the kernel's backlog.
+async fn make_room(site: &Site, evicted: &mut Instant) {
+    loop {
+        let (connections, margin) = (site.connections.load(Relaxed), site.max_connections / 8);
+        let is_crowded = connections + margin >= site.max_connections;
+        if is_crowded != site.crowded.load(Relaxed) {
+            site.crowded.store(is_crowded, Relaxed);
+        }
+        if is_crowded && evicted.elapsed() >= EVICTION_INTERVAL {
+            *evicted = Instant::now();
+            site.announce_change();
+        }
+        if connections <= site.max_connections + margin {
+            return;
+        }
+        sleep(ACCEPT_PAUSE).await;
+    }
+}
+
+pub(super) async fn accept(listener: Listener, site: Arc<Site>, runtimes: Vec<Handle>) {
     let listener = match Acceptor::new(listener) {
         Ok(listener) => listener,
         Err(error) => return tracing::error!(%error, "cannot accept connections"),
     };
+    let mut evicted = Instant::now();
     for (number, runtime) in runtimes.iter().enumerate().cycle() {
+        make_room(&site, &mut evicted).await;
         match listener.accept().await {
             Ok((socket, from)) => {
                 let seat = Seat::take(&site);

@@ -4,9 +4,10 @@ use std::io::ErrorKind;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
+use bytes::Bytes;
 use futures_util::future::join_all;
 use futures_util::stream::iter;
-use http::{Request, Response};
+use http::{Request, Response, StatusCode};
 use http_body_util::{BodyExt as _, StreamBody};
 use socket2::SockRef;
 use tokio::io::{AsyncReadExt as _, AsyncWriteExt as _};
@@ -30,11 +31,13 @@ struct Sample;
 
 impl Service for Sample {
     fn call(&'static self, request: Request<Body>, _: &Peer) -> Reply {
+        assert_ne!(request.uri().path(), "/panic-at-once");
         Reply::Later(Box::pin(async move {
             match request.uri().path() {
                 "/large" => return Response::new(vec![0; LARGE].into()),
                 "/medium" => return Response::new(vec![b'x'; MEDIUM].into()),
                 "/cut" => return Response::new(Body::stream(StreamBody::new(iter([Err("cut".into())])))),
+                "/panic-later" => panic!("as asked"),
                 "/page" => return Response::new(vec![0; 2000].into()),
                 "/deaf" => return Response::new("unheard".into()),
                 "/echo" => return Response::new(format!("{:?}", request.map(drop)).into()),
@@ -313,5 +316,96 @@ async fn a_drain_waits_for_a_slow_http_2_reader_but_not_for_one_that_has_stopped
         let (answer, seconds) = rest(&mut client).await;
         assert_eq!(answer.contains(&"x".repeat(MEDIUM)), is_complete);
         assert!(seconds < 3, "{seconds}");
+    }
+}
+
+const PREFACE: &str = "PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n\0\0\0\x04\0\0\0\0\0";
+
+async fn http2() -> h2::client::SendRequest<Bytes> {
+    let mut builder = h2::client::Builder::new();
+    let handshake = builder.initial_connection_window_size(1 << 20).handshake(connect("", false).await);
+    let (client, connection) = handshake.await.unwrap();
+    tokio::spawn(connection);
+    client
+}
+
+async fn get(client: &h2::client::SendRequest<Bytes>, path: &str) -> Response<h2::RecvStream> {
+    let request = Request::get(format!("http://a{path}")).body(()).unwrap();
+    client.clone().ready().await.unwrap().send_request(request, true).unwrap().0.await.unwrap()
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_panic_is_a_500_on_a_connection_that_goes_on() {
+    for path in ["/panic-at-once", "/panic-later"] {
+        let answers = converse(&[format!("GET {path} HTTP/1.1\r\nHost: a\r\n\r\n").as_bytes(), GET.as_bytes()]).await;
+        assert!(answers.starts_with("HTTP/1.1 500") && answers.ends_with("fine"), "{answers}");
+        let client = http2().await;
+        assert_eq!(get(&client, path).await.status(), StatusCode::INTERNAL_SERVER_ERROR);
+        assert_eq!(get(&client, "/").await.status(), StatusCode::OK);
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn an_http_2_head_has_30_seconds_whatever_other_streams_do() {
+    let slow = b"\0\0\x0c\x01\x05\0\0\0\x01\x82\x86\x04\x05/slow\x01\x01a";
+    // Part of a frame's header, part of its payload, and a frame that promises another.
+    for unfinished in [&b"\0\0"[..], b"\0\0\x20\x01\x05\0\0\0\x03\x82", b"\0\0\x01\x01\x01\0\0\0\x03\x82"] {
+        let mut client = connect(PREFACE, false).await;
+        client.write_all(&[&slow[..], unfinished].concat()).await.unwrap();
+        let (_, seconds) = rest(&mut client).await;
+        assert!((30..33).contains(&seconds), "{seconds}");
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn an_http_2_stream_may_be_read_slowly_but_not_left_unread() {
+    for (pause, is_complete) in [(5, true), (7, false)] {
+        let client = http2().await;
+        let mut body = get(&client, "/large").await.into_body();
+        for _ in 0..pause {
+            sleep(Duration::from_secs(10)).await;
+            assert_eq!(get(&client, "/").await.status(), StatusCode::OK);
+        }
+        let mut read = 0;
+        while let Some(Ok(piece)) = body.data().await {
+            read += piece.len();
+            _ = body.flow_control().release_capacity(piece.len());
+        }
+        assert_eq!(read == LARGE, is_complete);
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn what_arrives_during_a_pause_is_not_late() {
+    for (before, during) in [("GET / HTTP/1.0\r\n", "\r\n"), ("PUT / HTTP/1.0\r\nContent-Length: 1\r\n\r\n", "x")] {
+        let mut client = connect(before, false).await;
+        sleep(Duration::from_secs(1)).await;
+        tokio::time::advance(Duration::from_mins(5)).await;
+        client.write_all(during.as_bytes()).await.unwrap();
+        assert!(rest(&mut client).await.0.ends_with("fine"));
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn near_the_limit_idle_connections_make_room_for_new_ones() {
+    slow_the_clock();
+    let directory = tempfile::tempdir().unwrap();
+    let address = Address::Unix(directory.path().join("socket"));
+    let mut site = Site::new(&Sample, &address);
+    std::sync::Arc::get_mut(&mut site).unwrap().max_connections = 8;
+    tokio::spawn(super::serving::accept(
+        Listener::bind(&address).unwrap(),
+        site,
+        vec![tokio::runtime::Handle::current()],
+    ));
+    let mut clients = Vec::new();
+    for _ in 0..20 {
+        let mut client = UnixStream::connect(directory.path().join("socket")).await.unwrap();
+        client.write_all(GET.as_bytes()).await.unwrap();
+        let mut answer = [0; 12];
+        client.read_exact(&mut answer).await.unwrap();
+        assert_eq!(&answer, b"HTTP/1.1 200");
+        clients.push(client);
+        sleep(Duration::from_secs(2)).await;
     }
 }

@@ -3,17 +3,17 @@
 use std::io::{self, IoSlice};
 use std::pin::Pin;
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 use std::task::{Context, Poll, ready};
 use std::time::Duration;
 
 use bytes::Bytes;
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
-use tokio::time::{Sleep, sleep};
 
 use super::activity::Activity;
 use super::head::HeadScanner;
 use super::target;
-use crate::net::Socket;
+use crate::net::{Deadline, ReadLimit, Socket};
 
 /// A client that stops sending has usually left, but `nc` and the like still wait for their answer.
 const HALF_CLOSE_GRACE: Duration = Duration::from_secs(1);
@@ -28,19 +28,38 @@ pub struct Wire {
     /// Read again before the socket is.
     replay: Bytes,
     scanner: HeadScanner,
-    grace: Option<Pin<Box<Sleep>>>,
+    read_limit: ReadLimit,
+    grace: Option<Deadline>,
 }
 
 impl Wire {
     pub fn new(socket: Socket, activity: Arc<Activity>) -> Wire {
-        let (replay, scanner) = Default::default();
-        Wire { socket, activity, owes_refusal: false, is_guarded: false, replay, scanner, grace: None }
+        let (replay, scanner, read_limit) = Default::default();
+        Wire { socket, activity, owes_refusal: false, is_guarded: false, replay, scanner, read_limit, grace: None }
     }
 
     /// Takes back what hyper read but did not use.
     pub fn unread(&mut self, bytes: &[u8]) {
         self.replay = [bytes, &self.replay].concat().into();
         self.scanner = HeadScanner::default();
+    }
+
+    /// Call when hyper has let go of its buffers.
+    pub fn rest(&mut self, unused: &[u8]) {
+        // A blank line after a request is no start of another (RFC 9112 2.2).
+        let blank = unused.iter().take_while(|byte| b"\r\n".contains(byte)).count();
+        self.unread(&unused[blank..]);
+        self.read_limit = ReadLimit::default();
+        self.activity.flags.in_head.set(false);
+        self.activity.head_bytes.store(0, Relaxed);
+    }
+
+    pub fn has_unread(&self) -> bool {
+        !self.replay.is_empty()
+    }
+
+    pub fn take_unread(&mut self) -> Vec<u8> {
+        std::mem::take(&mut self.replay).into()
     }
 
     pub fn poll_readable(&self, cx: &mut Context) -> Poll<io::Result<()>> {
@@ -61,11 +80,14 @@ impl Wire {
     fn note_read(&mut self, cx: &mut Context, bytes: &[u8]) -> Poll<()> {
         let flags = &self.activity.flags;
         if bytes.is_empty() && self.activity.has_open() {
-            return self.grace.get_or_insert_with(|| Box::pin(sleep(HALF_CLOSE_GRACE))).as_mut().poll(cx);
+            return self.grace.get_or_insert_with(|| Deadline::after(HALF_CLOSE_GRACE)).poll(cx);
         } else if self.activity.is_body_due() {
             self.scanner = HeadScanner::default();
-        } else if self.scanner.scan(bytes) {
-            flags.ambiguous.set(true);
+        } else {
+            self.activity.head_bytes.store(self.activity.head_bytes.load(Relaxed) + bytes.len(), Relaxed);
+            if self.scanner.scan(bytes) {
+                flags.ambiguous.set(true);
+            }
         }
         flags.in_head.set(self.scanner.is_in_head());
         Poll::Ready(())
@@ -75,11 +97,18 @@ impl Wire {
 impl AsyncRead for Wire {
     fn poll_read(mut self: Pin<&mut Self>, cx: &mut Context, buffer: &mut ReadBuf) -> Poll<io::Result<()>> {
         let before = buffer.filled().len();
-        if self.replay.is_empty() {
-            ready!(Pin::new(&mut self.socket).poll_read(cx, buffer))?;
+        let Wire { socket, activity, replay, read_limit, .. } = &mut *self;
+        if !replay.is_empty() {
+            let length = replay.len().min(buffer.remaining());
+            buffer.put_slice(&replay.split_to(length));
+            if replay.is_empty() {
+                // An empty slice would keep its allocation.
+                *replay = Bytes::new();
+            }
+        } else if activity.flags.switched.get() {
+            ready!(Pin::new(socket).poll_read(cx, buffer))?;
         } else {
-            let length = self.replay.len().min(buffer.remaining());
-            buffer.put_slice(&self.replay.split_to(length));
+            ready!(read_limit.poll_read(socket, cx, buffer))?;
         }
         if self.activity.flags.switched.get() {
             return Poll::Ready(Ok(()));
@@ -112,6 +141,8 @@ impl AsyncWrite for Wire {
         flags.blocked.set(written.is_pending());
         if written.is_ready() {
             flags.wrote.set(true);
+        } else {
+            activity.pace.note_blocked();
         }
         written
     }
@@ -122,6 +153,7 @@ impl AsyncWrite for Wire {
 
     fn poll_flush(mut self: Pin<&mut Self>, cx: &mut Context) -> Poll<io::Result<()>> {
         self.activity.flags.unflushed.set(false);
+        self.activity.pace.note_flushed(cx);
         if self.grace.is_some() && !self.activity.has_open() {
             self.grace = None;
             cx.waker().wake_by_ref();

@@ -16,17 +16,18 @@ use socket2::{SockRef, TcpKeepalive};
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::net::{TcpStream, UnixStream, lookup_host};
 use tokio::sync::Mutex;
-use tokio::time::{Instant, sleep, timeout, timeout_at};
+use tokio::time::{Instant, sleep, timeout};
 use tokio_rustls::TlsConnector;
 
 use super::failure::{Failure, Kind};
 use crate::config::{self, Origin};
-use crate::net::{self, Socket};
+use crate::net::{self, Socket, timeout_at};
 
 /// Long enough that a burst of new connections shares one lookup, short enough to follow a name that moves.
 const LOOKUP_LIFETIME: Duration = Duration::from_secs(1);
 /// How long an address has to itself before the next one is tried beside it (RFC 8305 5).
 const HEAD_START: Duration = Duration::from_millis(250);
+const TLS_SEND_BUFFER: usize = 16 * 1024;
 const TCP_KEEPALIVE: TcpKeepalive = TcpKeepalive::new().with_time(Duration::from_secs(60));
 
 pub trait Stream: AsyncRead + AsyncWrite + Send + Sync + Unpin {}
@@ -74,13 +75,17 @@ impl Connector {
         &self.host
     }
 
+    pub fn has_tls(&self) -> bool {
+        self.tls.is_some()
+    }
+
     pub fn scheme(&self) -> http::uri::Scheme {
-        if self.tls.is_some() { http::uri::Scheme::HTTPS } else { http::uri::Scheme::HTTP }
+        if self.has_tls() { http::uri::Scheme::HTTPS } else { http::uri::Scheme::HTTP }
     }
 
     pub async fn connect(&self, protocol: Protocol, deadline: Instant) -> Result<Box<dyn Stream>, Failure> {
         let stream = timeout_at(deadline, self.open(protocol)).await;
-        stream.map_err(|elapsed| Failure::new(Kind::ConnectTimeout, elapsed))?
+        stream.ok_or_else(|| Failure::new(Kind::ConnectTimeout, "the deadline has passed"))?
     }
 
     async fn open(&self, protocol: Protocol) -> Result<Box<dyn Stream>, Failure> {
@@ -175,7 +180,10 @@ impl Tls {
             Protocol::Http2 => &self.http2,
         };
         match connector.connect(self.name.clone(), stream).await {
-            Ok(stream) => Ok(Box::new(stream)),
+            Ok(mut stream) => {
+                stream.get_mut().1.set_buffer_limit(Some(TLS_SEND_BUFFER));
+                Ok(Box::new(stream))
+            }
             Err(error) => Err(match error.get_ref().and_then(|cause| cause.downcast_ref()) {
                 Some(rustls::Error::InvalidCertificate(_)) => Failure::new(Kind::Certificate, error),
                 _ => Failure::new(Kind::Tls, error),

@@ -11,13 +11,13 @@ use hyper::body::Incoming;
 use hyper::upgrade::OnUpgrade;
 use tokio::sync::{Mutex, OwnedMutexGuard};
 
-use super::connect::Protocol;
 use super::failure::{Failure, Kind};
 use super::grpc::Channel;
 use super::link::Link;
 use super::{Patience, Upstream};
 use crate::model::body::Body;
 use crate::model::fields::{lines, lists, split_pair};
+use crate::net::timeout_at;
 
 const SCHEMES: [&[u8]; 3] = [b"ntlm", b"negotiate", b"kerberos"];
 
@@ -123,16 +123,15 @@ impl DedicatedConnection {
             }
             place
         };
-        let turn = tokio::time::timeout_at(patience.until, turn).await;
-        let mut place = turn.map_err(|_| Failure::new(Kind::ConnectTimeout, "the logged-in connection is in use"))?;
+        let turn = timeout_at(patience.until, turn).await;
+        let mut place = turn.ok_or_else(|| Failure::new(Kind::ConnectTimeout, "the logged-in connection is in use"))?;
         let mut link = match place.take() {
             Some(link) => link,
             None if self.is_lost() && !DedicatedConnection::is_needed_by(request) => {
                 return Err(Failure::new(Kind::LoginLost, "the request has no credentials of its own"));
             }
             None => {
-                let stream = upstream.connector.connect(Protocol::Http1, patience.until).await?;
-                let link = Link::over(stream, patience.until).await?;
+                let link = Link::open(&upstream.connector, patience.until).await?;
                 self.0.is_lost.store(false, Relaxed);
                 link
             }

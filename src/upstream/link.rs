@@ -21,14 +21,18 @@ use tokio::task::unconstrained;
 use tokio::time::Instant;
 
 use super::Patience;
-use super::connect::Stream;
+use super::connect::{Connector, Protocol};
 use super::dedicated::Loan;
 use super::failure::Failure;
 use super::wire::Wire;
 use crate::model::body::Body;
-use crate::net::Alarm;
+use crate::net::{Alarm, Charge, Pace};
 
 const MAX_HEAD: usize = 256 * 1024;
+/// hyper's two buffers and its state.
+const LINK_COST: usize = 20 * 1024;
+/// rustls's buffers and keys.
+const TLS_COST: usize = 40 * 1024;
 /// How often to poll in one turn before other tasks get theirs.
 const ROUNDS: usize = 4;
 
@@ -41,6 +45,8 @@ pub struct Link {
     connection: Option<Connection>,
     /// Its end tells that task that nobody reads the response any more.
     held: Option<oneshot::Sender<()>>,
+    charge: Charge,
+    pace: Arc<Pace>,
     relay: Arc<Relay>,
     waker: Waker,
     /// Left as it is for later requests, whose deadlines are later too, and moved on only when it rings.
@@ -69,19 +75,26 @@ impl Wake for Relay {
 }
 
 impl Link {
-    pub async fn over(stream: Box<dyn Stream>, until: Instant) -> Result<Box<Link>, Failure> {
+    pub async fn open(connector: &Connector, until: Instant) -> Result<Box<Link>, Failure> {
+        // Before connecting, so that the next request of a burst finds it counted.
+        let charge = Charge::of(LINK_COST);
+        let tls_charge = Charge::of(if connector.has_tls() { TLS_COST } else { 0 });
+        let stream = connector.connect(Protocol::Http1, until).await?;
+        let pace = Arc::new(Pace::default());
         let handshake = http1::Builder::new()
             .max_header_size(MAX_HEAD)
             // RFC 9112 5.1 and 5.2 ask a proxy to mend these two.
             .allow_spaces_after_header_name_in_responses(true)
             .allow_obsolete_multiline_headers_in_responses(true)
-            .handshake(TokioIo::new(Wire(stream)));
+            .handshake(TokioIo::new(Wire::new(stream, pace.clone(), tls_charge)));
         let (sender, connection) = handshake.await.map_err(|error| Failure::of_exchange(&error, false))?;
         let relay = Arc::new(Relay { woken: AtomicBool::new(true), user: AtomicWaker::new() });
         let waker = Waker::from(relay.clone());
         Ok(Box::new(Link {
             sender,
             held: None,
+            charge,
+            pace,
             connection: Some(Box::pin(connection.with_upgrades())),
             alarm: Alarm::new(until, &waker),
             relay,
@@ -99,6 +112,9 @@ impl Link {
         patience: &mut Patience,
     ) -> impl Future<Output = Result<Answer, Failure>> {
         *request.version_mut() = Version::HTTP_11;
+        if let Some(upload) = &patience.upload {
+            upload.keep_pace_with(&self.pace);
+        }
         // tokio would withhold it from a task that is over its budget, and then wake nobody.
         let mut answer = Box::pin(unconstrained(self.sender.try_send_request(request)));
         poll_fn(move |cx| {
@@ -189,7 +205,9 @@ impl Link {
         let Some(connection) = self.connection.take() else { return };
         let (held, dropped) = oneshot::channel();
         self.held = Some(held);
+        let charge = std::mem::take(&mut self.charge);
         tokio::spawn(async {
+            let _charge = charge;
             tokio::select! {
                 _ = connection => {}
                 () = dropped.then(|_| given_up) => {}

@@ -8,6 +8,7 @@ mod grpc;
 mod hop;
 mod link;
 mod pool;
+mod replay;
 mod stall;
 mod tunnel;
 mod upload;
@@ -22,13 +23,14 @@ use hyper::client::conn::TrySendError;
 use hyper::upgrade::OnUpgrade;
 use tokio::time::{Instant, timeout_at};
 
-use self::connect::{Connector, Protocol};
+use self::connect::Connector;
 use self::failure::Kind;
 use self::link::Link;
 use self::pool::Pool;
 use self::upload::Upload;
 use crate::config;
 use crate::model::body::Body;
+use crate::net::Grace;
 
 pub use self::dedicated::DedicatedConnection;
 pub use self::failure::Failure;
@@ -54,6 +56,7 @@ pub struct Upstream {
     connector: Connector,
     timeout: Duration,
     pool: Pool,
+    opening_channel: tokio::sync::Mutex<()>,
 }
 
 impl Upstream {
@@ -64,6 +67,7 @@ impl Upstream {
             // Deadlines are added to the clock, which "forever" would overflow.
             timeout: settings.timeout.min(Duration::from_hours(24 * 365)),
             pool: Pool::unique(),
+            opening_channel: tokio::sync::Mutex::default(),
         })
     }
 
@@ -79,7 +83,8 @@ impl Upstream {
         let spare = body.whole().filter(|_| retry == Retry::Allowed);
         let mut request = self.request(head, adapt, body);
         let (upload, client) = (Upload::watch(&mut request), tunnel::offer(&mut request));
-        let mut patience = Patience { until: now + self.timeout, timeout: self.timeout, upload };
+        let mut patience =
+            Patience { until: now + self.timeout, timeout: self.timeout, upload, grace: Grace::default() };
         // The rare ways are boxed, since each move of a future copies all of it.
         let dedicated = head.extensions.get::<DedicatedConnection>();
         let result = if grpc::is_call(&request) {
@@ -132,8 +137,7 @@ impl Upstream {
         client: Option<OnUpgrade>,
         patience: &mut Patience,
     ) -> Result<Response<Body>, Failure> {
-        let stream = self.connector.connect(Protocol::Http1, patience.until).await?;
-        let mut link = Link::over(stream, patience.until).await?;
+        let mut link = Link::open(&self.connector, patience.until).await?;
         match link.send(request, patience).await? {
             Ok(response) => self.receive(response, link, client, patience),
             Err(error) => Err(Failure::of_exchange(error.error(), error.message().is_none())),
@@ -167,6 +171,7 @@ struct Patience {
     until: Instant,
     timeout: Duration,
     upload: Option<Upload>,
+    grace: Grace,
 }
 
 impl Patience {
@@ -190,10 +195,14 @@ impl Patience {
         }
     }
 
-    /// Call when `until` has come. Moves it on if an upload has progressed, and fails otherwise.
+    /// Call when `until` has come. Moves it on if an upload has progressed or grace is owed, and fails otherwise.
     fn extend(&mut self) -> Result<Instant, Failure> {
         let later = self.upload.as_ref().map(|upload| upload.upstreams_turn_since() + self.timeout);
-        self.until = later.filter(|&later| later > self.until).ok_or_else(|| {
+        let later = later.filter(|&later| later > self.until);
+        if later.is_some() {
+            self.grace = Grace::default();
+        }
+        self.until = later.or_else(|| self.grace.extend(self.until)).ok_or_else(|| {
             Failure::new(Kind::ResponseTimeout, format_args!("waited {}", humantime::format_duration(self.timeout)))
         })?;
         Ok(self.until)

@@ -9,6 +9,7 @@ use tokio::time::{Instant, sleep};
 
 use super::grpc::Channel;
 use super::link::Link;
+use crate::net::is_memory_short;
 
 const MAX_IDLE_LINKS: usize = 512;
 const MAX_IDLE_TIME: Duration = Duration::from_secs(30);
@@ -106,6 +107,9 @@ impl Pool {
         POOLS.with_borrow_mut(|pools| {
             let Some(Connections { idle, channels }) = pools.get_mut(&self) else { return true };
             let now = Instant::now();
+            if is_memory_short() {
+                idle.retain(|idle| now - idle.since < SWEEP_INTERVAL);
+            }
             idle.retain_mut(|idle| idle.is_fresh(true, now) && idle.link.is_open());
             channels.retain(Channel::is_current);
             idle.is_empty() && channels.is_empty() && pools.remove(&self).is_some()

@@ -1,15 +1,14 @@
 //! Fails a body whose sender has stopped sending, and keeps a failed body failed.
 
 use std::io;
-use std::pin::Pin;
 use std::task::{Context, Poll, ready};
 use std::time::Duration;
 
 use bytes::Bytes;
 use http_body::Frame;
-use tokio::time::{Sleep, sleep};
 
 use crate::model::body::BodyError;
+use crate::net::Deadline;
 
 /// How long a body may go without progress.
 pub const STALL_LIMIT: Duration = Duration::from_secs(60);
@@ -19,7 +18,7 @@ type Polled<E> = Poll<Option<Result<Frame<Bytes>, E>>>;
 /// Only time spent waiting for the sender counts, so a slow reader is never taken for a stall.
 pub struct Stall {
     limit: Option<Duration>,
-    waiting: Option<Pin<Box<Sleep>>>,
+    waiting: Option<Deadline>,
     failed: bool,
 }
 
@@ -29,13 +28,13 @@ impl Stall {
     }
 
     /// Passes on what a body's `poll_frame` gave, or a `TimedOut` error if it has been pending for too long.
-    pub fn check(&mut self, cx: &mut Context, polled: Polled<hyper::Error>) -> Polled<BodyError> {
+    pub fn check(&mut self, cx: &mut Context, polled: Polled<impl Into<BodyError>>) -> Polled<BodyError> {
         if self.failed {
             // After an error hyper reports an orderly end, which a second reader would believe.
             return Poll::Ready(Some(Err("the body was cut off".into())));
         }
         if let (Poll::Pending, Some(limit)) = (&polled, self.limit) {
-            ready!(self.waiting.get_or_insert_with(|| Box::pin(sleep(limit))).as_mut().poll(cx));
+            ready!(self.waiting.get_or_insert_with(|| Deadline::after(limit)).poll(cx));
             self.failed = true;
             let error = io::Error::new(io::ErrorKind::TimedOut, format!("no progress for {} s", limit.as_secs()));
             return Poll::Ready(Some(Err(error.into())));

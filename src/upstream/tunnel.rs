@@ -1,16 +1,26 @@
 //! WebSocket and other upgrades: after a 101, bytes are copied both ways until the two sides are done.
 
+use std::future::poll_fn;
+use std::mem::MaybeUninit;
+use std::pin::Pin;
+use std::task::{Context, Poll, ready};
+
+use bytes::{Buf as _, Bytes};
 use http::{HeaderValue, Request, Response, header, response};
 use hyper::upgrade::OnUpgrade;
 use hyper_util::rt::TokioIo;
-use tokio::io::{AsyncRead, AsyncWrite, AsyncWriteExt as _, copy_bidirectional_with_sizes};
-use tokio::time::timeout;
+use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 
 use super::STALL_LIMIT;
 use super::failure::{Failure, Kind};
 use crate::model::body::Body;
+use crate::net::{Charge, Deadline, Need};
 
-const BUFFER: usize = 16 * 1024;
+/// Under the size at which a connection takes larger buffers, which a tunnel has no use for.
+const PIECE: usize = 8000;
+const SMALL_PIECE: usize = 512;
+/// Its task and its upstream socket.
+const TUNNEL_COST: usize = 3 * 1024;
 
 /// The client's side of the tunnel, if the request asks for one.
 pub fn offer(request: &mut Request<Body>) -> Option<OnUpgrade> {
@@ -30,22 +40,96 @@ pub fn open(client: Option<OnUpgrade>, mut head: response::Parts) -> Result<Resp
     Ok(Response::from_parts(head, Body::empty()))
 }
 
+/// Each direction runs to its own end, so that a side that breaks is still heard out.
 async fn relay<T: AsyncRead + AsyncWrite + Unpin>(mut client: T, mut upstream: T) {
-    if let Err(error) = copy_bidirectional_with_sizes(&mut client, &mut upstream, BUFFER, BUFFER).await {
-        tracing::debug!(%error, "a tunnel broke");
-        // The last words of the side that broke may still be waiting for the other to read.
-        _ = timeout(STALL_LIMIT, async { tokio::join!(client.shutdown(), upstream.shutdown()) }).await;
+    let _charge = Charge::of(TUNNEL_COST);
+    let (mut up, mut down) = (Direction::default(), Direction::default());
+    let mut deadline = None;
+    poll_fn(|cx| {
+        let is_up_done = up.poll(&mut client, &mut upstream, cx).is_ready();
+        let is_down_done = down.poll(&mut upstream, &mut client, cx).is_ready();
+        if is_up_done && is_down_done {
+            Poll::Ready(())
+        } else if up.is_broken || down.is_broken {
+            deadline.get_or_insert_with(|| Deadline::after(STALL_LIMIT)).poll(cx)
+        } else {
+            Poll::Pending
+        }
+    })
+    .await;
+}
+
+/// It has a buffer only while its reader is behind.
+#[derive(Default)]
+struct Direction {
+    unsent: Bytes,
+    charge: Charge,
+    has_read_all: bool,
+    is_done: bool,
+    is_broken: bool,
+}
+
+impl Direction {
+    fn poll<T: AsyncRead + AsyncWrite + Unpin>(&mut self, from: &mut T, to: &mut T, cx: &mut Context) -> Poll<()> {
+        while !self.is_done {
+            if !self.unsent.is_empty() {
+                let written = ready!(write(to, &self.unsent, &mut self.is_broken, cx));
+                self.unsent.advance(written);
+            } else if self.has_read_all {
+                self.is_broken |= ready!(Pin::new(&mut *to).poll_shutdown(cx)).is_err();
+                self.is_done = true;
+            } else {
+                self.unsent = Bytes::new();
+                self.charge.set(0);
+                // TLS holds on to what the socket had no room for.
+                self.is_broken |= ready!(Pin::new(&mut *to).poll_flush(cx)).is_err();
+                ready!(self.poll_copy(from, to, cx));
+            }
+        }
+        Poll::Ready(())
+    }
+
+    fn poll_copy<T: AsyncRead + AsyncWrite + Unpin>(&mut self, from: &mut T, to: &mut T, cx: &mut Context) -> Poll<()> {
+        let mut space = [MaybeUninit::uninit(); PIECE];
+        let size = if Need::Bulk.has_room(PIECE) { PIECE } else { SMALL_PIECE };
+        let mut buffer = ReadBuf::uninit(&mut space[..size]);
+        self.is_broken |= ready!(Pin::new(from).poll_read(cx, &mut buffer)).is_err();
+        let piece = buffer.filled();
+        self.has_read_all = piece.is_empty();
+        if !self.has_read_all {
+            let written = match write(to, piece, &mut self.is_broken, cx) {
+                Poll::Ready(written) => written,
+                Poll::Pending => 0,
+            };
+            self.unsent = Bytes::copy_from_slice(&piece[written..]);
+            self.charge.set(self.unsent.len());
+        }
+        Poll::Ready(())
+    }
+}
+
+/// Bytes for a side that has gone are dropped. Left unread, they would make the close a reset for their sender, and
+/// cost it what it has yet to receive.
+fn write(to: &mut (impl AsyncWrite + Unpin), bytes: &[u8], is_broken: &mut bool, cx: &mut Context) -> Poll<usize> {
+    match ready!(Pin::new(to).poll_write(cx, bytes)) {
+        Ok(written) if written > 0 => Poll::Ready(written),
+        _ => {
+            *is_broken = true;
+            Poll::Ready(bytes.len())
+        }
     }
 }
 
 #[cfg(test)]
 mod tests {
     use socket2::SockRef;
-    use tokio::io::AsyncReadExt as _;
+    use tokio::io::{AsyncReadExt as _, AsyncWriteExt as _};
     use tokio::net::UnixStream;
 
     use super::*;
     use crate::net::{Socket, Stream};
+
+    const BUFFER: usize = 16 * 1024;
 
     #[tokio::test]
     async fn a_slow_reader_gets_what_was_sent_before_a_reset() {
@@ -61,5 +145,18 @@ mod tests {
         }
         drop(front);
         assert_eq!(client.read_to_end(&mut Vec::new()).await.unwrap(), BUFFER);
+    }
+
+    #[tokio::test]
+    async fn a_side_that_can_no_longer_be_written_to_is_still_heard_out() {
+        let ((client, front), (back, mut app)) = (UnixStream::pair().unwrap(), UnixStream::pair().unwrap());
+        SockRef::from(&front).set_send_buffer_size(1).unwrap();
+        app.write_all(&[7; 8 * BUFFER]).await.unwrap();
+        drop(app);
+        let [front, back] = [front, back].map(|stream| Socket::new(Stream::Unix(stream)));
+        tokio::spawn(relay(front, back));
+        let (mut reader, mut writer) = client.into_split();
+        writer.write_all(&vec![1; 1 << 20]).await.unwrap();
+        assert_eq!(reader.read_to_end(&mut Vec::new()).await.unwrap(), 8 * BUFFER);
     }
 }

@@ -10,10 +10,11 @@ use http::{Request, StatusCode, header};
 use http_body::{Frame, SizeHint};
 use parking_lot::Mutex;
 use tokio::sync::Notify;
-use tokio::time::{Instant, sleep_until, timeout};
+use tokio::time::{Instant, sleep_until};
 
 use super::failure::Failure;
 use crate::model::body::{Body, BodyError};
+use crate::net::{Grace, Pace, timeout};
 
 /// How long to wait for `100 Continue` from an upstream that may never send one.
 const CONTINUE_WAIT: Duration = Duration::from_millis(500);
@@ -29,6 +30,8 @@ struct Progress {
     given: Option<Instant>,
     finished: bool,
     failure: Option<Failure>,
+    /// That of the HTTP/1.1 connection that carries it.
+    pace: Option<Arc<Pace>>,
 }
 
 impl Upload {
@@ -43,14 +46,26 @@ impl Upload {
         Some(upload)
     }
 
+    pub fn keep_pace_with(&self, pace: &Arc<Pace>) {
+        self.0.lock().pace = Some(pace.clone());
+    }
+
     pub fn upstreams_turn_since(&self) -> Instant {
         self.0.lock().given.unwrap_or_else(Instant::now)
     }
 
     /// Resolves once the upstream has taken nothing for that long.
     pub async fn ignored_for(self, time: Duration) {
-        while self.upstreams_turn_since().elapsed() < time {
-            sleep_until(self.upstreams_turn_since() + time).await;
+        let (mut due, mut grace) = (self.upstreams_turn_since() + time, Grace::default());
+        loop {
+            sleep_until(due).await;
+            if self.upstreams_turn_since() + time > due {
+                (due, grace) = (self.upstreams_turn_since() + time, Grace::default());
+            } else if let Some(later) = grace.extend(due) {
+                due = later;
+            } else {
+                break;
+            }
         }
         tracing::warn!("an upload is cut off: the upstream has answered it, and reads no more");
     }
@@ -92,9 +107,15 @@ impl http_body::Body for Watched {
             ready!(permission.as_mut().poll(cx));
             self.permission = None;
         }
+        if let Some(pace) = &self.upload.0.lock().pace {
+            ready!(pace.poll_room());
+        }
         let polled = Pin::new(&mut self.body).poll_frame(cx);
         let mut progress = self.upload.0.lock();
         progress.given = polled.is_ready().then(Instant::now);
+        if let (Poll::Ready(Some(Ok(frame))), Some(pace)) = (&polled, &progress.pace) {
+            pace.note_queued(frame.data_ref().map_or(0, Bytes::len));
+        }
         if let Poll::Ready(Some(Err(error))) = &polled {
             progress.failure = Some(Failure::from_upload_error(error));
         }

@@ -2,17 +2,27 @@
 
 use std::io::{self, ErrorKind, IoSlice};
 use std::pin::Pin;
+use std::sync::Arc;
 use std::task::{Context, Poll};
 
-use tokio::io::{AsyncRead, AsyncReadExt as _, AsyncWrite, ReadBuf};
+use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 
 use super::connect::Stream;
+use crate::net::{Charge, Pace, ReadLimit};
 
-/// hyper doubles a buffer that a read has filled, up to 400 KB a connection. Just short of 32 KiB it stops there, and
-/// large bodies pass no slower, since what is read is still in the processor's cache when it is sent.
-const MAX_READ: u64 = 32 * 1024 - 1;
+pub struct Wire {
+    stream: Box<dyn Stream>,
+    read_limit: ReadLimit,
+    pace: Arc<Pace>,
+    /// What the stream itself holds. Unlike hyper's buffers, that goes on into a tunnel.
+    _charge: Charge,
+}
 
-pub struct Wire(pub Box<dyn Stream>);
+impl Wire {
+    pub fn new(stream: Box<dyn Stream>, pace: Arc<Pace>, charge: Charge) -> Wire {
+        Wire { stream, read_limit: ReadLimit::default(), pace, _charge: charge }
+    }
+}
 
 /// When an upstream refuses an upload and closes, the next write fails, and hyper would give up although the answer is
 /// waiting in the socket. So that write is dropped, and the reading side finds the answer or the connection's end.
@@ -24,19 +34,24 @@ fn unless_closed<T>(polled: Poll<io::Result<T>>, done: T) -> Poll<io::Result<T>>
 }
 
 impl AsyncRead for Wire {
-    fn poll_read(mut self: Pin<&mut Self>, cx: &mut Context, buffer: &mut ReadBuf) -> Poll<io::Result<()>> {
-        Pin::new(&mut (&mut self.0).take(MAX_READ)).poll_read(cx, buffer)
+    fn poll_read(self: Pin<&mut Self>, cx: &mut Context, buffer: &mut ReadBuf) -> Poll<io::Result<()>> {
+        let Wire { stream, read_limit, .. } = self.get_mut();
+        read_limit.poll_read(stream, cx, buffer)
     }
 }
 
 impl AsyncWrite for Wire {
-    fn poll_write(mut self: Pin<&mut Self>, cx: &mut Context, bytes: &[u8]) -> Poll<io::Result<usize>> {
-        unless_closed(Pin::new(&mut self.0).poll_write(cx, bytes), bytes.len())
+    fn poll_write(self: Pin<&mut Self>, cx: &mut Context, bytes: &[u8]) -> Poll<io::Result<usize>> {
+        self.poll_write_vectored(cx, &[IoSlice::new(bytes)])
     }
 
     fn poll_write_vectored(mut self: Pin<&mut Self>, cx: &mut Context, pieces: &[IoSlice]) -> Poll<io::Result<usize>> {
         let size = pieces.iter().map(|piece| piece.len()).sum();
-        unless_closed(Pin::new(&mut self.0).poll_write_vectored(cx, pieces), size)
+        let written = Pin::new(&mut self.stream).poll_write_vectored(cx, pieces);
+        if written.is_pending() {
+            self.pace.note_blocked();
+        }
+        unless_closed(written, size)
     }
 
     fn is_write_vectored(&self) -> bool {
@@ -44,10 +59,11 @@ impl AsyncWrite for Wire {
     }
 
     fn poll_flush(mut self: Pin<&mut Self>, cx: &mut Context) -> Poll<io::Result<()>> {
-        unless_closed(Pin::new(&mut self.0).poll_flush(cx), ())
+        self.pace.note_flushed(cx);
+        unless_closed(Pin::new(&mut self.stream).poll_flush(cx), ())
     }
 
     fn poll_shutdown(mut self: Pin<&mut Self>, cx: &mut Context) -> Poll<io::Result<()>> {
-        Pin::new(&mut self.0).poll_shutdown(cx)
+        Pin::new(&mut self.stream).poll_shutdown(cx)
     }
 }

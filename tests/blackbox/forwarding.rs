@@ -1,8 +1,9 @@
 //! What passes through, what is added, and what a client is told when the upstream fails.
 
+use rustix::process::Signal;
 use tokio::net::TcpSocket;
 
-use crate::harness::{Barrier, Launch, Reply, Response, Seawall, Upstream, eventually};
+use crate::harness::{Barrier, Launch, Reply, Response, Seawall, Upstream, eventually, outlive};
 
 /// With one worker there is one pool, so a test knows which connection is reused.
 const ONE_POOL: &str = "workers = 1";
@@ -245,5 +246,24 @@ async fn every_405_lists_the_allowed_methods() {
     for (request, allowed) in cases {
         let response = request.await;
         assert_eq!((response.status, response.header("allow")), (405, Some(allowed)));
+    }
+}
+
+#[tokio::test]
+async fn answers_that_arrive_while_seawall_is_paused_are_delivered() {
+    let held = Barrier::new();
+    let upstream = Upstream::answering(held.holding(|_| Reply::ok("done"))).await;
+    let seawall = Seawall::start(&upstream, "upstream.timeout = '2s'").await;
+    let mut clients = Vec::new();
+    for number in 0..20 {
+        clients.push(seawall.request("POST", &format!("/orders/{number}")).begin().await);
+    }
+    upstream.wait_for_calls(clients.len()).await;
+    seawall.signal(Signal::STOP);
+    held.open();
+    outlive(2200).await;
+    seawall.signal(Signal::CONT);
+    for client in clients {
+        assert_eq!(client.response().await.text(), "done");
     }
 }

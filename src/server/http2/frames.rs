@@ -1,0 +1,189 @@
+//! Follows frames as they are read, for what h2 does not tell: that a head is unfinished, and how much data has come.
+
+use std::io::{self, IoSlice};
+use std::pin::Pin;
+use std::sync::Arc;
+use std::task::{Context, Poll, ready};
+
+use parking_lot::{Mutex, MutexGuard};
+use tokio::io::{AsyncRead, AsyncReadExt as _, AsyncWrite, ReadBuf};
+
+use crate::server::wire::Wire;
+
+/// h2 would read all there is before it hands over any stream, and a few bytes can decode to a large head.
+pub const READ_AT_ONCE: usize = 32 * 1024;
+const PREFACE: usize = 24;
+const FRAME_HEADER: usize = 9;
+const DATA: u8 = 0;
+const HEADERS: u8 = 1;
+const CONTINUATION: u8 = 9;
+const END_HEADERS: u8 = 4;
+
+/// Shared by the parts of one connection.
+pub struct Inflow(Mutex<Counts>);
+
+#[derive(Default)]
+pub struct Counts {
+    /// How much more may be read before the streams that have arrived are begun.
+    pub allowance: usize,
+    /// Bytes of DATA since they were last taken.
+    pub data_bytes: usize,
+    /// DATA frames that no stream has read yet.
+    pub data_frames: usize,
+    /// Request bodies that are still wanted.
+    pub uploads: usize,
+    /// What has arrived of an unfinished head. Any other frame but DATA counts as a head too.
+    pub head_bytes: usize,
+    heads_finished: usize,
+    header: [u8; FRAME_HEADER],
+    header_bytes: usize,
+    payload_left: usize,
+    /// More frames must follow for the head to end.
+    is_continued: bool,
+}
+
+impl Inflow {
+    pub fn new() -> Inflow {
+        // The preface reads as the payload of a frame that SETTINGS must follow.
+        let (allowance, header) = (READ_AT_ONCE, [0, 0, 0, HEADERS, 0, 0, 0, 0, 0]);
+        let (header_bytes, payload_left) = (FRAME_HEADER, PREFACE);
+        let counts = Counts { allowance, header, header_bytes, payload_left, is_continued: true, ..Counts::default() };
+        Inflow(Mutex::new(counts))
+    }
+
+    pub fn counts(&self) -> MutexGuard<'_, Counts> {
+        self.0.lock()
+    }
+
+    /// A number that tells it from the next.
+    pub fn unfinished_head(&self) -> Option<usize> {
+        let counts = self.counts();
+        (counts.head_bytes > 0).then_some(counts.heads_finished)
+    }
+}
+
+impl Counts {
+    fn scan(&mut self, mut bytes: &[u8]) {
+        while !bytes.is_empty() {
+            let taken =
+                if self.header_bytes < FRAME_HEADER { self.scan_header(bytes) } else { self.scan_payload(bytes) };
+            bytes = &bytes[taken..];
+            if self.header_bytes < FRAME_HEADER {
+                continue;
+            }
+            if self.header[3] == DATA || (self.payload_left == 0 && !self.is_continued) {
+                self.head_bytes = 0;
+                self.heads_finished += 1;
+            }
+            if self.payload_left == 0 {
+                self.header_bytes = 0;
+            }
+        }
+    }
+
+    fn scan_header(&mut self, bytes: &[u8]) -> usize {
+        let taken = bytes.len().min(FRAME_HEADER - self.header_bytes);
+        self.header[self.header_bytes..][..taken].copy_from_slice(&bytes[..taken]);
+        self.header_bytes += taken;
+        self.head_bytes += taken;
+        if self.header_bytes == FRAME_HEADER {
+            let [high, middle, low, kind, flags, ..] = self.header;
+            self.payload_left = u32::from_be_bytes([0, high, middle, low]) as usize;
+            self.is_continued = matches!(kind, HEADERS | CONTINUATION) && flags & END_HEADERS == 0;
+            self.data_frames += usize::from(kind == DATA && self.payload_left > 0);
+        }
+        taken
+    }
+
+    fn scan_payload(&mut self, bytes: &[u8]) -> usize {
+        let taken = bytes.len().min(self.payload_left);
+        self.payload_left -= taken;
+        if self.header[3] == DATA {
+            self.data_bytes += taken;
+        } else {
+            self.head_bytes += taken;
+        }
+        taken
+    }
+}
+
+/// The connection as h2 sees it.
+pub struct Metered {
+    wire: Wire,
+    inflow: Arc<Inflow>,
+}
+
+impl Metered {
+    pub fn new(wire: Wire, inflow: Arc<Inflow>) -> Metered {
+        Metered { wire, inflow }
+    }
+}
+
+impl AsyncRead for Metered {
+    fn poll_read(self: Pin<&mut Self>, cx: &mut Context, buffer: &mut ReadBuf) -> Poll<io::Result<()>> {
+        let Metered { wire, inflow } = self.get_mut();
+        let mut counts = inflow.counts();
+        if counts.allowance == 0 {
+            // The task is woken by whoever renews it.
+            return Poll::Pending;
+        }
+        let before = buffer.filled().len();
+        ready!(Pin::new(&mut wire.take(counts.allowance as u64)).poll_read(cx, buffer))?;
+        let read = &buffer.filled()[before..];
+        counts.allowance -= read.len();
+        counts.scan(read);
+        Poll::Ready(Ok(()))
+    }
+}
+
+impl AsyncWrite for Metered {
+    fn poll_write(mut self: Pin<&mut Self>, cx: &mut Context, bytes: &[u8]) -> Poll<io::Result<usize>> {
+        Pin::new(&mut self.wire).poll_write(cx, bytes)
+    }
+
+    fn poll_write_vectored(mut self: Pin<&mut Self>, cx: &mut Context, pieces: &[IoSlice]) -> Poll<io::Result<usize>> {
+        Pin::new(&mut self.wire).poll_write_vectored(cx, pieces)
+    }
+
+    fn is_write_vectored(&self) -> bool {
+        true
+    }
+
+    fn poll_flush(mut self: Pin<&mut Self>, cx: &mut Context) -> Poll<io::Result<()>> {
+        Pin::new(&mut self.wire).poll_flush(cx)
+    }
+
+    fn poll_shutdown(mut self: Pin<&mut Self>, cx: &mut Context) -> Poll<io::Result<()>> {
+        Pin::new(&mut self.wire).poll_shutdown(cx)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+
+    const SETTINGS: u8 = 4;
+
+    fn frame(kind: u8, flags: u8, size: u8) -> Vec<u8> {
+        [vec![0, 0, size, kind, flags, 0, 0, 0, 1], vec![HEADERS; size.into()]].concat()
+    }
+
+    proptest! {
+        #![proptest_config(crate::seeded())]
+
+        #[test]
+        fn the_counts_do_not_depend_on_how_frames_are_split(data: Vec<u8>, head: u8, size in 1..40usize) {
+            let mut bytes = [vec![b'P'; PREFACE], frame(SETTINGS, 0, 0)].concat();
+            bytes.extend(data.iter().flat_map(|&size| frame(DATA, 0, size)));
+            bytes.extend(frame(HEADERS, 0, head));
+            let inflow = Inflow::new();
+            bytes.chunks(size).for_each(|piece| inflow.counts().scan(piece));
+            prop_assert_eq!(inflow.counts().data_bytes, data.iter().map(|&size| usize::from(size)).sum::<usize>());
+            prop_assert_eq!(inflow.counts().head_bytes, FRAME_HEADER + usize::from(head));
+            frame(CONTINUATION, END_HEADERS, head).chunks(size).for_each(|piece| inflow.counts().scan(piece));
+            prop_assert_eq!(inflow.unfinished_head(), None);
+        }
+    }
+}

@@ -1,0 +1,227 @@
+//! Answers one stream, at the pace at which its client reads.
+
+use std::error::Error;
+use std::future::poll_fn;
+use std::pin::Pin;
+use std::sync::Arc;
+use std::task::{Context, Poll, Waker};
+use std::time::SystemTime;
+
+use bytes::{Buf, Bytes};
+use h2::server::SendResponse;
+use h2::{Reason, SendStream};
+use http::{HeaderMap, HeaderName, HeaderValue, Method, Request, Response, StatusCode, header};
+use http_body::{Body as _, Frame};
+use tokio::sync::{OwnedSemaphorePermit, Semaphore};
+
+use super::received::{Received, Upload};
+use crate::model::fields::has_any;
+use crate::net::{Need, timeout};
+use crate::server::activity::Activity;
+use crate::server::bodies::Outgoing;
+use crate::server::exchange::Exchange;
+use crate::server::room;
+use crate::upstream::STALL_LIMIT;
+
+/// The task of a stream that waits for its client.
+const SENDING_COST: usize = 3 * 1024;
+/// RFC 9113 8.2.2.
+static FORBIDDEN: [HeaderName; 6] = [
+    header::CONNECTION,
+    HeaderName::from_static("keep-alive"),
+    HeaderName::from_static("proxy-connection"),
+    header::TE,
+    header::TRANSFER_ENCODING,
+    header::UPGRADE,
+];
+
+/// Part of a body. h2 drops it once it is written, which gives its turn to the next.
+pub struct Piece {
+    bytes: Bytes,
+    _turn: Option<OwnedSemaphorePermit>,
+}
+
+impl From<Bytes> for Piece {
+    fn from(bytes: Bytes) -> Piece {
+        Piece { bytes, _turn: None }
+    }
+}
+
+impl Buf for Piece {
+    fn remaining(&self) -> usize {
+        self.bytes.len()
+    }
+
+    fn chunk(&self) -> &[u8] {
+        &self.bytes
+    }
+
+    fn advance(&mut self, count: usize) {
+        self.bytes.advance(count);
+    }
+}
+
+/// An answer that is ready, and that the client has room for, costs no task.
+pub fn begin(mut request: Request<Received>, responder: SendResponse<Piece>, activity: &Arc<Activity>) {
+    let mut asked = Asked { responder, is_head: request.method() == Method::HEAD, upload: request.body_mut().watch() };
+    let mut exchange = Exchange::begin(request, activity);
+    let cx = &mut Context::from_waker(Waker::noop());
+    if !exchange.is_ready() && asked.responder.poll_reset(cx).is_ready() {
+        return;
+    }
+    // No wake-up is lost: a new task is polled once more, with its own waker.
+    if let Poll::Ready(Ok(response)) = Pin::new(&mut exchange).poll(cx) {
+        if let Some(rest) = answer(asked, response) {
+            tokio::spawn(rest.send());
+        }
+        return;
+    }
+    tokio::spawn(async move {
+        let response = poll_fn(|cx| match Pin::new(&mut exchange).poll(cx) {
+            Poll::Ready(response) => Poll::Ready(response.ok()),
+            Poll::Pending => asked.responder.poll_reset(cx).map(|_| None),
+        });
+        let Some(response) = response.await else { return };
+        if response.status() == StatusCode::NO_CONTENT
+            && let Some(upload) = asked.upload.take()
+        {
+            // Its head is its end.
+            upload.over().await;
+        }
+        if let Some(rest) = answer(asked, response) {
+            rest.send().await;
+        }
+    });
+}
+
+struct Asked {
+    responder: SendResponse<Piece>,
+    is_head: bool,
+    upload: Option<Upload>,
+}
+
+/// Sends what can go at once, and returns the rest.
+fn answer(mut asked: Asked, response: Response<Outgoing>) -> Option<Rest> {
+    let (mut head, mut body) = response.into_parts();
+    complete(&mut head.headers, body.size_hint().exact());
+    // Once curl has the whole of a success it stops reading, and so never learns that it may send the rest of its
+    // upload. Such an answer therefore names no length, and ends only when the upload does.
+    let upload = asked.upload.filter(|upload| head.status.is_success() && !asked.is_head && upload.is_going_on());
+    if upload.is_some() {
+        head.headers.remove(header::CONTENT_LENGTH);
+    }
+    let is_bodiless = asked.is_head || (body.is_end_stream() && upload.is_none());
+    let mut stream = asked.responder.send_response(Response::from_parts(head, ()), is_bodiless).ok()?;
+    if is_bodiless {
+        return None;
+    }
+    if let Some(bytes) = body.whole().filter(|_| upload.is_none()) {
+        stream.reserve_capacity(bytes.len());
+        if stream.capacity() >= bytes.len() {
+            _ = stream.send_data(std::mem::take(bytes).into(), true);
+            return None;
+        }
+    }
+    // An answer that was ready at once has had no room set aside.
+    let need = if room::is_greedy(body.activity()) { Need::Ordinary } else { Need::Urgent };
+    if !body.charge.try_set(body.charge.bytes().max(SENDING_COST), need) {
+        stream.send_reset(Reason::ENHANCE_YOUR_CALM);
+        return None;
+    }
+    Some(Rest { stream, body, upload })
+}
+
+fn complete(headers: &mut HeaderMap, length: Option<u64>) {
+    if has_any(headers, &FORBIDDEN) {
+        FORBIDDEN.iter().for_each(|name| drop(headers.remove(name)));
+    }
+    if !has_any(headers, &[header::DATE])
+        && let Ok(now) = HeaderValue::try_from(httpdate::fmt_http_date(SystemTime::now()))
+    {
+        headers.insert(header::DATE, now);
+    }
+    if let Some(length @ 1..) = length {
+        headers.entry(header::CONTENT_LENGTH).or_insert_with(|| length.into());
+    }
+}
+
+struct Rest {
+    stream: SendStream<Piece>,
+    body: Outgoing,
+    /// What the end of the stream waits for.
+    upload: Option<Upload>,
+}
+
+impl Rest {
+    async fn send(mut self) {
+        if let Err(reason) = self.send_body().await {
+            self.stream.send_reset(reason);
+        }
+    }
+
+    async fn send_body(&mut self) -> Result<(), Reason> {
+        // With one piece in h2 at a time, a stream holds little however large the client's window is.
+        let turns = Arc::new(Semaphore::new(1));
+        while let Some(frame) = self.next_frame().await? {
+            match frame.into_data() {
+                Ok(bytes) => self.send_data(bytes, &turns).await?,
+                Err(frame) => {
+                    let trailers = frame.into_trailers().unwrap_or_default();
+                    return self.stream.send_trailers(trailers).map_err(|error| reason_of(&error));
+                }
+            }
+            if self.has_ended() {
+                return Ok(());
+            }
+        }
+        if let Some(upload) = self.upload.take() {
+            upload.over().await;
+        }
+        self.stream.send_data(Bytes::new().into(), true).map_err(|error| reason_of(&error))
+    }
+
+    fn has_ended(&self) -> bool {
+        self.body.is_end_stream() && self.upload.is_none()
+    }
+
+    async fn next_frame(&mut self) -> Result<Option<Frame<Bytes>>, Reason> {
+        poll_fn(|cx| {
+            if self.stream.poll_reset(cx).is_ready() {
+                return Poll::Ready(Err(Reason::CANCEL));
+            }
+            Pin::new(&mut self.body).poll_frame(cx).map(|frame| frame.transpose().map_err(|error| reason_of(&*error)))
+        })
+        .await
+    }
+
+    async fn send_data(&mut self, mut bytes: Bytes, turns: &Arc<Semaphore>) -> Result<(), Reason> {
+        let is_last = self.has_ended();
+        loop {
+            let room =
+                async { Some((turns.clone().acquire_owned().await.ok()?, self.wait_for_window(bytes.len()).await?)) };
+            let (turn, size) = timeout(STALL_LIMIT, room).await.flatten().ok_or(Reason::CANCEL)?;
+            let piece = Piece { bytes: bytes.split_to(size), _turn: Some(turn) };
+            self.stream.send_data(piece, is_last && bytes.is_empty()).map_err(|error| reason_of(&error))?;
+            if bytes.is_empty() {
+                return Ok(());
+            }
+        }
+    }
+
+    /// How much of that the client has room for; `None` if the stream has ended.
+    async fn wait_for_window(&mut self, wanted: usize) -> Option<usize> {
+        self.stream.reserve_capacity(wanted);
+        while wanted > 0 && self.stream.capacity() == 0 {
+            poll_fn(|cx| self.stream.poll_capacity(cx)).await?.ok()?;
+        }
+        Some(self.stream.capacity().min(wanted))
+    }
+}
+
+/// A gRPC upstream's own reason is passed on.
+fn reason_of(error: &(dyn Error + 'static)) -> Reason {
+    match error.downcast_ref::<h2::Error>() {
+        Some(error) => error.reason().unwrap_or(Reason::INTERNAL_ERROR),
+        None => error.source().map_or(Reason::INTERNAL_ERROR, reason_of),
+    }
+}

@@ -1,0 +1,131 @@
+//! Where a connection waits, without hyper's buffers, for the rest of a head or for memory.
+//!
+//! When memory is short, what the client has sent stays in the kernel, which slows the client down.
+
+use std::cell::RefCell;
+use std::future::poll_fn;
+use std::io;
+use std::task::{Context, Poll, ready};
+use std::time::Duration;
+
+use http::StatusCode;
+use memchr::memmem;
+use tokio::io::AsyncReadExt as _;
+
+use super::activity::HEAD_LIMIT;
+use super::admit::MAX_HEAD;
+use super::connection::Next;
+use super::lane::Kind;
+use super::wire::Wire;
+use super::{http1, room};
+use crate::model::problem::Problem;
+use crate::net::{Charge, Need, Pauses, Socket, is_memory_short, timeout};
+
+const SMALL_HEAD: usize = 2 * 1024;
+/// With this much waiting in the kernel, a request is taken to be large.
+const LARGE_REQUEST: usize = 32 * 1024;
+/// Room for a request of any kind to begin.
+const ENTRY_COST: usize = 96 * 1024;
+/// A read may be a hit, which needs no room, so it is not kept waiting for long.
+const READ_PATIENCE: Duration = Duration::from_secs(1);
+
+thread_local! {
+    static SCRATCH: RefCell<Vec<u8>> = RefCell::new(vec![0; MAX_HEAD]);
+}
+
+/// What waits in the kernel.
+struct Arrived {
+    size: usize,
+    ends_head: bool,
+    /// It is a read, or opens an HTTP/2 connection.
+    may_be_hit: bool,
+    /// `None` for HTTP/2.
+    kind: Option<Kind>,
+}
+
+pub fn is_needed(wire: &Wire) -> bool {
+    wire.has_unread() || is_memory_short()
+}
+
+pub async fn serve(mut wire: Wire) -> Next {
+    let activity = wire.activity.clone();
+    let mut head = wire.take_unread();
+    let mut charge = Charge::default();
+    let waited = tokio::select! {
+        biased;
+        waited = timeout(HEAD_LIMIT, wait_for_head(&mut wire.socket, &mut head, &mut charge)) => waited,
+        () = poll_fn(|cx| if activity.must_close(cx) { Poll::Ready(()) } else { Poll::Pending }) => {
+            return Next::Close(wire);
+        }
+    };
+    match waited {
+        Some(Ok(Some(arrived))) if head.is_empty() => wait_for_room(&wire, arrived).await,
+        Some(Ok(_)) => wire.unread(&head),
+        Some(Err(error)) if error.kind() == io::ErrorKind::OutOfMemory => return http1::refuse(wire, &room::refusal()),
+        Some(Err(_)) => return Next::Close(wire),
+        None => {
+            let detail = format!("A request's head must arrive within {} s.", HEAD_LIMIT.as_secs());
+            return http1::refuse(wire, &Problem::refusal(StatusCode::REQUEST_TIMEOUT, detail));
+        }
+    }
+    drop((head, charge));
+    Box::pin(http1::serve(wire)).await
+}
+
+/// Returns once hyper can judge the head, with what the kernel has of it. Earlier parts are added to `head`.
+async fn wait_for_head(socket: &mut Socket, head: &mut Vec<u8>, charge: &mut Charge) -> io::Result<Option<Arrived>> {
+    if has_blank_line(head) {
+        return Ok(None);
+    }
+    if !head.is_empty() && !charge.try_set(head.len(), if head.len() > SMALL_HEAD { Need::Bulk } else { Need::Urgent })
+    {
+        return Err(io::ErrorKind::OutOfMemory.into());
+    }
+    let mut pauses = Pauses::default();
+    loop {
+        let arrived = poll_fn(|cx| poll_arrived(socket, head, cx)).await?;
+        let size = head.len() + arrived.size;
+        if arrived.ends_head || arrived.size == 0 || size >= MAX_HEAD {
+            return Ok(Some(arrived));
+        }
+        if charge.try_set(size, Need::Speed) {
+            head.reserve_exact(arrived.size);
+            (&mut *socket).take(arrived.size as u64).read_buf(head).await?;
+        } else {
+            pauses.take_one().await;
+            while socket.arrived()? == arrived.size && !Need::Speed.has_room(arrived.size) {
+                pauses.take_one().await;
+            }
+        }
+    }
+}
+
+fn poll_arrived(socket: &Socket, before: &[u8], cx: &mut Context) -> Poll<io::Result<Arrived>> {
+    SCRATCH.with_borrow_mut(|scratch| {
+        let size = ready!(socket.poll_peek(cx, scratch))?;
+        let bytes = &scratch[..size];
+        let seam = [&before[before.len().saturating_sub(2)..], &bytes[..size.min(2)]].concat();
+        let ends_head = has_blank_line(bytes) || has_blank_line(&seam);
+        let is_http2 = bytes.starts_with(b"PRI ");
+        let may_be_hit = is_http2 || bytes.starts_with(b"GET ") || bytes.starts_with(b"HEAD ");
+        let kind = (ends_head && !is_http2).then(|| Kind::of_raw(bytes));
+        Poll::Ready(Ok(Arrived { size, ends_head, may_be_hit, kind }))
+    })
+}
+
+fn has_blank_line(bytes: &[u8]) -> bool {
+    memmem::find(bytes, b"\n\r\n").is_some() || memmem::find(bytes, b"\n\n").is_some()
+}
+
+/// With or without room the request is then read, and it is refused only if it turns out to need some.
+async fn wait_for_room(wire: &Wire, arrived: Arrived) {
+    let is_likely_hit = arrived.may_be_hit && wire.activity.flags.answered_at_once.get();
+    if arrived.size == 0 || is_likely_hit || wire.activity.site().service.is_essential() {
+        return;
+    }
+    let need = if arrived.size >= LARGE_REQUEST { Need::Bulk } else { Need::Ordinary };
+    if need == Need::Ordinary && arrived.kind.is_some_and(Kind::has_place) {
+        return;
+    }
+    need.wait_for_room(ENTRY_COST, if arrived.may_be_hit { READ_PATIENCE } else { room::PATIENCE }).await;
+}

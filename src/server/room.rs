@@ -1,0 +1,130 @@
+//! Finds room in the memory budget for a request that cannot be answered at once.
+
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::time::Duration;
+
+use http::{Request, Response, StatusCode, Version};
+use http_body::Body as _;
+use hyper::upgrade::OnUpgrade;
+
+use super::Reply;
+use super::activity::Activity;
+use super::lane::{Kind, Place};
+use crate::memory::{BUDGET, SMALL};
+use crate::model::body::Body;
+use crate::model::fields;
+use crate::model::problem::Problem;
+use crate::net::{Charge, Need, is_memory_short};
+
+pub const PATIENCE: Duration = Duration::from_secs(10);
+/// The service's future, and its copies of the head's table.
+const REQUEST_COST: usize = 8 * 1024;
+/// The pieces of a streamed body that are on their way from one socket to the other.
+const STREAM_COST: usize = 24 * 1024;
+/// A line's place in a table of headers.
+const LINE_COST: usize = 100;
+const LARGE_HEAD: usize = 8000;
+/// A connection with more open than this is not an ordinary client.
+const ORDINARY_OPEN: usize = 16;
+/// What a waiting request holds beside its own cost: its connection's buffers, or its part of a window.
+const WAITING_COST: usize = 16 * 1024;
+
+/// The bytes that all waiting requests hold.
+static WAITING: AtomicUsize = AtomicUsize::new(0);
+
+/// The memory that a request holds until it is answered.
+#[derive(Clone, Copy)]
+pub struct Demand {
+    pub bytes: usize,
+    need: Need,
+    /// Known for a small request while memory is short.
+    kind: Option<Kind>,
+}
+
+impl Demand {
+    pub const LARGE_ANSWER: Demand = Demand { bytes: STREAM_COST, need: Need::Bulk, kind: None };
+
+    pub fn of(request: &Request<impl http_body::Body>, activity: &Activity) -> Demand {
+        let head = if request.version() == Version::HTTP_2 {
+            let lines = request.headers().iter().map(|(name, value)| name.as_str().len() + value.len());
+            lines.sum::<usize>() + request.uri().path_and_query().map_or(0, |target| target.as_str().len())
+        } else {
+            let bytes = activity.head_bytes.load(Relaxed);
+            activity.head_bytes.store(0, Relaxed);
+            bytes
+        };
+        let length = request.body().size_hint().exact();
+        let body = match length {
+            Some(length) => length.min(STREAM_COST as u64) as usize,
+            // A gRPC call is counted by its windows, on both of its connections.
+            None if request.version() == Version::HTTP_2 && fields::is_event_stream(request.headers()) => 0,
+            None => STREAM_COST,
+        };
+        let is_bulk = head >= LARGE_HEAD
+            || length.is_some_and(|length| length > SMALL as u64)
+            || is_greedy(activity)
+            || request.extensions().get::<OnUpgrade>().is_some();
+        // The head is held as it was read, in a buffer up to twice its size, and as it is written upstream.
+        let bytes = REQUEST_COST + 3 * head + LINE_COST * request.headers().len() + body;
+        let kind = || Kind::of(request.method().as_str().as_bytes(), request.uri().path().as_bytes());
+        let need = if is_bulk { Need::Bulk } else { Need::Ordinary };
+        Demand { bytes, need, kind: (!is_bulk && is_memory_short()).then(kind) }
+    }
+
+    pub fn take_place(self) -> Option<Place> {
+        self.kind?.take_place()
+    }
+
+    pub fn has_room(self) -> bool {
+        self.need.has_room(self.bytes)
+    }
+
+    /// Begins the work when there is room, or refuses it unbegun. Few may wait, since waiting takes memory too.
+    pub fn when_met(self, work: impl Future<Output = Response<Body>> + Send + 'static) -> Reply {
+        let Some(waiter) = Waiter::count(self.bytes + WAITING_COST) else { return Reply::Now(refusal().response()) };
+        Reply::Later(Box::pin(async move {
+            let has_room = self.need.wait_for_room(self.bytes, PATIENCE).await;
+            drop(waiter);
+            if has_room { work.await } else { refusal().response() }
+        }))
+    }
+}
+
+pub fn is_greedy(activity: &Activity) -> bool {
+    activity.open_count() > ORDINARY_OPEN
+}
+
+/// Whether an answer would hold its connection for long, and there is no room for such.
+pub fn lacks_room(response: &Response<Body>) -> bool {
+    is_memory_short()
+        && (response.size_hint().lower() > SMALL as u64 || fields::is_event_stream(response.headers()))
+        && !Need::Bulk.has_room(STREAM_COST)
+}
+
+/// Adds what the answer's body will hold.
+pub fn charge_for(response: &Response<Body>, charge: &mut Charge) {
+    if let Body::Stream(_) = response.body() {
+        charge.add(STREAM_COST);
+    }
+}
+
+pub fn refusal() -> Problem {
+    tracing::warn!("refusing requests for want of memory; raise cache.memory");
+    let detail = "There is no memory for this request at the moment.";
+    Problem::own(StatusCode::SERVICE_UNAVAILABLE, "overload", detail).retry_after(Duration::from_secs(1))
+}
+
+struct Waiter(usize);
+
+impl Waiter {
+    fn count(bytes: usize) -> Option<Waiter> {
+        let add = |waiting| Some(waiting + bytes).filter(|sum| *sum <= BUDGET.limit() / 8);
+        WAITING.try_update(Relaxed, Relaxed, add).ok().map(|_| Waiter(bytes))
+    }
+}
+
+impl Drop for Waiter {
+    fn drop(&mut self) {
+        WAITING.fetch_sub(self.0, Relaxed);
+    }
+}
