@@ -59,6 +59,12 @@ impl MemoryBudget {
         self.limit() / 4 * 3
     }
 
+    /// The most that one body, with all that is read from it, may hold. Others always hold something, so a wait for
+    /// all of `large_limit` would never end.
+    pub fn body_limit(&self) -> usize {
+        self.limit() / 8 * 5
+    }
+
     pub const fn empty(&'static self) -> Reservation {
         Reservation { budget: self, bytes: 0 }
     }

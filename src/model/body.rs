@@ -112,7 +112,7 @@ impl Gatherer {
 
     /// Takes in one more frame; `None` while there is more to read.
     pub async fn step(&mut self, limit: usize) -> Result<Option<Gathered>, BodyError> {
-        let limit = if self.may_overdraw { limit } else { limit.min(BUDGET.large_limit()) };
+        let limit = if self.may_overdraw { limit } else { limit.min(BUDGET.body_limit()) };
         if self.next.is_empty() && self.known_length() <= limit {
             let Some(rest) = &mut self.rest else {
                 return Ok(Some(if self.trailers.is_some() { Gathered::Trailers } else { Gathered::Complete }));
@@ -146,7 +146,7 @@ impl Gatherer {
 
     /// The caller sets the deadline. Cancelling it loses nothing.
     pub async fn wait_for_room(&mut self, limit: usize) {
-        if let Some(capacity) = self.wanted_capacity(limit.min(BUDGET.large_limit())) {
+        if let Some(capacity) = self.wanted_capacity(limit.min(BUDGET.body_limit())) {
             self.read.move_into(BUDGET.reserve(capacity).await);
         }
     }

@@ -43,7 +43,7 @@ pub struct Allowance {
 impl Allowance {
     /// The body itself is in the budget too.
     pub fn new(room: Reservation, body_length: usize) -> Allowance {
-        Allowance { room, spent: 0, most: BUDGET.large_limit().saturating_sub(body_length) }
+        Allowance { room, spent: 0, most: BUDGET.body_limit().saturating_sub(body_length) }
     }
 
     pub fn spend(&mut self, bytes: usize) -> Result<(), Unreadable> {
