@@ -1,6 +1,6 @@
 //! The command line.
 
-use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr, ToSocketAddrs};
+use std::net::{Ipv4Addr, SocketAddr, ToSocketAddrs};
 use std::path::PathBuf;
 
 use clap::{ArgGroup, Args, Parser, Subcommand};
@@ -155,7 +155,8 @@ impl AdminTarget {
         if let Address::Tcp(address) = &mut admin.listen
             && address.ip().is_unspecified()
         {
-            address.set_ip(if address.is_ipv4() { Ipv4Addr::LOCALHOST.into() } else { Ipv6Addr::LOCALHOST.into() });
+            // `[::]` takes IPv4 too, and not every host has `::1`.
+            address.set_ip(Ipv4Addr::LOCALHOST.into());
         }
         Ok(admin)
     }
@@ -204,7 +205,7 @@ mod tests {
         let text = "upstream.url = '${SEAWALL_UNSET}'\nadmin = { listen = '[::]:7', token = 'a' }";
         std::fs::write(&file, text).unwrap();
         let file = file.path().display();
-        assert_eq!(target(&format!("seawall -c {file} purge --all")), ("[::1]:7".to_owned(), Some("a".to_owned())));
+        assert_eq!(target(&format!("seawall -c {file} purge --all")), ("127.0.0.1:7".to_owned(), Some("a".to_owned())));
         assert_eq!(target(&format!("seawall purge --all --config {file} --token b")).1.unwrap(), "b");
     }
 }

@@ -1,7 +1,7 @@
 //! Where to listen, and where to connect.
 
 use std::fmt;
-use std::net::{IpAddr, Ipv4Addr, SocketAddr};
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::path::PathBuf;
 
 use http::uri::{Authority, PathAndQuery};
@@ -29,11 +29,12 @@ impl FromText for Address {
         if text.parse::<u16>().is_ok() {
             return Err(format!("a port needs a host; write `127.0.0.1:{text}`, or `:{text}` for every interface"));
         }
-        let on = |ip: Ipv4Addr, port: &str| port.parse().ok().map(|port| SocketAddr::new(IpAddr::V4(ip), port));
+        let on = |ip: IpAddr, port: &str| port.parse().ok().map(|port| SocketAddr::new(ip, port));
         let bare = text.strip_prefix("http://").map_or(text, |url| url.trim_end_matches('/'));
         let address = match bare.rsplit_once(':') {
-            Some(("", port)) => on(Ipv4Addr::UNSPECIFIED, port),
-            Some((host, port)) if host.eq_ignore_ascii_case("localhost") => on(Ipv4Addr::LOCALHOST, port),
+            // A listener on `[::]` takes IPv4 too.
+            Some(("", port)) => on(Ipv6Addr::UNSPECIFIED.into(), port),
+            Some((host, port)) if host.eq_ignore_ascii_case("localhost") => on(Ipv4Addr::LOCALHOST.into(), port),
             _ => bare.parse().ok(),
         };
         address.map(Address::Tcp).ok_or_else(|| Self::mismatch(text))

@@ -101,7 +101,10 @@ fn addresses(config: &Config) -> Checked {
 
 fn overlap(a: &Address, b: &Address) -> bool {
     let (Address::Tcp(a), Address::Tcp(b)) = (a, b) else { return a == b };
-    let everywhere = a.is_ipv4() == b.is_ipv4() && (a.ip().is_unspecified() || b.ip().is_unspecified());
+    // `[::]` takes IPv4 too.
+    let covers =
+        |a: &std::net::SocketAddr, b: &std::net::SocketAddr| a.ip().is_unspecified() && (a.is_ipv6() || b.is_ipv4());
+    let everywhere = covers(a, b) || covers(b, a);
     a.port() != 0 && a.port() == b.port() && (a.ip() == b.ip() || everywhere)
 }
 

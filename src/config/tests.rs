@@ -61,7 +61,7 @@ fn quantities_have_many_spellings() {
 
 #[test]
 fn addresses_have_many_spellings() {
-    let addresses = [("localhost:1", "127.0.0.1:1"), (":1", "0.0.0.0:1"), ("[::1]:1", "[::1]:1")];
+    let addresses = [("localhost:1", "127.0.0.1:1"), (":1", "[::]:1"), ("[::1]:1", "[::1]:1")];
     for (text, meaning) in addresses.into_iter().chain([("unix:///a.sock", "unix:/a.sock")]) {
         assert_eq!(Address::from_text(text).unwrap().to_string(), meaning);
     }
@@ -115,8 +115,8 @@ fn flags_override_the_file() {
     };
     for file in ["", "listen = ':9'\nupstream.url = '${SEAWALL_UNSET}'\nroute = [{ path = '/{*all}', ttl = '1s' }]"] {
         let config = build(file, &overrides).unwrap();
-        assert_eq!(format!("{} {}", config.upstream.url, config.listen), "http://flag 0.0.0.0:1");
-        assert_eq!(config.admin.unwrap().listen.to_string(), "0.0.0.0:2");
+        assert_eq!(format!("{} {}", config.upstream.url, config.listen), "http://flag [::]:1");
+        assert_eq!(config.admin.unwrap().listen.to_string(), "[::]:2");
         let [route] = &config.routes[..] else { panic!("not one route: {:?}", config.routes) };
         assert!(route.path.is_catch_all() && route.force_ttl && route.ttl == Some(Duration::from_secs(7)));
     }

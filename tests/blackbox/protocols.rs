@@ -255,3 +255,14 @@ async fn a_drain_serves_what_still_arrives_and_finishes_what_is_in_flight() {
     assert_eq!((old.response().await.text(), new.await.unwrap()), ("slow", "slow".into()));
     assert_eq!(seawall.exit_code().await, Some(0));
 }
+
+#[tokio::test]
+async fn a_bare_port_listens_on_ipv4_and_ipv6() {
+    let upstream = Upstream::answering(|_| Reply::ok("")).await;
+    let seawall = Seawall::start(&upstream, "listen = ':0'").await;
+    for client in ["127.0.0.1", "::1"] {
+        let address = std::net::SocketAddr::new(client.parse().unwrap(), seawall.address.port());
+        Connection::open(address).await.send(seawall.request("POST", "/a")).await;
+        assert_eq!(upstream.last_call().header("x-forwarded-for"), Some(client));
+    }
+}
