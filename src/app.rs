@@ -9,8 +9,8 @@ use tokio::sync::watch;
 use crate::admin::{Admin, Readiness};
 use crate::config::{Address, Config, Warm};
 use crate::proxy::Proxy;
+use crate::proxy::warm;
 use crate::server::{Listener, Serving, Workers};
-use crate::warm;
 
 const PUBLISHING: Duration = Duration::from_secs(5);
 /// How long a Redis that is out of reach has to come back for the outbox.
@@ -34,7 +34,7 @@ impl App {
     /// Requests are served by worker threads; everything else runs on the caller's runtime.
     pub fn start(config: Config) -> Result<App, String> {
         let config = forever(config);
-        crate::memory::BUDGET.derive_from(config.cache.memory);
+        crate::base::memory::BUDGET.derive_from(config.cache.memory);
         let listener = bind(&config.listen, "listen or --listen")?;
         let admin_listener =
             config.admin.as_ref().map(|admin| bind(&admin.listen, "admin.listen or --admin")).transpose()?;

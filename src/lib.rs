@@ -1,26 +1,24 @@
 //! A sidecar caching reverse proxy for JSON APIs. docs/architecture.md is the map.
 
 pub mod admin;
+pub mod admission;
 pub mod app;
+pub mod base;
+pub mod cache;
 pub mod cli;
 pub mod config;
-pub mod coordination;
+pub mod fleet;
 pub mod gate;
-pub mod invalidation;
-pub mod memory;
-pub mod metrics;
-pub mod model;
+pub mod json;
+pub mod locks;
+pub mod message;
 pub mod net;
-pub mod policy;
+pub mod observe;
+pub mod patterns;
 pub mod proxy;
-pub mod redis_tier;
-pub mod reload;
-pub mod routing;
+pub mod routes;
 pub mod server;
-pub mod store;
-pub mod sync;
 pub mod upstream;
-pub mod warm;
 
 /// Property tests run the same cases every time.
 #[cfg(test)]

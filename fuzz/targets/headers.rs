@@ -9,13 +9,13 @@ use std::time::{Duration, SystemTime};
 
 use http::{HeaderName, HeaderValue, Request, StatusCode};
 use seawall::config::{self, Config};
-use seawall::model::coding::Coding;
-use seawall::model::content::Content;
-use seawall::model::time::Moment;
-use seawall::policy::conditional::{self, Portion};
-use seawall::policy::storing::{Arrival, judge};
-use seawall::routing::key::Keying;
-use seawall::routing::tags;
+use seawall::message::coding::Coding;
+use seawall::cache::content::Content;
+use seawall::base::time::Moment;
+use seawall::cache::conditional::{self, Portion};
+use seawall::cache::storing::{Arrival, judge};
+use seawall::cache::key::Keying;
+use seawall::cache::tagging;
 
 const NAMES: &str = "cache-control cdn-cache-control expires date age vary etag last-modified if-none-match if-match \
     if-modified-since range if-range accept-encoding content-encoding cookie forwarded cache-groups xkey x_a";

@@ -1,11 +1,11 @@
 //! Folding, patterns and templates. The input is a target, a pattern, a template and a body, one a line.
 #![no_main]
 
-use seawall::model::fold::fold_path;
-use seawall::model::json::Document;
-use seawall::model::pattern::Pattern;
-use seawall::model::template::{MAX_LENGTH, MAX_VALUES, Scope, Template};
-use seawall::routing::tree::Tree;
+use seawall::patterns::fold::fold_path;
+use seawall::json::Document;
+use seawall::patterns::path::Pattern;
+use seawall::patterns::template::{MAX_LENGTH, MAX_VALUES, Scope, Template};
+use seawall::routes::tree::Tree;
 
 libfuzzer_sys::fuzz_target!(|text: &str| {
     let [target, pattern, template, body] = text.splitn(4, '\n').collect::<Vec<_>>()[..] else { return };

@@ -3,11 +3,11 @@
 
 use std::time::Duration;
 
-use seawall::model::digest::Key;
-use seawall::model::record::Position;
-use seawall::redis_tier::entries;
-use seawall::redis_tier::log::Line;
-use seawall::redis_tier::shelf::Parcel;
+use seawall::base::digest::Key;
+use seawall::cache::record::Position;
+use seawall::fleet::redis::entries;
+use seawall::fleet::redis::log::Line;
+use seawall::fleet::redis::shelf::Parcel;
 
 libfuzzer_sys::fuzz_target!(|input: &[u8]| {
     Line::decode(input);

@@ -6,9 +6,9 @@ use percent_encoding::utf8_percent_encode;
 
 use super::json;
 use crate::config::Address;
-use crate::model::body::Body;
-use crate::model::problem::Problem;
-use crate::model::target::UNSENDABLE;
+use crate::message::body::Body;
+use crate::message::problem::Problem;
+use crate::message::target::UNSENDABLE;
 use crate::proxy::Proxy;
 
 const MAX_HEADERS: usize = 100;

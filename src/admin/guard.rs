@@ -5,11 +5,11 @@ use std::net::IpAddr;
 use http::uri::Authority;
 use http::{HeaderMap, HeaderValue, Response, StatusCode, header};
 
+use crate::base::digest::Key;
 use crate::config::{self, Address};
-use crate::model::body::Body;
-use crate::model::digest::Key;
-use crate::model::fields::split_pair;
-use crate::model::problem::Problem;
+use crate::message::body::Body;
+use crate::message::fields::split_pair;
+use crate::message::problem::Problem;
 
 pub enum Guard {
     /// Digests are compared, so that timing says nothing about the token.

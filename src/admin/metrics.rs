@@ -6,10 +6,10 @@ use futures_util::stream;
 use http_body::Frame;
 use http_body_util::StreamBody;
 
-use crate::metrics::tally::{CALLERS, CODES, Counts, Tally};
-use crate::metrics::*;
-use crate::model::body::Body;
-use crate::model::outcome::{Class, Reason};
+use crate::cache::outcome::{Class, Reason};
+use crate::message::body::Body;
+use crate::observe::counters::{CALLERS, CODES, Counts, Tally};
+use crate::observe::metrics::*;
 use crate::proxy::{Proxy, Stats};
 
 pub const MEDIA_TYPE: &str = "text/plain; version=0.0.4; charset=utf-8";

@@ -2,9 +2,11 @@
 
 mod dashboard;
 mod explain;
+pub mod explanation;
 mod guard;
 mod metrics;
 mod purge;
+pub mod state;
 mod stats;
 
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -13,8 +15,8 @@ use http::{HeaderValue, Method, Request, Response, StatusCode, header};
 
 use self::guard::Guard;
 use crate::config;
-use crate::model::body::Body;
-use crate::model::problem::Problem;
+use crate::message::body::Body;
+use crate::message::problem::Problem;
 use crate::proxy::Proxy;
 use crate::server::{Peer, Reply, Service};
 

@@ -5,8 +5,8 @@ use serde::Deserialize;
 use serde::de::DeserializeOwned;
 
 use super::json;
-use crate::model::body::{Body, Gathered, Gatherer};
-use crate::model::problem::Problem;
+use crate::message::body::{Body, Gathered, Gatherer};
+use crate::message::problem::Problem;
 use crate::proxy::{Proxy, Purge};
 
 const MAX_BODY: usize = 4 << 20;

@@ -5,10 +5,10 @@ use std::sync::atomic::Ordering;
 
 use serde::Serialize;
 
-use crate::metrics::HAS_RELOAD_FAILED;
-use crate::metrics::tally::{Counts, Tally, hit_ratio};
-use crate::model::outcome::{Class, Reason};
-use crate::model::time::Moment;
+use crate::base::time::Moment;
+use crate::cache::outcome::{Class, Reason};
+use crate::observe::counters::{Counts, Tally, hit_ratio};
+use crate::observe::metrics::HAS_RELOAD_FAILED;
 use crate::proxy::{Proxy, RouteState, Stats, Suggestion};
 
 type Named = BTreeMap<&'static str, u64>;

@@ -8,7 +8,7 @@ use serde_json::Value;
 use super::Exit;
 use super::arguments::AdminTarget;
 use crate::config::{self, Address, Origin};
-use crate::model::body::{Body, Gatherer};
+use crate::message::body::{Body, Gatherer};
 use crate::upstream::{Retry, Upstream};
 
 const TIMEOUT: Duration = Duration::from_secs(10);

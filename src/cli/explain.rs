@@ -6,7 +6,7 @@ use serde_json::Value;
 
 use super::arguments::AdminTarget;
 use super::{Exit, client, print};
-use crate::model::body::Body;
+use crate::message::body::Body;
 
 const EXAMPLES: &str = "\
 Examples:

@@ -16,7 +16,7 @@ use tracing_subscriber::layer::{Context, SubscriberExt as _};
 use tracing_subscriber::util::SubscriberInitExt as _;
 use tracing_subscriber::{EnvFilter, Layer};
 
-use crate::metrics::LOG_LINES_LOST;
+use crate::observe::metrics::LOG_LINES_LOST;
 
 /// The bytes that may wait. Warnings have twice the room, so that an access log cannot crowd them out.
 const MAX_WAITING: usize = 1 << 20;

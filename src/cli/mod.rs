@@ -2,6 +2,7 @@
 
 mod arguments;
 mod client;
+pub mod config_watch;
 mod explain;
 mod logging;
 
@@ -14,11 +15,11 @@ use http::Method;
 use tokio::signal::unix::{SignalKind, signal};
 
 use self::arguments::{Arguments, Command, PurgeArguments};
+use self::config_watch::Source;
 use crate::app::App;
 use crate::config::{self, Overrides};
-use crate::model::body::Body;
+use crate::message::body::Body;
 use crate::proxy::Purge;
-use crate::reload::Source;
 
 /// Why the process ends badly.
 struct Exit {

@@ -8,9 +8,9 @@ use http::Method;
 
 use super::settings::*;
 use super::text::FromText;
-use crate::model::method::{is_among, is_safe};
-use crate::model::pattern::{Pattern, Segment};
-use crate::model::template::{Source, Template};
+use crate::message::method::{is_among, is_safe};
+use crate::patterns::path::{Pattern, Segment};
+use crate::patterns::template::{Source, Template};
 
 const MAX_WORKERS: usize = 256;
 const MIN_MEMORY: usize = 64 << 10;

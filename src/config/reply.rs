@@ -3,9 +3,9 @@
 use http::{HeaderValue, Response, StatusCode, header};
 
 use super::settings::Reply;
-use crate::model::body::Body;
-use crate::model::json::Document;
-use crate::model::problem::Problem;
+use crate::json::Document;
+use crate::message::body::Body;
+use crate::message::problem::Problem;
 
 impl Reply {
     /// Keeps the problem's `Proxy-Status` and `no-store`, and its document if this is an error with no body of its own.

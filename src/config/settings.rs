@@ -9,9 +9,9 @@ use serde::Deserialize;
 
 pub use super::redis::{Redis, RedisUrl};
 use super::{machine, text, values};
-use crate::model::json::{JsonPath, JsonRule};
-use crate::model::pattern::Pattern;
-use crate::model::template::Template;
+use crate::json::{JsonPath, JsonRule};
+use crate::patterns::path::Pattern;
+use crate::patterns::template::Template;
 
 #[derive(Clone, Debug, Deserialize)]
 #[serde(deny_unknown_fields)]

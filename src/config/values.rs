@@ -10,9 +10,9 @@ use serde::de::{Deserialize, Deserializer, Error};
 
 use super::settings::Rate;
 use super::text::{Field, FromText, Member};
-use crate::model::json::{JsonPath, JsonRule};
-use crate::model::pattern::Pattern;
-use crate::model::template::Template;
+use crate::json::{JsonPath, JsonRule};
+use crate::patterns::path::Pattern;
+use crate::patterns::template::Template;
 
 /// Leaves room to add any duration to any clock.
 const MAX_DURATION: Duration = Duration::from_secs(100 * 366 * 24 * 3600);

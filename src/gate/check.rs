@@ -6,7 +6,7 @@ use tokio::sync::OwnedSemaphorePermit;
 
 use super::ration::Claim;
 use super::{Doubt, Gate, Reading, Verdict};
-use crate::model::time::Moment;
+use crate::base::time::Moment;
 
 /// Leave to ask the upstream. However it ends, it spends the budget unless it is told otherwise.
 pub struct Check {

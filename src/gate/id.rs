@@ -6,8 +6,8 @@ use std::hash::{Hash, Hasher};
 use percent_encoding::percent_decode_str;
 use regex::Regex;
 
-use crate::model::digest::Key;
-use crate::model::fold::fold;
+use crate::base::digest::Key;
+use crate::patterns::fold::fold;
 
 /// 64 bits of a folded id's digest, the same on every instance. A collision only lets a request through.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]

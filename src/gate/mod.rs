@@ -1,6 +1,8 @@
 //! The Bloom gate: it answers a flood of ids that do not exist, and never invents a 404. docs/gate.md has the rules.
 
 mod check;
+pub mod creates;
+pub mod gated_route;
 mod id;
 mod known;
 mod ration;
@@ -8,6 +10,7 @@ mod readings;
 mod refusals;
 mod reload;
 mod reply;
+pub mod screen;
 mod sharing;
 mod source;
 #[cfg(test)]
@@ -30,11 +33,11 @@ pub use self::readings::{Reading, splits};
 use self::reply::Replies;
 pub use self::sharing::{Heard, Sharing};
 use self::trust::Trust;
+use crate::admission::token_bucket::Budget;
+use crate::base::time::Moment;
 use crate::config::{self, Rate};
-use crate::model::body::Body;
-use crate::model::json::JsonRule;
-use crate::model::time::Moment;
-use crate::policy::budget::Budget;
+use crate::json::JsonRule;
+use crate::message::body::Body;
 
 const MAX_CHECKS: usize = 32;
 const MAX_WAITERS: usize = 10_000;

@@ -4,9 +4,9 @@ use std::sync::atomic::{AtomicI64, Ordering};
 use std::time::Duration;
 
 use super::refusals::Refusals;
+use crate::admission::token_bucket::Budget;
+use crate::base::time::Moment;
 use crate::config::Rate;
-use crate::model::time::Moment;
-use crate::policy::budget::Budget;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Claim {

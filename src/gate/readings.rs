@@ -1,6 +1,6 @@
 //! Upstreams differ in how they split a path, so one path can name a row in several ways.
 
-use crate::model::fold::{fold_path, splits_one_way};
+use crate::patterns::fold::{fold_path, splits_one_way};
 
 /// The ids that a request names, in one way to read its path. There is one, unless a parameter or header is repeated.
 /// None stands for more than can be read.

@@ -8,8 +8,8 @@ use super::known::Filter;
 use super::sharing::{Shared, Sharing};
 use super::source::{self, Harvest};
 use super::{Doubt, Gate};
+use crate::base::time::Moment;
 use crate::config::{self, GateSource};
-use crate::model::time::Moment;
 
 /// What is known of a load, besides its ids.
 #[derive(Clone, Copy)]

@@ -5,11 +5,11 @@ use std::time::Duration;
 use bytes::Bytes;
 use http::{HeaderMap, Response, StatusCode};
 
+use crate::base::time::Moment;
 use crate::config;
-use crate::model::body::Body;
-use crate::model::problem::Problem;
-use crate::model::time::Moment;
-use crate::policy::cors::{Asker, Grants};
+use crate::message::body::Body;
+use crate::message::cors::{Asker, Grants};
+use crate::message::problem::Problem;
 
 const MAX_RETRY_AFTER: Duration = Duration::from_secs(60);
 

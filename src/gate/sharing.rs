@@ -8,10 +8,10 @@ use tokio::sync::watch;
 use super::known::Filter;
 use super::reload::Load;
 use super::{Gate, source};
-use crate::coordination::leases::{Contest, Lease, Turn};
-use crate::model::digest::{Digest, Key};
-use crate::model::time::Moment;
-use crate::redis_tier::shelf::{Parcel, Shelf, Stored};
+use crate::base::digest::{Digest, Key};
+use crate::base::time::Moment;
+use crate::fleet::leases::{Contest, Lease, Turn};
+use crate::fleet::redis::shelf::{Parcel, Shelf, Stored};
 
 /// A filter travels in pieces, each well within a call's deadline.
 const PIECE: usize = 512 << 10;

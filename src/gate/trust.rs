@@ -3,8 +3,8 @@
 use std::time::Duration;
 
 use super::Doubt;
+use crate::base::time::Moment;
 use crate::config::DEFAULT_SETTLE;
-use crate::model::time::Moment;
 
 /// This many failed loads in a row are a reason for doubt.
 const MAX_FAILURES: u32 = 3;

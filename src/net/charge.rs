@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use parking_lot::Mutex;
 
-use crate::memory::{BUDGET, Reservation};
+use crate::base::memory::{BUDGET, Reservation};
 
 const STEP: usize = 128 * 1024;
 

@@ -4,17 +4,17 @@ use http::request::Parts;
 use http::{HeaderMap, Method, Response, StatusCode, header};
 
 use super::Proxy;
-use super::respond::Answer;
-use crate::metrics::tally::Tally;
-use crate::model::body::Body;
-use crate::model::fields::has_any;
-use crate::model::time::Moment;
-use crate::policy::cors::Asker;
+use crate::base::time::Moment;
+use crate::cache::respond::Answer;
+use crate::message::body::Body;
+use crate::message::cors::Asker;
+use crate::message::fields::has_any;
+use crate::observe::counters::Tally;
 use crate::upstream::Failure;
 
 impl Proxy {
     /// A preflight's answer speaks of another request, and a 304 or a server error often leaves the headers out.
-    pub(super) fn learn_grant(&self, tally: &Tally, request: &Parts, response: &Response<Body>) {
+    pub(crate) fn learn_grant(&self, tally: &Tally, request: &Parts, response: &Response<Body>) {
         if let Some(asker) = asker(tally, &request.headers)
             && request.method != Method::OPTIONS
             && response.status() != StatusCode::NOT_MODIFIED
@@ -24,12 +24,12 @@ impl Proxy {
         }
     }
 
-    pub(super) fn refusal(&self, tally: &Tally, request: &HeaderMap, response: Response<Body>) -> Answer {
+    pub(crate) fn refusal(&self, tally: &Tally, request: &HeaderMap, response: Response<Body>) -> Answer {
         Answer::own(self.granted(tally, request, response))
     }
 
     /// The response to a request that the upstream did not answer.
-    pub(super) fn failed(&self, tally: &Tally, request: &HeaderMap, failure: &Failure) -> Response<Body> {
+    pub(crate) fn failed(&self, tally: &Tally, request: &HeaderMap, failure: &Failure) -> Response<Body> {
         self.granted(tally, request, failure.problem().response())
     }
 

@@ -3,8 +3,8 @@
 use std::time::{Duration, Instant};
 
 use super::Proxy;
-use crate::invalidation::Validity;
-use crate::model::time::Moment;
+use crate::base::time::Moment;
+use crate::cache::tag_table::Validity;
 
 const SHORTEST_REST: Duration = Duration::from_secs(5);
 /// Resting this many times as long as a sweep took keeps sweeps under 1% of a core.

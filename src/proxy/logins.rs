@@ -4,13 +4,13 @@ use http::{HeaderMap, StatusCode};
 
 use super::Proxy;
 use super::routes::Route;
-use crate::model::entry::Entry;
-use crate::model::record::Record;
-use crate::model::time::Moment;
+use crate::base::time::Moment;
+use crate::cache::entry::Entry;
+use crate::cache::record::Record;
 
 impl Proxy {
     /// Call it with the status that the upstream gave a request that carried these headers.
-    pub(super) async fn note_status(&self, request: &HeaderMap, status: StatusCode) {
+    pub(crate) async fn note_status(&self, request: &HeaderMap, status: StatusCode) {
         if status != StatusCode::UNAUTHORIZED {
             return;
         }
@@ -29,7 +29,7 @@ impl Proxy {
     }
 
     /// Lets any instance know that a 401 to this caller has an entry to end.
-    pub(super) fn remember_login(&'static self, route: &Route, request: &HeaderMap, entry: &Entry) {
+    pub(crate) fn remember_login(&'static self, route: &Route, request: &HeaderMap, entry: &Entry) {
         if let Some(fleet) = self.fleet()
             && entry.tags.iter().any(|tag| tag.is_credential())
             && let Some(login) = route.keying.credentials.login(request)

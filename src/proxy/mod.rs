@@ -1,19 +1,16 @@
 //! A request's journey, one file a step.
 
-mod cors;
-mod finish;
-mod inspect;
-mod janitor;
-mod limit;
-mod logins;
-mod parts;
-mod pass;
-mod read;
-mod reload;
-mod report;
-mod respond;
-mod routes;
-mod write;
+pub mod cors;
+pub mod janitor;
+pub mod logins;
+pub mod parts;
+pub mod pass;
+pub mod read;
+pub mod reload;
+pub mod routes;
+pub mod shadow;
+pub mod warm;
+pub mod write;
 
 use std::sync::Arc;
 
@@ -22,21 +19,21 @@ use http::Request;
 use http::request::Parts;
 
 use self::read::Read;
-use self::read::lookup::Found;
-use self::report::visit::Visit;
-use self::respond::{Answer, Fields, Selection};
 use self::routes::{Kind, Route, Uncached};
-use crate::model::body::{Body, Gathered};
-use crate::model::outcome::{Cause, Outcome, Reason};
-use crate::model::problem::Problem;
-use crate::model::time::Moment;
+use crate::base::time::Moment;
+use crate::cache::lookup::Found;
+use crate::cache::outcome::{Cause, Outcome, Reason};
+use crate::cache::respond::{Answer, Fields, Selection};
+use crate::message::body::{Body, Gathered};
+use crate::message::problem::Problem;
+use crate::observe::request_log::Visit;
 use crate::server::{Peer, Reply, Service};
 
 pub use self::parts::Proxy;
 pub use self::read::refresh::Warmth;
-pub use self::report::stats::{RouteState, Stats};
-pub use self::report::suggest::Suggestion;
 pub use self::write::purge::Purge;
+pub use crate::admin::state::{RouteState, Stats};
+pub use crate::observe::suggest::Suggestion;
 
 impl Service for Proxy {
     fn call(&'static self, request: Request<Body>, peer: &Peer) -> Reply {
@@ -78,7 +75,7 @@ impl Proxy {
     }
 
     /// A hit is answered right here, with no task and no await. A miss goes on to a flight, Redis and the upstream.
-    fn read_synced(
+    pub(crate) fn read_synced(
         &'static self,
         route: &Arc<Route>,
         head: Parts,
@@ -105,7 +102,9 @@ impl Proxy {
                 Reply::Now(Answer::new(response, Outcome::hit(&entry, now)))
             }
             Found::Miss(miss) => match route.screen(&head) {
-                Ok(suspect) => Reply::Later(finish::boxed(|| begin(head, body).answer_miss(miss, suspect))),
+                Ok(suspect) => {
+                    Reply::Later(crate::base::detach::boxed(|| begin(head, body).answer_miss(miss, suspect)))
+                }
                 Err(refusal) => Reply::Now(Answer::own(*refusal)),
             },
         }
@@ -113,7 +112,7 @@ impl Proxy {
 
     /// QUERY and POST on a route that lists them. The body is part of the key.
     async fn read_with_body(&'static self, route: Arc<Route>, head: Parts, body: Body, peer: Peer) -> Answer {
-        match inspect::gather_upload(body, self.max_body).await {
+        match crate::upstream::inspect::gather_upload(body, self.max_body).await {
             Ok((Body::Whole(body), Gathered::Complete)) => {
                 self.read(&route, head, body, &peer, Moment::now()).response().await
             }

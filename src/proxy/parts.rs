@@ -6,51 +6,51 @@ use std::time::Duration;
 use arc_swap::ArcSwap;
 
 use super::read::fill::Landed;
-use super::read::fleet::Fleet;
-use super::report::suggest::Suggestions;
 use super::routes::Routes;
-use super::write::abandoned::Abandoned;
+use crate::admission::abandoned::Abandoned;
+use crate::admission::backoff::Backoff;
+use crate::admission::buckets::Buckets;
+use crate::admission::slots::Slots;
+use crate::cache::compression::Compressor;
+use crate::cache::flights::Flights;
+use crate::cache::hints::Hints;
+use crate::cache::hot_keys::HotKeys;
+use crate::cache::refreshes::TimelyRefreshes;
+use crate::cache::store::Store;
+use crate::cache::tag_table::TagTable;
 use crate::config::Config;
-use crate::coordination::backoff::Backoff;
-use crate::coordination::flights::Flights;
-use crate::coordination::hot::HotKeys;
-use crate::coordination::limits::Buckets;
-use crate::coordination::locks::Locks;
-use crate::coordination::refreshes::TimelyRefreshes;
-use crate::coordination::slots::Slots;
+use crate::fleet::redis::Redis;
+use crate::fleet::redis::locks::LockNodes;
+use crate::fleet::shared_cache::Fleet;
 use crate::gate::Gate;
-use crate::invalidation::TagTable;
-use crate::redis_tier::Redis;
-use crate::redis_tier::locks::LockNodes;
-use crate::store::Store;
-use crate::store::compression::Compressor;
-use crate::store::hints::Hints;
+use crate::locks::local::Locks;
+use crate::observe::suggest::Suggestions;
 use crate::upstream::Upstream;
 
 pub struct Proxy {
-    pub(super) routes: ArcSwap<Routes>,
+    pub(crate) routes: ArcSwap<Routes>,
     /// Keeps a gate from learning an id while a reload hands its knowledge on.
-    pub(super) swapping: parking_lot::RwLock<()>,
+    pub(crate) swapping: parking_lot::RwLock<()>,
     /// Each write holds a receiver until its invalidation is published.
-    pub(super) writes: tokio::sync::watch::Sender<()>,
-    pub(super) abandoned: Abandoned,
-    pub(super) store: Arc<Store>,
-    pub(super) hints: Hints,
-    pub(super) compressor: Compressor,
-    pub(super) tags: TagTable,
-    pub(super) flights: Flights<Landed>,
-    pub(super) timely_refreshes: TimelyRefreshes,
-    pub(super) slots: Slots,
-    pub(super) backoff: Backoff,
-    pub(super) buckets: Buckets,
-    pub(super) hot_keys: HotKeys,
-    pub(super) locks: Locks,
-    pub(super) lock_nodes: Option<LockNodes>,
-    pub(super) suggestions: Suggestions,
-    pub(super) fleet: Option<Fleet>,
-    pub(super) upstream: Upstream,
-    pub(super) max_body: usize,
-    pub(super) timeout: Duration,
+    pub(crate) writes: tokio::sync::watch::Sender<()>,
+    pub(crate) abandoned: Abandoned,
+    pub(crate) store: Arc<Store>,
+    pub(crate) hints: Hints,
+    pub(crate) compressor: Compressor,
+    pub(crate) tags: TagTable,
+    pub(crate) flights: Flights<Landed>,
+    pub(crate) timely_refreshes: TimelyRefreshes,
+    pub(crate) slots: Slots,
+    pub(crate) backoff: Backoff,
+    pub(crate) buckets: Buckets,
+    pub(crate) hot_keys: HotKeys,
+    pub(crate) locks: Locks,
+    pub(crate) lock_nodes: Option<LockNodes>,
+    pub(crate) suggestions: Suggestions,
+    pub(crate) fleet: Option<Fleet>,
+    pub(crate) upstream: Upstream,
+    pub(crate) max_body: usize,
+    pub(crate) timeout: Duration,
 }
 
 impl Proxy {

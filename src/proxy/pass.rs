@@ -6,20 +6,20 @@ use bytes::Bytes;
 use http::request::Parts;
 
 use super::Proxy;
-use super::read::admit::Refusal;
-use super::respond::{Answer, Row};
 use super::routes::Route;
-use super::write::lock::remove_token;
-use crate::coordination::slots::Slot;
-use crate::model::body::Body;
-use crate::model::outcome::{Cause, Outcome, Reason};
-use crate::policy::conditional::restore_etags;
+use crate::admission::permit::Refusal;
+use crate::admission::slots::Slot;
+use crate::cache::conditional::restore_etags;
+use crate::cache::outcome::{Cause, Outcome, Reason};
+use crate::cache::respond::{Answer, Row};
+use crate::locks::write_locks::remove_token;
+use crate::message::body::Body;
 use crate::server::Peer;
 use crate::upstream::{self, Retry};
 
 impl Proxy {
     /// A read that the cache cannot key is no way round its route's gate and limit.
-    pub(super) async fn bypass(
+    pub(crate) async fn bypass(
         &'static self,
         route: Arc<Route>,
         head: Parts,
@@ -59,14 +59,14 @@ impl Proxy {
     }
 
     /// A place under the cap on fills, for a read that would be a fill if it could be stored.
-    pub(super) async fn take_slot(&'static self, route: &Route) -> Result<Option<Slot>, Refusal> {
+    pub(crate) async fn take_slot(&'static self, route: &Route) -> Result<Option<Slot>, Refusal> {
         if route.rules.shadow || route.rules.ttl.is_none_or(|ttl| ttl.is_zero()) {
             return Ok(None);
         }
         self.slots.take(&route.lanes.clients).await.map(Some).ok_or(Refusal::Busy)
     }
 
-    pub(super) async fn pass(&self, route: &Route, head: &Parts, body: Body, peer: &Peer, outcome: Outcome) -> Answer {
+    pub(crate) async fn pass(&self, route: &Route, head: &Parts, body: Body, peer: &Peer, outcome: Outcome) -> Answer {
         let result = self.send(route.tally, head, &|head| send_on(head, peer), body, Retry::Allowed).await;
         let response = result.unwrap_or_else(|failure| self.failed(route.tally, &head.headers, &failure));
         self.note_status(&head.headers, response.status()).await;

@@ -6,12 +6,12 @@ use std::sync::Arc;
 use super::Proxy;
 use super::routes::{Route, Routes, fingerprint_of};
 use super::write::effects::all_named_by;
+use crate::base::time::Moment;
+use crate::cache::key::Keying;
+use crate::cache::record::Record;
+use crate::cache::tag::Tag;
 use crate::config::{self, Config};
 use crate::gate::Gate;
-use crate::model::record::Record;
-use crate::model::tag::Tag;
-use crate::model::time::Moment;
-use crate::routing::key::Keying;
 
 /// The routes of the configuration before, by path. At the start there are none.
 #[derive(Default)]

@@ -7,22 +7,22 @@ use http::request::Parts;
 use http_body::Body as _;
 
 use super::reload::Previous;
-use super::report::advice::Advice;
-use super::write::gated::Gated;
+use crate::admission::breaker::Breaker;
+use crate::admission::slots::Lanes;
+use crate::base::digest::Key;
+use crate::cache::key::Keying;
+use crate::cache::record::Created;
 use crate::config::{self, Config};
-use crate::coordination::slots::Lanes;
+use crate::gate::gated_route::Gated;
 use crate::gate::{Doubt, Gate};
-use crate::metrics::tally::Tally;
-use crate::model::body::Body;
-use crate::model::digest::Key;
-use crate::model::method::{self, is_safe};
-use crate::model::pattern::Pattern;
-use crate::model::record::Created;
-use crate::policy::breaker::Breaker;
-use crate::policy::cors::Grants;
-use crate::routing::key::Keying;
-use crate::routing::matching::{Match, Matcher, Rule};
-use crate::routing::request::{needs_the_upstream, overriding_method};
+use crate::message::body::Body;
+use crate::message::cors::Grants;
+use crate::message::method::{self, is_safe};
+use crate::observe::advice::Advice;
+use crate::observe::counters::Tally;
+use crate::patterns::path::Pattern;
+use crate::routes::matching::{Match, Matcher, Rule};
+use crate::routes::request::{needs_the_upstream, overriding_method};
 use crate::upstream::DedicatedConnection;
 
 pub struct Route {

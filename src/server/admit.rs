@@ -5,8 +5,8 @@ use http_body::Body;
 use hyper::upgrade::OnUpgrade;
 
 use super::activity::Activity;
-use crate::model::fields::{lists, members};
-use crate::model::problem::Problem;
+use crate::message::fields::{lists, members};
+use crate::message::problem::Problem;
 use crate::upstream::DedicatedConnection;
 
 pub const MAX_HEAD: usize = 64 * 1024;

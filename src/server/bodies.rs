@@ -12,8 +12,8 @@ use http_body::{Frame, SizeHint};
 
 use super::activity::{Activity, Open};
 use super::lane::Place;
-use crate::model::body::{Body, BodyError};
-use crate::model::fields;
+use crate::message::body::{Body, BodyError};
+use crate::message::fields;
 use crate::net::Charge;
 use crate::upstream::{STALL_LIMIT, Stall};
 

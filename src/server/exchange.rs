@@ -16,8 +16,8 @@ use super::bodies::{Incoming, Outgoing, with_body};
 use super::lane::Place;
 use super::room::{self, Demand};
 use super::{Reply, max_forwards};
-use crate::model::body::Body;
-use crate::model::problem::Problem;
+use crate::message::body::Body;
+use crate::message::problem::Problem;
 use crate::net::Charge;
 use crate::upstream::DedicatedConnection;
 

@@ -19,7 +19,7 @@ use super::bodies::Outgoing;
 use super::connection::Next;
 use super::exchange::Exchange;
 use super::wire::Wire;
-use crate::model::problem::Problem;
+use crate::message::problem::Problem;
 use crate::net::{Charge, is_memory_short};
 
 /// After this long without a request, a connection gives up its buffers.

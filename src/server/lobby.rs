@@ -18,7 +18,7 @@ use super::connection::Next;
 use super::lane::Kind;
 use super::wire::Wire;
 use super::{http1, room};
-use crate::model::problem::Problem;
+use crate::message::problem::Problem;
 use crate::net::{Charge, Need, Pauses, Socket, is_memory_short, timeout};
 
 const SMALL_HEAD: usize = 2 * 1024;

@@ -2,8 +2,8 @@
 
 use http::{HeaderValue, Method, Request, Response, header};
 
-use crate::model::body::Body;
-use crate::model::fields::PROXY_STATUS;
+use crate::message::body::Body;
+use crate::message::fields::PROXY_STATUS;
 
 /// Counts this hop. Returns the answer if the request may go no further.
 pub fn count_hop<B>(request: &mut Request<B>, methods: &'static str) -> Option<Response<Body>> {

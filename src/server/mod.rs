@@ -25,8 +25,8 @@ use std::pin::Pin;
 use http::request::Parts;
 use http::{HeaderValue, Request, Response};
 
-use crate::model::body::Body;
-use crate::model::problem::Problem;
+use crate::message::body::Body;
+use crate::message::problem::Problem;
 
 pub use self::listener::Listener;
 pub use self::serving::Serving;

@@ -10,10 +10,10 @@ use hyper::upgrade::OnUpgrade;
 use super::Reply;
 use super::activity::Activity;
 use super::lane::{Kind, Place};
-use crate::memory::{BUDGET, SMALL};
-use crate::model::body::Body;
-use crate::model::fields;
-use crate::model::problem::Problem;
+use crate::base::memory::{BUDGET, SMALL};
+use crate::message::body::Body;
+use crate::message::fields;
+use crate::message::problem::Problem;
 use crate::net::{Charge, Need, is_memory_short};
 
 pub const PATIENCE: Duration = Duration::from_secs(10);

@@ -16,8 +16,8 @@ use tokio::time::{Instant, sleep};
 
 use super::listener::Acceptor;
 use super::{Listener, Service, connection};
+use crate::base::memory::BUDGET;
 use crate::config::Address;
-use crate::memory::BUDGET;
 use crate::net::{Charge, timeout};
 
 /// A drain takes this long without a request to mean that no more are coming.

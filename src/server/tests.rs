@@ -18,7 +18,7 @@ use super::http1::{AWAKE, CROWD};
 use super::serving::{Seat, Site};
 use super::{Listener, Peer, Reply, Service, Serving, connection};
 use crate::config::Address;
-use crate::model::body::Body;
+use crate::message::body::Body;
 use crate::net::Stream;
 use crate::upstream::Failure;
 

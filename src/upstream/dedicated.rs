@@ -15,8 +15,8 @@ use super::failure::{Failure, Kind};
 use super::grpc::Channel;
 use super::link::Link;
 use super::{Patience, Upstream};
-use crate::model::body::Body;
-use crate::model::fields::{lines, lists, split_pair};
+use crate::message::body::Body;
+use crate::message::fields::{lines, lists, split_pair};
 use crate::net::timeout_at;
 
 const SCHEMES: [&[u8]; 3] = [b"ntlm", b"negotiate", b"kerberos"];

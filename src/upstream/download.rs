@@ -12,8 +12,8 @@ use hyper::body::Incoming;
 use super::link::Link;
 use super::pool::Pool;
 use super::stall::{STALL_LIMIT, Stall};
-use crate::model::body::{Body, BodyError};
-use crate::model::fields;
+use crate::message::body::{Body, BodyError};
+use crate::message::fields;
 
 /// A body of unannounced length may be a feed of changes, which is quiet for as long as nothing changes.
 const FEED_STALL_LIMIT: Duration = Duration::from_mins(60);

@@ -6,8 +6,8 @@ use std::{fmt, io};
 
 use http::StatusCode;
 
-use crate::model::body::BodyError;
-use crate::model::problem::Problem;
+use crate::message::body::BodyError;
+use crate::message::problem::Problem;
 
 #[derive(Clone, Debug)]
 pub struct Failure {

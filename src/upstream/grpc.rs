@@ -17,8 +17,8 @@ use super::failure::{Failure, Kind};
 use super::pool::MAX_AGE;
 use super::replay::Replay;
 use super::{DedicatedConnection, Patience, Upstream};
-use crate::model::body::Body;
-use crate::model::fields;
+use crate::message::body::Body;
+use crate::message::fields;
 use crate::net::{Charge, timeout_at};
 
 /// The least that RFC 9113 6.5.2 advises a server to allow. Further calls get another connection.

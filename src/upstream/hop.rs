@@ -10,8 +10,8 @@ use smallvec::SmallVec;
 
 use super::CloseDelimited;
 use super::failure::{Failure, Kind};
-use crate::model::body::Body;
-use crate::model::fields::{append_member, has_any, lists, members, split_list, split_pair};
+use crate::message::body::Body;
+use crate::message::fields::{append_member, has_any, lists, members, split_list, split_pair};
 
 const X_FORWARDED_FOR: HeaderName = HeaderName::from_static("x-forwarded-for");
 

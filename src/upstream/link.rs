@@ -25,7 +25,7 @@ use super::connect::{Connector, Protocol};
 use super::dedicated::Loan;
 use super::failure::Failure;
 use super::wire::Wire;
-use crate::model::body::Body;
+use crate::message::body::Body;
 use crate::net::{Alarm, Charge, Pace};
 
 const MAX_HEAD: usize = 256 * 1024;

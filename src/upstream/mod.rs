@@ -6,6 +6,7 @@ mod download;
 mod failure;
 mod grpc;
 mod hop;
+pub mod inspect;
 mod link;
 mod pool;
 mod replay;
@@ -29,7 +30,7 @@ use self::link::Link;
 use self::pool::Pool;
 use self::upload::Upload;
 use crate::config;
-use crate::model::body::Body;
+use crate::message::body::Body;
 use crate::net::Grace;
 
 pub use self::dedicated::DedicatedConnection;

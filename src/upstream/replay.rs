@@ -9,7 +9,7 @@ use bytes::Bytes;
 use http_body::{Frame, SizeHint};
 use parking_lot::Mutex;
 
-use crate::model::body::{Body, BodyError};
+use crate::message::body::{Body, BodyError};
 use crate::net::{Charge, Need};
 
 const ALWAYS_KEPT: usize = 16 * 1024;

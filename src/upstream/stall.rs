@@ -7,7 +7,7 @@ use std::time::Duration;
 use bytes::Bytes;
 use http_body::Frame;
 
-use crate::model::body::BodyError;
+use crate::message::body::BodyError;
 use crate::net::Deadline;
 
 /// How long a body may go without progress.

@@ -13,7 +13,7 @@ use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 
 use super::STALL_LIMIT;
 use super::failure::{Failure, Kind};
-use crate::model::body::Body;
+use crate::message::body::Body;
 use crate::net::{Charge, Deadline, Need};
 
 /// Under the size at which a connection takes larger buffers, which a tunnel has no use for.

@@ -13,7 +13,7 @@ use tokio::sync::Notify;
 use tokio::time::{Instant, sleep_until};
 
 use super::failure::Failure;
-use crate::model::body::{Body, BodyError};
+use crate::message::body::{Body, BodyError};
 use crate::net::{Grace, Pace, timeout};
 
 /// How long to wait for `100 Continue` from an upstream that may never send one.

@@ -151,7 +151,7 @@ async fn the_alerts_and_the_grafana_dashboard_name_what_exists() {
     let scrape = seawall.admin("GET", "/metrics").await;
     let grafana = include_str!("../../deploy/monitoring/grafana.json");
     assert!(serde_json::from_str::<serde_json::Value>(grafana).unwrap()["panels"].as_array().unwrap().len() > 10);
-    let outcomes = seawall::model::outcome::Class::ALL.map(|class| class.name());
+    let outcomes = seawall::cache::outcome::Class::ALL.map(|class| class.name());
     let [metric_name, outcome_label] = [r"seawall_\w+", r#"outcome=~?\\?"([^"\\]+)"#].map(|it| Regex::new(it).unwrap());
     for file in [include_str!("../../deploy/monitoring/alerts.yml"), grafana] {
         let names: Vec<_> = metric_name.find_iter(file).map(|name| name.as_str()).collect();

@@ -139,7 +139,7 @@ async fn an_offer_of_h2c_is_declined() {
     assert_eq!((upstream.last_call().header("upgrade"), upstream.last_call().header("http2-settings")), (None, None));
 }
 
-async fn grpc_method(request: Request<Incoming>) -> Result<Response<seawall::model::body::Body>, Infallible> {
+async fn grpc_method(request: Request<Incoming>) -> Result<Response<seawall::message::body::Body>, Infallible> {
     assert_eq!(
         (request.uri().host(), &request.headers()["te"]),
         (Some("api.test"), &HeaderValue::from_static("trailers"))
@@ -150,7 +150,7 @@ async fn grpc_method(request: Request<Incoming>) -> Result<Response<seawall::mod
     }
     let trailers = HeaderMap::from_iter([("grpc-status".parse().unwrap(), 0.into())]);
     let echo = Full::new(request.collect().await.unwrap().to_bytes()).with_trailers(async { Some(Ok(trailers)) });
-    Ok(response.body(seawall::model::body::Body::stream(echo.map_err(Into::into))).unwrap())
+    Ok(response.body(seawall::message::body::Body::stream(echo.map_err(Into::into))).unwrap())
 }
 
 #[tokio::test]

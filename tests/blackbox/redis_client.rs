@@ -1,6 +1,6 @@
 //! The connections to Redis, on each kind of deployment.
 
-use seawall::redis_tier::{self, Error, Script};
+use seawall::fleet::redis::{self, Error, Script};
 
 use crate::harness::{Deployment, Redis, eventually};
 

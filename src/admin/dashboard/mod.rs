@@ -7,8 +7,8 @@ use base64::engine::general_purpose::STANDARD;
 use http::{HeaderMap, HeaderValue, Response, header};
 use sha2::{Digest as _, Sha256};
 
-use crate::model::body::Body;
-use crate::model::fields::members;
+use crate::message::body::Body;
+use crate::message::fields::members;
 
 const STYLE: &str = include_str!("style.css");
 const SCRIPT: &str = concat!(include_str!("chart.js"), include_str!("page.js"));

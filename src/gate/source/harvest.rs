@@ -2,8 +2,8 @@
 
 use regex::Regex;
 
+use crate::base::time::Moment;
 use crate::gate::id::{Id, Print, Shapes};
-use crate::model::time::Moment;
 
 const MAX_IDS: usize = 50_000_000;
 

@@ -10,7 +10,7 @@ use serde_json::{Map, Value};
 use super::harvest::Harvest;
 use super::page::Page;
 use crate::config;
-use crate::model::json::{Document, JsonPath, JsonRule};
+use crate::json::{Document, JsonPath, JsonRule};
 
 /// The most text that is held as one tree.
 const MAX_HELD: usize = 16 << 20;

@@ -6,7 +6,7 @@ use super::harvest::Harvest;
 use super::page::Page;
 use super::table::Layout;
 use crate::gate::id::{Id, Shape};
-use crate::model::template::MAX_LENGTH;
+use crate::patterns::template::MAX_LENGTH;
 
 pub const SEPARATORS: [char; 4] = [',', ';', '\t', '|'];
 /// Comments, and the fences of a list pasted from Markdown.

@@ -22,12 +22,12 @@ use tokio::time::timeout;
 pub use self::harvest::Harvest;
 use self::page::{Page, Reader};
 use self::paging::Paging;
+use crate::base::time::Moment;
 use crate::config::{self, GateSource};
-use crate::model::body::Body;
-use crate::model::json::JsonRule;
-use crate::model::time::Moment;
-use crate::redis_tier::Error;
-use crate::redis_tier::shelf::Shelf;
+use crate::fleet::redis::Error;
+use crate::fleet::redis::shelf::Shelf;
+use crate::json::JsonRule;
+use crate::message::body::Body;
 use crate::upstream::{Retry, Upstream};
 
 pub const MAX_TIME: Duration = Duration::from_secs(30 * 60);

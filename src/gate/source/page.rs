@@ -8,8 +8,8 @@ use super::harvest::Harvest;
 use super::json::JsonFormat;
 use super::lines;
 use crate::config;
-use crate::model::json::JsonRule;
-use crate::model::template::{Source, Template};
+use crate::json::JsonRule;
+use crate::patterns::template::{Source, Template};
 
 /// The most that all the pages of a load may decode to.
 const MAX_BYTES: u64 = 4 << 30;

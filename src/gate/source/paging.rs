@@ -7,8 +7,8 @@ use http::{HeaderMap, StatusCode, header};
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
 
 use super::page::Page;
-use crate::model::digest::Key;
-use crate::model::target::{UNSENDABLE, resolve};
+use crate::base::digest::Key;
+use crate::message::target::{UNSENDABLE, resolve};
 
 const PAGE: &str = "{page}";
 const OFFSET: &str = "{offset}";

@@ -1,15 +1,10 @@
 //! A read that the memory could not answer at once, and all that its fetch needs to know.
 
-pub mod admit;
 pub mod fill;
-pub mod fleet;
-pub mod keep;
-pub mod lookup;
 pub mod miss;
 pub mod outage;
 pub mod refresh;
-pub mod screen;
-pub mod trickle;
+pub mod slow_body;
 
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
@@ -21,19 +16,19 @@ use tokio::sync::SetOnce;
 
 use super::Proxy;
 use super::pass::send_on;
-use super::respond::{Answer, Fields, Row, Selection};
 use super::routes::Route;
-use crate::model::body::Body;
-use crate::model::digest::{Digest, Key};
-use crate::model::entry::Entry;
-use crate::model::fields::{has_any, lines, members};
-use crate::model::fold::fold_path;
-use crate::model::outcome::{Detail, Outcome};
-use crate::model::record::Position;
-use crate::model::tag::Place;
-use crate::model::time::Moment;
-use crate::policy::conditional::PARTIAL_HEADERS;
-use crate::routing::key::RequestKey;
+use crate::base::digest::{Digest, Key};
+use crate::base::time::Moment;
+use crate::cache::conditional::PARTIAL_HEADERS;
+use crate::cache::entry::Entry;
+use crate::cache::key::RequestKey;
+use crate::cache::outcome::{Detail, Outcome};
+use crate::cache::record::Position;
+use crate::cache::respond::{Answer, Fields, Row, Selection};
+use crate::cache::tag::Place;
+use crate::message::body::Body;
+use crate::message::fields::{has_any, lines, members};
+use crate::patterns::fold::fold_path;
 use crate::server::Peer;
 use crate::upstream::{Failure, Retry};
 

@@ -3,15 +3,15 @@
 use std::sync::Arc;
 
 use super::Read;
-use super::lookup::Miss;
-use crate::model::entry::Entry;
-use crate::model::outcome::{Cause, Outcome};
+use crate::cache::entry::Entry;
+use crate::cache::lookup::Miss;
+use crate::cache::outcome::{Cause, Outcome};
+use crate::cache::respond::Answer;
 use crate::proxy::Proxy;
-use crate::proxy::respond::Answer;
 
 impl Proxy {
     #[inline]
-    pub(in crate::proxy) fn is_cut_off(&self) -> bool {
+    pub(crate) fn is_cut_off(&self) -> bool {
         self.fleet.as_ref().is_some_and(|fleet| fleet.log.is_cut_off())
     }
 }

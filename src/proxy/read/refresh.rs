@@ -7,17 +7,17 @@ use http::StatusCode;
 use http::request::Parts;
 
 use super::Read;
-use super::admit::url_hash;
 use super::fill::{Fill, Landed};
-use super::fleet::Consulted;
-use super::lookup::Found;
-use crate::coordination::flights::Role;
-use crate::coordination::hot::Schedule;
-use crate::coordination::refreshes::TimelyRefresh;
-use crate::model::body::{Body, Gatherer};
-use crate::model::entry::Entry;
-use crate::model::fields::CACHE_STATUS;
-use crate::model::time::Moment;
+use crate::admission::permit::url_hash;
+use crate::base::time::Moment;
+use crate::cache::entry::Entry;
+use crate::cache::flights::Role;
+use crate::cache::hot_keys::Schedule;
+use crate::cache::lookup::Found;
+use crate::cache::refreshes::TimelyRefresh;
+use crate::fleet::shared_cache::Consulted;
+use crate::message::body::{Body, Gatherer};
+use crate::message::fields::CACHE_STATUS;
 use crate::proxy::Proxy;
 use crate::proxy::routes::{Kind, Route};
 use crate::server::Peer;
@@ -39,14 +39,7 @@ pub enum Warmth {
 impl Proxy {
     /// Counts a hit, and says whether it is to start a refresh.
     #[inline]
-    pub(in crate::proxy) fn is_due(
-        &self,
-        entry: &Entry,
-        route: &Route,
-        head: &Parts,
-        body: &[u8],
-        now: Moment,
-    ) -> bool {
+    pub(crate) fn is_due(&self, entry: &Entry, route: &Route, head: &Parts, body: &[u8], now: Moment) -> bool {
         let wanted = self.hot_keys.hit(entry, head.uri.path(), now) || now >= entry.life.fresh_until;
         wanted && self.may_refresh(entry, route, url_hash(route, &head.uri, body), now)
     }

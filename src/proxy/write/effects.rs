@@ -6,21 +6,21 @@ use std::time::Duration;
 use http::request::Parts;
 use http::{HeaderMap, HeaderName, HeaderValue, Method, StatusCode, Uri, header};
 
-use super::creates::{Creation, Declared};
-use super::gated::{ids_in, may_hold_ids};
+use crate::cache::record::Record;
+use crate::cache::tag::{Place, Tag};
+use crate::cache::tagging::{self as tags, CACHE_GROUP_INVALIDATION, place_of};
 use crate::config::{self, DEFAULT_SETTLE, Origin};
-use crate::model::body::Body;
-use crate::model::fields::members;
-use crate::model::fold::fold_path;
-use crate::model::json::{Document, JsonRule, Step, Wanted};
-use crate::model::pattern::{Parameters, Pattern, Segment};
-use crate::model::record::Record;
-use crate::model::tag::{Place, Tag};
-use crate::model::target::resolve;
-use crate::model::template::{Scope, Template};
+use crate::gate::creates::{Creation, Declared};
+use crate::gate::gated_route::{ids_in, may_hold_ids};
+use crate::json::{Document, JsonRule, Step, Wanted};
+use crate::message::body::Body;
+use crate::message::fields::members;
+use crate::message::target::resolve;
+use crate::patterns::fold::fold_path;
+use crate::patterns::path::{Parameters, Pattern, Segment};
+use crate::patterns::template::{Scope, Template};
 use crate::proxy::routes::{Kind, Routes};
-use crate::routing::request::overriding_method;
-use crate::routing::tags::{self, CACHE_GROUP_INVALIDATION, place_of};
+use crate::routes::request::overriding_method;
 
 const X_FORWARDED_HOST: HeaderName = HeaderName::from_static("x-forwarded-host");
 /// An app that has not answered may still commit.

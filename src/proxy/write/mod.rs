@@ -1,13 +1,9 @@
 //! A write: the upstream commits, then the cache forgets, and only then does the client hear of it.
 
-pub mod abandoned;
-pub mod creates;
 pub mod effects;
-pub mod gated;
-pub mod lock;
-mod publish;
+pub mod publish;
 pub mod purge;
-mod seals;
+pub mod seals;
 
 use std::sync::Arc;
 
@@ -16,30 +12,30 @@ use http::request::Parts;
 use http::{HeaderMap, Response, StatusCode};
 
 use self::effects::{Ending, Findings, Write};
-use self::lock::{FENCING_TOKEN, Held, may_still_commit};
 use super::Proxy;
-use super::finish::to_the_end;
-use super::inspect::{gather_briefly, gather_upload, inspect, no_room, read_upload};
-use super::limit::Rule;
 use super::pass::send_on;
-use super::read::admit::Refusal;
-use super::respond::Answer;
 use super::routes::Routes;
+use crate::admission::permit::Refusal;
+use crate::admission::rate_limit::Rule;
+use crate::base::detach::to_the_end;
+use crate::cache::outcome::{Cause, Outcome};
+use crate::cache::respond::Answer;
 use crate::config;
-use crate::metrics::tally::Tally;
-use crate::model::body::{Body, Gathered};
-use crate::model::coding::Unreadable;
-use crate::model::fields::is_event_stream;
-use crate::model::json::Document;
-use crate::model::outcome::{Cause, Outcome};
-use crate::model::problem::Problem;
+use crate::json::Document;
+use crate::locks::write_locks::{FENCING_TOKEN, Held, may_still_commit};
+use crate::message::body::{Body, Gathered};
+use crate::message::coding::Unreadable;
+use crate::message::fields::is_event_stream;
+use crate::message::problem::Problem;
+use crate::observe::counters::Tally;
 use crate::server::Peer;
+use crate::upstream::inspect::{gather_briefly, gather_upload, inspect, no_room, read_upload};
 use crate::upstream::{Failure, Retry};
 
 type Answered = Result<Response<Body>, Failure>;
 
 impl Proxy {
-    pub(super) async fn write(
+    pub(crate) async fn write(
         &'static self,
         tally: &'static Tally,
         routes: Arc<Routes>,

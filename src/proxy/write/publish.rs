@@ -1,12 +1,12 @@
 //! Makes a record known, here and to the fleet.
 
-use crate::model::record::{Position, Record};
-use crate::model::time::Moment;
+use crate::base::time::Moment;
+use crate::cache::record::{Position, Record};
 use crate::proxy::Proxy;
 
 impl Proxy {
     /// Once this returns, no later read gets what the record names.
-    pub(in crate::proxy) async fn publish(&self, mut record: Record) {
+    pub(crate) async fn publish(&self, mut record: Record) {
         if !record.tags.is_empty() || !record.created.is_empty() {
             self.apply(&record);
             // It comes back through the log and is applied once more, which gives it its place among the fleet's.
@@ -17,7 +17,7 @@ impl Proxy {
         }
     }
 
-    pub(in crate::proxy) fn apply(&self, record: &Record) -> Position {
+    pub(crate) fn apply(&self, record: &Record) -> Position {
         // The gate first: a read that finds the null gone must not find the id absent.
         if !record.created.is_empty() {
             let _steady = self.swapping.read();

@@ -3,13 +3,13 @@
 use http::HeaderMap;
 use serde::{Deserialize, Serialize};
 
-use super::creates::add_row;
+use crate::cache::record::Record;
+use crate::cache::tag::{Place, Tag};
+use crate::cache::tagging::place_of;
 use crate::config::DEFAULT_SETTLE;
-use crate::model::fold::fold_path;
-use crate::model::record::Record;
-use crate::model::tag::{Place, Tag};
+use crate::gate::creates::add_row;
+use crate::patterns::fold::fold_path;
 use crate::proxy::Proxy;
-use crate::routing::tags::place_of;
 
 #[derive(Debug, Default, Deserialize, Serialize)]
 #[serde(default, deny_unknown_fields)]

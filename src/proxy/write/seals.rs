@@ -4,8 +4,8 @@
 use std::borrow::Cow;
 
 use super::effects::all_named_by;
+use crate::cache::record::{Created, Record};
 use crate::gate::Doubt;
-use crate::model::record::{Created, Record};
 use crate::proxy::Proxy;
 
 impl Proxy {

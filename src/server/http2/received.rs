@@ -13,7 +13,7 @@ use http_body_util::BodyExt as _;
 use tokio::sync::{oneshot, watch};
 
 use super::frames::Inflow;
-use crate::model::fields;
+use crate::message::fields;
 use crate::net::timeout;
 
 /// A client that sends nothing for this long may be waiting for the end of its answer.

@@ -15,7 +15,7 @@ use http_body::{Body as _, Frame};
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
 use super::received::{Received, Upload};
-use crate::model::fields::has_any;
+use crate::message::fields::has_any;
 use crate::net::{Need, timeout};
 use crate::server::activity::Activity;
 use crate::server::bodies::Outgoing;

@@ -1,0 +1,103 @@
+//! Writes whose clients have left. Each runs on to its invalidation, so they are bounded by holding back new ones.
+
+use std::collections::HashMap;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::time::Duration;
+
+use http::StatusCode;
+use parking_lot::Mutex;
+use tokio::sync::Notify;
+
+use crate::base::detach::{ABANDONED_WEIGHT, Upkeep};
+use crate::base::memory::{BUDGET, Reservation};
+use crate::message::problem::Problem;
+use crate::server::Peer;
+use crate::upstream::inspect::ROOM_WAIT;
+
+const MAX_ABANDONED: usize = 512;
+/// So that one HTTP/2 connection holds back no writes but its own.
+const MAX_A_CONNECTION: usize = 128;
+
+#[derive(Default)]
+pub struct Abandoned {
+    count: AtomicUsize,
+    by_connection: Mutex<HashMap<usize, usize>>,
+    ended: Notify,
+}
+
+/// Leave for one write to be sent.
+pub struct Admission {
+    abandoned: &'static Abandoned,
+    connection: Option<usize>,
+}
+
+/// Counts an abandoned write until it is dropped.
+pub struct Counted {
+    admission: Admission,
+    _room: Reservation,
+}
+
+impl Abandoned {
+    /// Waits while there are too many. The write must hold a clone of `peer`.
+    pub async fn admit(&'static self, peer: &Peer) -> Result<Admission, Problem> {
+        // Each connection makes the text of its address once, and all its requests share that.
+        let connection = peer.address.as_ref().map(|address| address.as_bytes().as_ptr().addr());
+        if self.is_full(connection) {
+            Box::pin(self.wait(connection)).await?;
+        }
+        Ok(Admission { abandoned: self, connection })
+    }
+
+    async fn wait(&self, connection: Option<usize>) -> Result<(), Problem> {
+        let waiting = async {
+            loop {
+                let ended = self.ended.notified();
+                if !self.is_full(connection) {
+                    return;
+                }
+                ended.await;
+            }
+        };
+        tokio::time::timeout(ROOM_WAIT, waiting).await.map_err(|_| {
+            let detail =
+                "The upstream is still at work on too many writes whose clients have left. This one was not sent.";
+            Problem::own(StatusCode::SERVICE_UNAVAILABLE, "overload", detail).retry_after(Duration::from_secs(1))
+        })
+    }
+
+    fn is_full(&self, connection: Option<usize>) -> bool {
+        match self.count.load(Relaxed) {
+            ..MAX_A_CONNECTION => false,
+            MAX_ABANDONED.. => true,
+            _ => connection.is_some_and(|own| self.by_connection.lock().get(&own) >= Some(&MAX_A_CONNECTION)),
+        }
+    }
+}
+
+impl Upkeep for Admission {
+    type Held = Counted;
+
+    fn begin(&self) -> Option<Counted> {
+        self.abandoned.count.fetch_add(1, Relaxed);
+        if let Some(connection) = self.connection {
+            *self.abandoned.by_connection.lock().entry(connection).or_default() += 1;
+        }
+        let mut room = BUDGET.empty();
+        room.resize(ABANDONED_WEIGHT);
+        Some(Counted { admission: Admission { ..*self }, _room: room })
+    }
+}
+
+impl Drop for Counted {
+    fn drop(&mut self) {
+        let Admission { abandoned, connection } = self.admission;
+        if let Some(connection) = connection {
+            let mut counts = abandoned.by_connection.lock();
+            if let Some(count @ 2..) = counts.remove(&connection) {
+                counts.insert(connection, count - 1);
+            }
+        }
+        abandoned.count.fetch_sub(1, Relaxed);
+        abandoned.ended.notify_waiters();
+    }
+}

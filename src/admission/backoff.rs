@@ -1,0 +1,110 @@
+//! When an entry may next be refetched, so that a failing upstream is not asked again by every request.
+
+use std::time::Duration;
+
+use quick_cache::sync::Cache;
+
+use super::slots::QUEUE_WAIT;
+use crate::base::digest::Key;
+use crate::base::time::Moment;
+
+const CAPACITY: usize = 32_768;
+const FIRST_PAUSE: Duration = Duration::from_secs(1);
+/// The longest pause is 4 s, which is how late a key can notice that the upstream is back.
+const MAX_DOUBLINGS: u32 = 2;
+/// A client that would wait for the fetch is given the stale copy unasked only after this many failures in a row.
+const CLIENT_TRIES: u32 = 10;
+
+pub struct Backoff(Cache<Key, Pause>);
+
+#[derive(Clone, Copy)]
+struct Pause {
+    failures: u32,
+    /// Those of them that were followed by a pause.
+    pauses: u32,
+    until: Moment,
+}
+
+const NONE: Pause = Pause { failures: 0, pauses: 0, until: Moment::LONG_AGO };
+
+impl Default for Backoff {
+    fn default() -> Backoff {
+        Backoff(Cache::new(CAPACITY))
+    }
+}
+
+impl Backoff {
+    /// Whether a refresh may begin. If so, no other does while this one may be queued.
+    pub fn claim(&self, key: Key, now: Moment) -> bool {
+        let pause = self.pause(key);
+        if now >= pause.until {
+            self.0.insert(key, Pause { until: now + QUEUE_WAIT, ..pause });
+        }
+        now >= pause.until
+    }
+
+    /// Ends a claim that neither a failure nor a success has ended.
+    pub fn unclaim(&self, key: Key, claimed: Moment) {
+        let pause = self.pause(key);
+        if pause.until == claimed + QUEUE_WAIT {
+            self.0.insert(key, Pause { until: claimed, ..pause });
+        }
+    }
+
+    pub fn holds_clients(&self, key: Key, now: Moment) -> bool {
+        let pause = self.pause(key);
+        pause.failures >= CLIENT_TRIES && now < pause.until
+    }
+
+    /// `chance`, from 0 to 1, draws the jitter.
+    pub fn failed(&self, key: Key, is_refresh: bool, now: Moment, chance: f64) {
+        let mut pause = self.pause(key);
+        pause.failures = pause.failures.saturating_add(1);
+        if is_refresh || pause.failures >= CLIENT_TRIES {
+            pause.until = now + (FIRST_PAUSE * (1 << pause.pauses)).mul_f64(1.0 - chance / 2.0);
+            pause.pauses = MAX_DOUBLINGS.min(pause.pauses + 1);
+        }
+        self.0.insert(key, pause);
+    }
+
+    pub fn succeeded(&self, key: Key) {
+        self.0.remove(&key);
+    }
+
+    fn pause(&self, key: Key) -> Pause {
+        self.0.get(&key).unwrap_or(NONE)
+    }
+}
+
+/// A pause less a random share of up to half, so that those who wait together do not all try again together.
+pub fn jittered(pause: Duration) -> Duration {
+    pause.mul_f64(1.0 - fastrand::f64() / 2.0)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn pauses_double_up_to_a_limit_and_a_success_ends_them() {
+        let (backoff, key, mut now) = (Backoff::default(), Key::of("a"), Moment(0));
+        for seconds in [1, 2, 4, 4] {
+            backoff.failed(key, true, now, 0.0);
+            now = now + Duration::from_secs(seconds);
+            assert!(!backoff.claim(key, Moment(now.0 - 1)) && backoff.claim(key, now) && !backoff.claim(key, now));
+        }
+        backoff.succeeded(key);
+        assert!(backoff.claim(key, now));
+        backoff.failed(key, true, now, 1.0);
+        backoff.unclaim(key, now);
+        assert!(!backoff.claim(key, now) && backoff.claim(key, now + FIRST_PAUSE / 2));
+    }
+
+    #[test]
+    fn clients_keep_trying_for_a_while() {
+        let (backoff, key, now) = (Backoff::default(), Key::of("a"), Moment(0));
+        let tries = (0..100).take_while(|_| !backoff.holds_clients(key, now));
+        assert_eq!(tries.map(|_| backoff.failed(key, false, now, 0.0)).count(), 10);
+        assert!(!backoff.holds_clients(key, now + FIRST_PAUSE));
+    }
+}

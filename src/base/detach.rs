@@ -1,0 +1,72 @@
+//! Work that must end whether or not its client stays.
+
+use std::pin::Pin;
+use std::task::{Context, Poll};
+
+use tokio::runtime::Handle;
+
+use super::memory::{BUDGET, Reservation};
+
+/// The task of a request whose client has left, with the request's head.
+pub const ABANDONED_WEIGHT: usize = 16 << 10;
+
+/// hyper drops a handler when its client leaves. This runs in the handler, and becomes a task only then.
+pub struct ToTheEnd<F: Future<Output: Send> + Send + 'static, U: Upkeep> {
+    work: Option<Pin<Box<F>>>,
+    upkeep: U,
+}
+
+/// Counts work in the place of the client that has left it.
+pub trait Upkeep: Unpin {
+    type Held: Send + 'static;
+
+    /// What the work holds until it ends. `None` ends it now.
+    fn begin(&self) -> Option<Self::Held>;
+}
+
+/// For work that others can do again. It goes on only if the memory budget has room to spare.
+pub struct IfThereIsRoom;
+
+impl Upkeep for IfThereIsRoom {
+    type Held = Reservation;
+
+    fn begin(&self) -> Option<Reservation> {
+        BUDGET.try_reserve_spare(ABANDONED_WEIGHT)
+    }
+}
+
+pub fn to_the_end<F, U: Upkeep>(upkeep: U, work: impl FnOnce() -> F) -> ToTheEnd<F, U>
+where
+    F: Future<Output: Send> + Send + 'static,
+{
+    ToTheEnd { work: Some(boxed(work)), upkeep }
+}
+
+impl<F: Future<Output: Send> + Send + 'static, U: Upkeep> Future for ToTheEnd<F, U> {
+    type Output = F::Output;
+
+    fn poll(mut self: Pin<&mut Self>, cx: &mut Context) -> Poll<F::Output> {
+        // Taken out meanwhile, so that work that panics is not resumed.
+        let Some(mut work) = self.work.take() else { return Poll::Pending };
+        let polled = work.as_mut().poll(cx);
+        self.work = polled.is_pending().then_some(work);
+        polled
+    }
+}
+
+impl<F: Future<Output: Send> + Send + 'static, U: Upkeep> Drop for ToTheEnd<F, U> {
+    fn drop(&mut self) {
+        if let Some(work) = self.work.take()
+            && let Ok(runtime) = Handle::try_current()
+            && let Some(held) = self.upkeep.begin()
+        {
+            runtime.spawn(async { drop((work.await, held)) });
+        }
+    }
+}
+
+/// `Box::pin` would make the future on the stack, and then copy all of it.
+#[inline(always)]
+pub fn boxed<F>(make: impl FnOnce() -> F) -> Pin<Box<F>> {
+    Box::into_pin(Box::write(Box::new_uninit(), make()))
+}

@@ -1,0 +1,153 @@
+//! A stored response.
+
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
+use std::sync::{Arc, OnceLock};
+
+use bytes::Bytes;
+use http::{HeaderName, StatusCode};
+
+pub use super::content::Content;
+use super::record::Position;
+use super::tag::Tags;
+use crate::base::charge::Charge;
+use crate::base::digest::Key;
+use crate::base::time::Moment;
+
+#[derive(Debug)]
+pub struct Entry {
+    /// The key of the requests that it fits: the base key, narrowed by `selector`.
+    pub key: Key,
+    pub selector: Selector,
+    pub status: StatusCode,
+    pub content: Content,
+    pub life: Life,
+    /// It says that the row does not exist.
+    pub null: bool,
+    /// seawall may compress it.
+    pub compressible: bool,
+    pub tags: Tags,
+    pub stamp: Stamp,
+    /// The body in each of `Coding::ALL`, made once the entry is reused.
+    pub compressed: OnceLock<Box<[Bytes; 2]>>,
+    pub compression_ordered: AtomicBool,
+}
+
+impl Entry {
+    /// Reads enough fields to bring all of it from memory in one wait.
+    pub fn preload(&self) {
+        std::hint::black_box((
+            self.key.0[0],
+            self.life.born,
+            self.tags.len(),
+            self.null,
+            self.stamp.read(),
+            self.selector.by_credential,
+        ));
+    }
+
+    /// The part of its weight that is counted for as long as any client holds it.
+    pub fn charged(&self) -> usize {
+        let compressed = self.compressed.get().into_iter().flat_map(|bodies| bodies.iter());
+        self.content.charged() + compressed.map(|body| Charge::size_for(body.len())).sum::<usize>()
+    }
+
+    /// The bytes of memory that it holds.
+    pub fn weight(&self) -> usize {
+        let compressed =
+            self.compressed.get().map_or(0, |bodies| bodies.iter().map(|b| b.len() + size_of_val(b)).sum());
+        size_of::<Entry>()
+            + self.content.weight()
+            + if self.tags.spilled() { size_of_val(&*self.tags) } else { 0 }
+            + self.selector.weight()
+            + compressed
+    }
+}
+
+/// What tells the answers for one base key apart. Only a response can say.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Selector {
+    /// The request headers that `Vary` names and the base key lacks, sorted. One word, as most entries have none.
+    vary: Option<Arc<Vec<HeaderName>>>,
+    /// Each caller's credentials have an answer of their own.
+    pub by_credential: bool,
+}
+
+impl Selector {
+    pub fn new(vary: Vec<HeaderName>, by_credential: bool) -> Selector {
+        Selector { vary: (!vary.is_empty()).then(|| Arc::new(vary)), by_credential }
+    }
+
+    pub fn vary(&self) -> &[HeaderName] {
+        self.vary.as_ref().map_or(&[], |names| names)
+    }
+
+    pub fn weight(&self) -> usize {
+        self.vary().iter().map(|name| size_of_val(name) + name.as_str().len()).sum()
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Life {
+    /// When its age was zero.
+    pub born: Moment,
+    /// The end of its jittered lifetime.
+    pub fresh_until: Moment,
+    /// Until then it is served while a refresh runs.
+    pub serve_until: Moment,
+    /// Until then it covers for errors.
+    pub cover_until: Moment,
+    /// Until then it is worth its memory, if only for its validators.
+    pub keep_until: Moment,
+    /// It was fetched just after a write, and may come from a lagging replica.
+    pub unsettled: bool,
+}
+
+impl Life {
+    /// Over as soon as it begins.
+    pub fn spent(now: Moment) -> Life {
+        Life { born: now, fresh_until: now, serve_until: now, cover_until: now, keep_until: now, unsettled: false }
+    }
+
+    /// False for an entry that may answer no request but the one that fetched or validated it.
+    pub fn is_reusable(&self) -> bool {
+        self.born < self.serve_until || self.unsettled
+    }
+
+    /// The whole seconds until it stops being fresh; negative after that.
+    pub fn ttl(&self, now: Moment) -> i64 {
+        self.fresh_until.0.saturating_sub(now.0).div_euclid(1_000_000)
+    }
+
+    /// The same life, ended in every way at `until`.
+    pub fn unsettled(self, until: Moment) -> Life {
+        Life {
+            born: self.born,
+            fresh_until: self.fresh_until.min(until),
+            serve_until: self.serve_until.min(until),
+            cover_until: self.cover_until.min(until),
+            keep_until: self.keep_until.min(until),
+            unsettled: true,
+        }
+    }
+}
+
+/// The log position up to which no hard record names the entry. It starts where the entry's fetch began.
+#[derive(Debug)]
+pub struct Stamp(AtomicU64);
+
+impl Stamp {
+    pub fn new(position: Position) -> Stamp {
+        Stamp(AtomicU64::new(position.0 << 1))
+    }
+
+    /// The position, and whether a soft record up to it names the entry.
+    pub fn read(&self) -> (Position, bool) {
+        let both = self.0.load(Ordering::Acquire);
+        (Position(both >> 1), both & 1 == 1)
+    }
+
+    /// Whoever has judged the entry up to a later position has seen every soft record that an earlier judge saw.
+    pub fn advance(&self, position: Position, softened: bool) {
+        self.0.fetch_max(position.0 << 1 | u64::from(softened), Ordering::Release);
+    }
+}

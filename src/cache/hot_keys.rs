@@ -1,0 +1,189 @@
+//! Finds the keys with the most hits, from a sample, in a fixed number of counters (the Space-Saving algorithm).
+
+use std::cell::Cell;
+use std::time::Duration;
+
+use parking_lot::Mutex;
+use serde::Serialize;
+
+use super::entry::{Entry, Life};
+use crate::base::time::Moment;
+use crate::message::target::without_session;
+
+/// Each thread counts one hit in this time, for all since the last. The others touch nothing that is shared.
+const SAMPLE_INTERVAL: Duration = Duration::from_millis(1);
+/// The most hits that one sample stands for, so that a burst does not make the key that follows it hot.
+const MAX_WEIGHT: u64 = 1000;
+const COUNTERS: usize = 256;
+const HALF_LIFE: Duration = Duration::from_secs(10);
+/// From this many samples a key is refreshed ahead of expiry.
+const HOT: u64 = 32;
+/// From this many it is listed.
+const WARM: u64 = 4;
+const SHORTEST_LEAD: Duration = Duration::from_millis(200);
+const LISTED: usize = 20;
+const MAX_PATH: usize = 200;
+
+#[derive(Default)]
+pub struct HotKeys(Mutex<Table>);
+
+#[derive(Default)]
+struct Table {
+    /// Apart from their counters, so that a search reads little memory.
+    keys: Vec<u64>,
+    counters: Vec<Counter>,
+    /// The number of half-lives that the counts have been through.
+    age: u64,
+}
+
+struct Counter {
+    /// With what it took over from the key before it.
+    rank: u64,
+    samples: u64,
+    hits: u64,
+    path: String,
+    schedule: Schedule,
+}
+
+#[derive(Debug, Serialize)]
+pub struct HotKey {
+    /// Without its query, which may hold secrets.
+    pub path: String,
+    /// Recent hits: the count halves every ten seconds.
+    pub hits: u64,
+    pub refreshed_ahead: bool,
+}
+
+/// When one key that is in demand is to be refreshed.
+#[derive(Default)]
+pub struct Schedule {
+    /// The expiry of its present entry, and the time for the refresh.
+    plan: Option<(Moment, Moment)>,
+    /// The expiry that it was last refreshed ahead of.
+    forestalled: Option<Moment>,
+}
+
+impl Schedule {
+    /// The lead is a share of the entry's own jittered lifetime, so entries that were filled together stay as far apart
+    /// as jitter put them. A write's `settle` is waited out.
+    pub fn time(&mut self, life: &Life, now: Moment) -> Moment {
+        let (expiry, left) = (life.fresh_until, life.fresh_until.since(now));
+        let lead = if life.unsettled { Duration::ZERO } else { (left / 10).max(SHORTEST_LEAD.min(left / 4)) };
+        let (_, time) = self.plan.filter(|(planned, _)| *planned == expiry).unwrap_or((expiry, expiry - lead));
+        self.plan = Some((expiry, time));
+        // Once for each expiry: an upstream that is itself a cache would keep sending the same old copy.
+        self.forestalled.map_or(time, |forestalled| time.max(forestalled).min(expiry))
+    }
+
+    /// Whether that time has come. If so, the caller is taken to refresh it.
+    pub fn begins(&mut self, life: &Life, now: Moment) -> bool {
+        let is_due = now >= self.time(life, now);
+        if is_due {
+            self.forestalled = Some(life.fresh_until);
+        }
+        is_due
+    }
+}
+
+impl HotKeys {
+    /// Counts a hit. True if the entry is hot, and should be refreshed now.
+    #[inline]
+    pub fn hit(&self, entry: &Entry, path: &str, now: Moment) -> bool {
+        thread_local!(static SAMPLER: Cell<(Moment, u64)> = const { Cell::new((Moment::LONG_AGO, 0)) });
+        let (next, skipped) = SAMPLER.get();
+        if now < next {
+            SAMPLER.set((next, skipped + 1));
+            return false;
+        }
+        SAMPLER.set((now + SAMPLE_INTERVAL, 0));
+        let weight = MAX_WEIGHT.min(skipped + 1);
+        self.0.try_lock().is_some_and(|mut table| table.count(entry.key.short(), path, weight, &entry.life, now))
+    }
+
+    pub fn hottest(&self, now: Moment) -> Vec<HotKey> {
+        let mut table = self.0.lock();
+        table.decay(now);
+        let mut counters: Vec<_> = table.counters.iter().filter(|counter| counter.samples >= WARM).collect();
+        counters.sort_by_key(|counter| std::cmp::Reverse(counter.hits));
+        let listed =
+            |it: &&Counter| HotKey { path: it.path.clone(), hits: it.hits, refreshed_ahead: it.samples >= HOT };
+        counters.iter().take(LISTED).map(listed).collect()
+    }
+}
+
+impl Table {
+    fn count(&mut self, key: u64, path: &str, weight: u64, life: &Life, now: Moment) -> bool {
+        self.decay(now);
+        let index = self.keys.iter().position(|held| *held == key).unwrap_or_else(|| self.admit(key, path));
+        let counter = &mut self.counters[index];
+        counter.rank += 1;
+        counter.samples += 1;
+        counter.hits += weight;
+        counter.schedule.time(life, now);
+        counter.samples >= HOT && counter.schedule.begins(life, now)
+    }
+
+    fn admit(&mut self, key: u64, path: &str) -> usize {
+        let path = without_session(&path[..path.floor_char_boundary(MAX_PATH)]).to_owned();
+        let counter = Counter { rank: 0, samples: 0, hits: 0, path, schedule: Schedule::default() };
+        let least = self.counters.iter().enumerate().min_by_key(|(_, counter)| counter.rank);
+        match least.filter(|_| self.keys.len() == COUNTERS) {
+            Some((index, least)) => {
+                (self.keys[index], self.counters[index]) = (key, Counter { rank: least.rank, ..counter });
+                index
+            }
+            None => {
+                self.keys.push(key);
+                self.counters.push(counter);
+                self.keys.len() - 1
+            }
+        }
+    }
+
+    fn decay(&mut self, now: Moment) {
+        let age = self.age.max(now.since(Moment(0)).as_secs() / HALF_LIFE.as_secs());
+        let halvings = (age - std::mem::replace(&mut self.age, age)).min(63);
+        if halvings > 0 {
+            for Counter { rank, samples, hits, .. } in &mut self.counters {
+                [rank, samples, hits].into_iter().for_each(|count| *count >>= halvings);
+            }
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn at(millis: i64) -> Moment {
+        Moment(millis * 1000)
+    }
+
+    fn life(seconds: i64) -> Life {
+        Life { fresh_until: at(seconds * 1000), ..Life::spent(at(0)) }
+    }
+
+    #[test]
+    fn a_hot_key_stands_out_from_a_scan_and_then_cools() {
+        let hot = HotKeys::default();
+        for number in 1..20_000 {
+            let (key, path) = if number % 50 == 0 { (0, "/hot;jsessionid=1") } else { (number, "/cold") };
+            hot.0.lock().count(key, path, 1, &life(60), at(0));
+        }
+        let listed = hot.hottest(at(0));
+        assert!(matches!(&listed[..], [HotKey { path, hits: 399, refreshed_ahead: true }] if path == "/hot"));
+        assert_eq!(hot.0.lock().counters.len(), COUNTERS);
+        assert!(hot.hottest(at(100_000)).is_empty());
+    }
+
+    #[test]
+    fn a_hot_key_is_due_once_near_its_expiry_unless_a_write_cut_its_life() {
+        let due = |life: Life, step| {
+            let mut table = Table::default();
+            (0..5000).step_by(step).filter(|millis| table.count(1, "/", 1, &life, at(*millis))).collect::<Vec<_>>()
+        };
+        assert_eq!(due(life(5), 10), [4500]);
+        assert!(due(life(5), 250).is_empty());
+        assert!(due(life(60).unsettled(at(5000)), 10).is_empty());
+    }
+}

@@ -1,0 +1,218 @@
+//! From an entry to the response that one request gets.
+
+use std::cell::RefCell;
+use std::ops::Range;
+use std::sync::Arc;
+
+use bytes::{BufMut as _, Bytes, BytesMut};
+use http::request::Parts;
+use http::{HeaderMap, HeaderName, HeaderValue, Method, Response, StatusCode, header};
+
+use super::compression::Compressor;
+use super::conditional::{PARTIAL_HEADERS, Portion, coded_etag, is_not_modified, may_resume_a_coded_body, portion};
+use super::content::Loan;
+use super::directives::forbids_transforming;
+use super::entry::Entry;
+use super::outcome::{Outcome, Reason};
+use super::personal::token_header;
+use super::storing::is_null;
+use crate::base::time::Moment;
+use crate::config;
+use crate::message::body::Body;
+use crate::message::coding::Coding;
+use crate::message::fields::{CACHE_STATUS, has_any};
+
+/// RFC 9110 15.4.5: a 304 says nothing more about a body that it does not carry.
+const NOT_IN_304: [HeaderName; 4] =
+    [header::CONTENT_TYPE, header::CONTENT_LENGTH, header::CONTENT_ENCODING, header::CONTENT_LANGUAGE];
+
+pub struct Answer {
+    pub response: Response<Body>,
+    /// `None` where the cache had no part in it.
+    pub outcome: Option<Outcome>,
+    pub row: Row,
+}
+
+/// What an answer proves about the row that was asked for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Row {
+    Present,
+    Absent,
+    Unknown,
+}
+
+impl Row {
+    pub fn of(status: StatusCode, null: bool) -> Row {
+        match null {
+            true => Row::Absent,
+            false if status.is_success() => Row::Present,
+            false => Row::Unknown,
+        }
+    }
+
+    /// A 200 whose body the route's rules have not read may be a null or an error.
+    pub fn unread(rules: &config::Route, status: StatusCode) -> Row {
+        if status.is_success() && rules.has_json_rules() { Row::Unknown } else { Row::of(status, is_null(status)) }
+    }
+}
+
+impl Answer {
+    pub fn new(response: Response<Body>, outcome: Outcome) -> Answer {
+        Answer { response, outcome: Some(outcome), row: Row::Unknown }
+    }
+
+    pub fn own(response: Response<Body>) -> Answer {
+        Answer { response, outcome: None, row: Row::Unknown }
+    }
+
+    /// A stale copy proves nothing about the present.
+    pub fn unconfirmed(self) -> Answer {
+        Answer { row: Row::Unknown, ..self }
+    }
+
+    pub fn into_response(mut self) -> Response<Body> {
+        if let Some(outcome) = self.outcome {
+            let status = written(|out| {
+                outcome.write(out);
+                if outcome.reason() == Some(Reason::Token)
+                    && let Some(name) = token_header(self.response.headers())
+                {
+                    out.put_u8(b':');
+                    out.put_slice(name.as_ref());
+                }
+            });
+            self.response.headers_mut().append(CACHE_STATUS, status);
+        }
+        self.response
+    }
+}
+
+/// The form of an entry that a request asks for.
+pub struct Selection<'a> {
+    entry: &'a Entry,
+    content: Loan<'a>,
+    body: Bytes,
+    coding: Option<Coding>,
+    form: Form,
+}
+
+/// The header table that a response is built in.
+pub enum Fields {
+    /// The entry was packed from it.
+    Ready(HeaderMap),
+    /// It only lends its memory.
+    Spare(HeaderMap),
+}
+
+enum Form {
+    Whole,
+    HeadOnly,
+    NotModified,
+    Range(Range<usize>),
+    Unsatisfiable,
+}
+
+impl<'a> Selection<'a> {
+    pub fn new(entry: &'a Arc<Entry>, request: &Parts, compressor: &Compressor) -> Selection<'a> {
+        let content = entry.content.lend();
+        let (asked, body) = (&request.headers, content.body());
+        let field = |name: &HeaderName| entry.content.header(name);
+        let is_partial = has_any(asked, &PARTIAL_HEADERS);
+        let form = match request.method {
+            Method::GET | Method::HEAD if is_partial && entry.status.is_success() && is_not_modified(asked, field) => {
+                Form::NotModified
+            }
+            Method::HEAD => Form::HeadOnly,
+            Method::GET if is_partial && entry.compressible && may_resume_a_coded_body(asked) => Form::Whole,
+            Method::GET if is_partial && entry.status == StatusCode::OK => match portion(asked, body.len(), field) {
+                Portion::Whole => Form::Whole,
+                Portion::Bytes(range) => Form::Range(range),
+                Portion::Unsatisfiable => Form::Unsatisfiable,
+            },
+            _ => Form::Whole,
+        };
+        // Ranges count the bytes as the upstream sent them.
+        let may_compress = entry.compressible && !matches!(form, Form::Range(_) | Form::Unsatisfiable);
+        let coding = may_compress.then(|| Coding::preferred(asked)).flatten().filter(|_| !forbids_transforming(asked));
+        match coding.and_then(|coding| compressor.body(entry, coding)) {
+            Some(body) => Selection { entry, content, body, coding, form },
+            None => Selection { entry, content, body, coding: None, form },
+        }
+    }
+
+    pub fn response(self, fields: Fields, now: Moment) -> Response<Body> {
+        let Selection { entry, content, body, coding, form } = self;
+        let mut headers = match fields {
+            Fields::Ready(headers) => headers,
+            Fields::Spare(mut headers) => {
+                headers.clear();
+                for (name, value) in content.headers() {
+                    headers.append(name, value);
+                }
+                headers
+            }
+        };
+        let age = now.since(entry.life.born).as_secs();
+        headers.append(header::AGE, written(|out| out.put_slice(itoa::Buffer::new().format(age).as_bytes())));
+        if let Some(coding) = coding {
+            headers.insert(header::CONTENT_ENCODING, HeaderValue::from_static(coding.name()));
+            if let Some(tag) = headers.get(header::ETAG).and_then(|tag| coded_etag(tag, coding)) {
+                headers.insert(header::ETAG, tag);
+            }
+        }
+        let length = body.len();
+        let content_range = |span: &str| written(|out| out.put_slice(format!("bytes {span}/{length}").as_bytes()));
+        let (status, body) = match form {
+            Form::Whole => (entry.status, body),
+            Form::HeadOnly => {
+                headers
+                    .extend((entry.status != StatusCode::NO_CONTENT).then(|| (header::CONTENT_LENGTH, length.into())));
+                (entry.status, Bytes::new())
+            }
+            Form::NotModified => (not_modified(&mut headers), Bytes::new()),
+            Form::Range(range) => {
+                headers.insert(header::CONTENT_RANGE, content_range(&format!("{}-{}", range.start, range.end - 1)));
+                (StatusCode::PARTIAL_CONTENT, body.slice(range))
+            }
+            Form::Unsatisfiable => {
+                // The entry's lifetime is not this refusal's.
+                for name in NOT_IN_304.into_iter().chain([header::CACHE_CONTROL, header::EXPIRES]) {
+                    headers.remove(name);
+                }
+                headers.insert(header::CONTENT_RANGE, content_range("*"));
+                (StatusCode::RANGE_NOT_SATISFIABLE, Bytes::new())
+            }
+        };
+        let mut response = Response::new(Body::Whole(body));
+        (*response.status_mut(), *response.headers_mut()) = (status, headers);
+        response
+    }
+}
+
+/// Fits a whole response that was not stored to a request that was a HEAD or a conditional.
+pub fn tailored(mut response: Response<Body>, request: &Parts) -> Response<Body> {
+    let field = |name: &HeaderName| response.headers().get(name).map(HeaderValue::as_bytes);
+    let is_plain_read = matches!(request.method, Method::GET | Method::HEAD);
+    if is_plain_read && response.status().is_success() && is_not_modified(&request.headers, field) {
+        *response.status_mut() = not_modified(response.headers_mut());
+    } else if request.method != Method::HEAD {
+        return response;
+    }
+    response.map(|_| Body::empty())
+}
+
+fn not_modified(headers: &mut HeaderMap) -> StatusCode {
+    for name in NOT_IN_304 {
+        headers.remove(name);
+    }
+    StatusCode::NOT_MODIFIED
+}
+
+/// A short header value, cut from a buffer that the thread reuses.
+fn written(write: impl FnOnce(&mut BytesMut)) -> HeaderValue {
+    thread_local!(static SCRATCH: RefCell<BytesMut> = RefCell::new(BytesMut::with_capacity(4096)));
+    SCRATCH.with_borrow_mut(|scratch| {
+        write(scratch);
+        HeaderValue::from_maybe_shared(scratch.split().freeze()).unwrap_or(HeaderValue::from_static(""))
+    })
+}

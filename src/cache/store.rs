@@ -1,0 +1,282 @@
+//! The memory store: bounded in bytes, and resistant to scans.
+//!
+//! A base key holds either its one entry or a signpost that says how its variants are told apart.
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+use std::time::Duration;
+
+use parking_lot::Mutex;
+use quick_cache::sync::{Cache, DefaultLifecycle, EntryAction};
+use quick_cache::{DefaultHashBuilder, OptionsBuilder, Weighter};
+
+use super::entry::{Content, Entry, Selector};
+use crate::base::charge::{self, Stay};
+use crate::base::digest::Key;
+use crate::base::memory::{BUDGET, Reservation, SMALL};
+use crate::base::time::Moment;
+
+/// Nulls have this share of the memory to themselves, so a flood of them cannot push out the working set.
+const NULL_SHARE: usize = 10;
+/// The most variants that `Vary` may make of one key. The oldest gives way.
+pub const MAX_VARIANTS: usize = 128;
+/// What the table and the allocator spend on each item.
+const OVERHEAD: usize = 192;
+const TYPICAL_WEIGHT: usize = 2048;
+
+pub struct Store {
+    rows: Shelf,
+    nulls: Shelf,
+    limit: usize,
+}
+
+#[derive(serde::Serialize)]
+pub struct Usage {
+    pub bytes: u64,
+    pub limit: usize,
+    /// Signposts count too.
+    pub entries: usize,
+}
+
+type Shelf = Cache<Key, Slot, BySlot>;
+
+struct Slot {
+    item: Item,
+    /// Kept here because an entry grows when it is compressed, and the cache must see each change.
+    weight: usize,
+    stay: Stay,
+}
+
+impl Slot {
+    fn of(entry: &Arc<Entry>) -> Slot {
+        let item = Item::Entry(entry.clone(), entry.content.clone());
+        Slot { item, weight: entry.weight() + OVERHEAD, stay: Stay::of(entry.charged()) }
+    }
+}
+
+/// Only the slot that the cache holds is in the store.
+impl Clone for Slot {
+    fn clone(&self) -> Slot {
+        Slot { item: self.item.clone(), weight: self.weight, stay: Stay::default() }
+    }
+}
+
+enum Item {
+    /// The entry's content is named here too, so that the two can be fetched from memory side by side.
+    Entry(Arc<Entry>, Content),
+    Signpost(Arc<Signpost>),
+}
+
+/// The cache hands out clones, so this is a hit's first touch of an entry. Counting a reference stalls all later loads,
+/// so they come first.
+impl Clone for Item {
+    fn clone(&self) -> Item {
+        match self {
+            Item::Entry(entry, content) => {
+                entry.preload();
+                content.preload();
+                Item::Entry(entry.clone(), content.clone())
+            }
+            Item::Signpost(signpost) => Item::Signpost(signpost.clone()),
+        }
+    }
+}
+
+struct Signpost {
+    selector: Selector,
+    variants: Mutex<Variants>,
+}
+
+struct Variants {
+    counted: VecDeque<Key>,
+    keep_until: Moment,
+}
+
+#[derive(Clone)]
+struct BySlot;
+
+impl Weighter<Key, Slot> for BySlot {
+    fn weight(&self, _: &Key, slot: &Slot) -> u64 {
+        slot.weight as u64
+    }
+}
+
+impl Item {
+    fn selector(&self) -> &Selector {
+        match self {
+            Item::Entry(entry, _) => &entry.selector,
+            Item::Signpost(signpost) => &signpost.selector,
+        }
+    }
+
+    fn into_entry(self) -> Option<Arc<Entry>> {
+        match self {
+            Item::Entry(entry, _) => Some(entry),
+            Item::Signpost(_) => None,
+        }
+    }
+
+    fn is(&self, entry: &Arc<Entry>) -> bool {
+        matches!(self, Item::Entry(held, _) if Arc::ptr_eq(held, entry))
+    }
+}
+
+pub struct Lookup {
+    /// The narrowest key known for the request.
+    pub key: Key,
+    pub entry: Option<Arc<Entry>>,
+    /// Something has been stored under the base key.
+    pub known: bool,
+}
+
+impl Store {
+    pub fn new(memory: usize, max_body: usize) -> Store {
+        let nulls = memory / NULL_SHARE;
+        Store { rows: shelf(memory - nulls, max_body), nulls: shelf(nulls, max_body), limit: memory }
+    }
+
+    /// `narrow` gives the request's key under a selector.
+    pub fn get(&self, base: Key, narrow: impl FnOnce(&Selector) -> Key) -> Lookup {
+        find(base, narrow, |key| self.item(key))
+    }
+
+    /// As `get`, but what it finds does not count as used.
+    pub fn peek(&self, base: Key, narrow: impl FnOnce(&Selector) -> Key) -> Lookup {
+        find(base, narrow, |key| self.rows.peek(&key).or_else(|| self.nulls.peek(&key)).map(|slot| slot.item))
+    }
+
+    pub fn usage(&self) -> Usage {
+        let Store { rows, nulls, limit } = self;
+        Usage { bytes: rows.weight() + nulls.weight(), limit: *limit, entries: rows.len() + nulls.len() }
+    }
+
+    /// Whether a new entry with a body of this length may be made.
+    ///
+    /// An entry that has left the store lives on while clients read it. Such entries may fill the store's free space,
+    /// and then a part of the budget. Large ones are the first to be turned away.
+    pub fn has_room(&self, length: usize) -> bool {
+        self.overflow() <= if length <= SMALL { BUDGET.limit() / 2 } else { BUDGET.limit() / 8 }
+    }
+
+    /// Room for the copy of a body that an entry is made of, to be held until the entry is inserted.
+    pub fn reserve(&self, length: usize) -> Option<Reservation> {
+        if !self.has_room(length) {
+            return None;
+        }
+        // A worker makes one copy at a time, so small ones need no count.
+        if length <= SMALL { Some(BUDGET.empty()) } else { BUDGET.try_reserve(length) }
+    }
+
+    /// Charges the budget with what all entries, in the store or not, hold beyond its limit.
+    pub fn overflow(&self) -> usize {
+        charge::overflow(|| self.limit.saturating_sub(self.usage().bytes as usize))
+    }
+
+    /// False if the entry is too large for the memory. A `personal` variant does not count towards `MAX_VARIANTS`.
+    pub fn insert(&self, base: Key, entry: &Arc<Entry>, personal: bool) -> bool {
+        let slot = Slot::of(entry);
+        // The cache would drop an item near one shard's budget without saying so.
+        if slot.weight as u64 > self.shelves(entry.null).0.shard_capacity() / 4 * 3 {
+            return false;
+        }
+        self.put(entry.key, slot, entry.null);
+        self.overflow();
+        if entry.key != base {
+            self.post(base, entry, personal);
+        }
+        true
+    }
+
+    /// Removes the entry, unless a newer one has taken its place.
+    pub fn remove(&self, entry: &Arc<Entry>) {
+        self.shelves(entry.null).0.remove_if(&entry.key, |slot| slot.item.is(entry));
+    }
+
+    /// Drops the entries that `is_dead` names, and the signposts to nothing. It holds no lock for long.
+    pub fn sweep(&self, now: Moment, is_dead: impl Fn(&Entry) -> bool) {
+        let is_spent = |slot: &Slot| match &slot.item {
+            Item::Entry(entry, _) => is_dead(entry),
+            Item::Signpost(signpost) => signpost.variants.lock().keep_until <= now,
+        };
+        for shelf in [&self.rows, &self.nulls] {
+            for (key, _) in shelf.iter().filter(|(_, slot)| is_spent(slot)) {
+                shelf.remove_if(&key, is_spent);
+            }
+        }
+    }
+
+    pub(super) fn reweigh(&self, entry: &Arc<Entry>) {
+        self.shelves(entry.null).0.entry(&entry.key, Some(Duration::ZERO), |_, slot| {
+            if slot.item.is(entry) {
+                (slot.weight, slot.stay) = (entry.weight() + OVERHEAD, Stay::of(entry.charged()));
+            }
+            EntryAction::Retain(())
+        });
+    }
+
+    /// Makes the base key lead to a variant.
+    fn post(&self, base: Key, entry: &Entry, personal: bool) {
+        let keep_until = entry.life.keep_until;
+        // A signpost among the nulls would not last through a flood, so a row needs one of its own.
+        let held = if entry.null { self.item(base) } else { self.rows.get(&base).map(|slot| slot.item) };
+        let signpost = match held.filter(|item| *item.selector() == entry.selector) {
+            Some(Item::Entry(..)) => return,
+            Some(Item::Signpost(signpost)) => signpost,
+            None => {
+                let variants = Mutex::new(Variants { counted: VecDeque::new(), keep_until });
+                let signpost = Arc::new(Signpost { selector: entry.selector.clone(), variants });
+                let weight = size_of::<Signpost>() + entry.selector.weight() + OVERHEAD;
+                self.put(
+                    base,
+                    Slot { item: Item::Signpost(signpost.clone()), weight, stay: Stay::default() },
+                    entry.null,
+                );
+                signpost
+            }
+        };
+        let mut variants = signpost.variants.lock();
+        variants.keep_until = variants.keep_until.max(keep_until);
+        if !personal && !variants.counted.contains(&entry.key) {
+            variants.counted.push_back(entry.key);
+        }
+        let oldest = if variants.counted.len() > MAX_VARIANTS { variants.counted.pop_front() } else { None };
+        drop(variants);
+        if let Some(oldest) = oldest {
+            self.rows.remove(&oldest);
+            self.nulls.remove(&oldest);
+        }
+    }
+
+    fn item(&self, key: Key) -> Option<Item> {
+        self.rows.get(&key).or_else(|| self.nulls.get(&key)).map(|slot| slot.item)
+    }
+
+    fn put(&self, key: Key, slot: Slot, null: bool) {
+        let (own, other) = self.shelves(null);
+        own.insert(key, slot);
+        other.remove(&key);
+    }
+
+    fn shelves(&self, null: bool) -> (&Shelf, &Shelf) {
+        if null { (&self.nulls, &self.rows) } else { (&self.rows, &self.nulls) }
+    }
+}
+
+fn find(base: Key, narrow: impl FnOnce(&Selector) -> Key, item_at: impl Fn(Key) -> Option<Item>) -> Lookup {
+    let Some(item) = item_at(base) else { return Lookup { key: base, entry: None, known: false } };
+    let key = narrow(item.selector());
+    let item = if key == base { Some(item) } else { item_at(key) };
+    Lookup { key, entry: item.and_then(Item::into_entry), known: true }
+}
+
+fn shelf(bytes: usize, max_body: usize) -> Shelf {
+    // As many shards as leave each with room for the largest body.
+    let shards = 1 << (bytes / max_body.saturating_mul(2).max(1 << 20)).clamp(1, 64).ilog2();
+    let options = OptionsBuilder::new()
+        .shards(shards)
+        .weight_capacity(bytes as u64)
+        .estimated_items_capacity((bytes / TYPICAL_WEIGHT).max(64))
+        .build()
+        .expect("both capacities are given");
+    Cache::with_options(options, BySlot, DefaultHashBuilder::default(), DefaultLifecycle::default())
+}

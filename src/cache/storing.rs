@@ -1,0 +1,295 @@
+//! Whether a response may be stored, for whom, and for how long.
+
+use std::time::{Duration, SystemTime};
+
+use http::{HeaderMap, StatusCode, header};
+
+use super::directives::{Directives, initial_age};
+use super::entry::Life;
+use super::outcome::Reason;
+use super::personal::token_header;
+use crate::base::time::Moment;
+use crate::config::Route;
+use crate::message::fields::{has_any, is_event_stream, members};
+
+const MAX_DEFAULT_NULL_TTL: Duration = Duration::from_secs(30);
+const MAX_ERROR_LIFETIME: Duration = Duration::from_secs(5);
+const DEFAULT_STALE_IF_ERROR: Duration = Duration::from_secs(300);
+/// How long an expired entry is kept for its validators alone.
+const VALIDATOR_GRACE: Duration = Duration::from_secs(60);
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Caller {
+    pub has_credentials: bool,
+    pub has_authorization: bool,
+    /// Some of its credentials are in the base key.
+    pub is_in_key: bool,
+}
+
+/// A response head as it arrived.
+#[derive(Clone, Copy)]
+pub struct Arrival<'a> {
+    pub status: StatusCode,
+    pub headers: &'a HeaderMap,
+    /// It says that the row does not exist.
+    pub null: bool,
+    pub now: Moment,
+    pub wall_clock: SystemTime,
+    /// How long the fetch took.
+    pub delay: Duration,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Terms {
+    pub life: Life,
+    /// The base key lacks the caller's credentials, and this answer depends on them.
+    pub by_credential: bool,
+    /// The lifetime is the route's. The upstream has not said that the response may be reused.
+    pub is_own_lifetime: bool,
+}
+
+/// `chance`, from 0 to 1, draws the jitter.
+pub fn judge(route: &Route, caller: Caller, arrival: &Arrival, chance: f64) -> Result<Terms, Reason> {
+    let Arrival { status, headers, now, .. } = *arrival;
+    if route.ttl == Some(Duration::ZERO) {
+        return Err(Reason::Disabled);
+    }
+    check_status(route, status)?;
+    let own_ttl = route_lifetime(route, arrival);
+    let forced = route.force_ttl && own_ttl.is_some();
+    let mut said = if forced { Directives::default() } else { Directives::of(headers) };
+    check_permission(&said, status)?;
+
+    let age = initial_age(headers, arrival.wall_clock, arrival.delay);
+    let stated = if forced { None } else { said.lifetime(headers, arrival.wall_clock) };
+    // RFC 9111 5.2.2.4: with a lifetime and a tag it is worth keeping, to be validated on every use.
+    if said.no_cache && !(stated > Some(age) && status == StatusCode::OK && headers.contains_key(header::ETAG)) {
+        return Err(Reason::NoCache);
+    }
+    // The upstream may have read its data at any time since the request was sent.
+    let sent = now - arrival.delay;
+    let mut expires = match (stated, own_ttl) {
+        (Some(lifetime), _) => now - age + lifetime,
+        (None, Some(Duration::ZERO)) => return Err(Reason::Disabled),
+        (None, Some(ttl)) => sent + ttl,
+        (None, None) if takes_ttl(status) || arrival.null => return Err(Reason::NoLifetime),
+        (None, None) => return Err(Reason::Status),
+    };
+    if let Some(ttl) = route.ttl.filter(|_| route.force_ttl && !forced) {
+        expires = expires.min(sent + ttl);
+        (said.stale_while_revalidate, said.stale_if_error) = (None, None);
+    }
+    let is_own_lifetime = stated.is_none();
+    check_sharing(route, headers, is_own_lifetime)?;
+
+    let public = said.public || said.s_maxage.is_some();
+    let by_credential = route.ttl.is_none() && !route.shared && !public;
+    // RFC 9111 3.5 would let `must-revalidate` share the answer too; frameworks send it on personal pages.
+    if by_credential && caller.has_authorization && !said.must_revalidate {
+        return Err(Reason::Authorization);
+    }
+    if said.no_cache {
+        let life = Life { keep_until: expires, ..Life::spent(now - age) };
+        return Ok(Terms { life, by_credential, is_own_lifetime });
+    }
+    let personal = caller.is_in_key || (by_credential && caller.has_credentials);
+    let (serve, cover) = stale_windows(route, &said, personal, arrival.null);
+    // An answer that expired on its way is still the one that its waiters need, so the fetch's time does not count here.
+    if expires + serve.max(said.stale_if_error.unwrap_or_default()) <= sent {
+        return Err(Reason::Expired);
+    }
+    let has_validator = has_any(headers, &[header::ETAG, header::LAST_MODIFIED]);
+    let grace = if has_validator { VALIDATOR_GRACE } else { Duration::ZERO };
+    let mut life = Life {
+        born: now - age,
+        fresh_until: expires - expires.since(now).mul_f64(route.jitter * chance),
+        serve_until: expires + serve,
+        cover_until: expires + cover,
+        keep_until: expires + serve.max(cover).max(grace),
+        unsettled: false,
+    };
+    if status.is_server_error() {
+        life = ended_at(life, now + MAX_ERROR_LIFETIME);
+    }
+    Ok(Terms { life, by_credential, is_own_lifetime })
+}
+
+/// The same life, of no use to anybody after `end`.
+pub fn ended_at(life: Life, end: Moment) -> Life {
+    Life { unsettled: life.unsettled, ..life.unsettled(end) }
+}
+
+/// The statuses that a stale copy covers for.
+pub fn is_trouble(status: StatusCode) -> bool {
+    matches!(status.as_u16(), 429 | 500 | 502 | 503 | 504)
+}
+
+/// The status of the whole answer that a 206 or a 304 stands for.
+pub fn whole_status(status: StatusCode) -> StatusCode {
+    if matches!(status.as_u16(), 206 | 304) { StatusCode::OK } else { status }
+}
+
+pub fn is_null(status: StatusCode) -> bool {
+    matches!(status, StatusCode::NOT_FOUND | StatusCode::GONE)
+}
+
+/// Whether those who wait on a fetch may be given its server error, though it is not stored.
+pub fn may_share_error(route: &Route, status: StatusCode, headers: &HeaderMap) -> bool {
+    status.is_server_error() && !Directives::of(headers).private && check_sharing(route, headers, true).is_ok()
+}
+
+fn takes_ttl(status: StatusCode) -> bool {
+    matches!(status.as_u16(), 200 | 203 | 204 | 301 | 308)
+}
+
+fn route_lifetime(route: &Route, arrival: &Arrival) -> Option<Duration> {
+    if arrival.null {
+        route.null_ttl.or(route.ttl.map(|ttl| ttl.min(MAX_DEFAULT_NULL_TTL)))
+    } else {
+        route.ttl.filter(|_| takes_ttl(arrival.status))
+    }
+}
+
+fn check_status(route: &Route, status: StatusCode) -> Result<(), Reason> {
+    match status.as_u16() {
+        206 | 304 => Err(Reason::Partial),
+        302 | 303 | 307 | 401 | 403 if route.shared => Err(Reason::LoginRequired),
+        500.. if route.ttl.is_some() => Err(Reason::Status),
+        // These answer something that no key holds; RFC 6585 forbids storing the last four.
+        100..=199 | 407 | 408 | 412 | 416 | 428 | 429 | 431 | 511 => Err(Reason::Status),
+        _ => Ok(()),
+    }
+}
+
+fn check_permission(said: &Directives, status: StatusCode) -> Result<(), Reason> {
+    match said {
+        // RFC 9111 5.2.2.3: its `no-store` is meant for caches that do not know the status.
+        Directives { must_understand: true, .. } if status.canonical_reason().is_none() => Err(Reason::Status),
+        Directives { no_store: true, must_understand: false, .. } => Err(Reason::NoStore),
+        Directives { private: true, .. } => Err(Reason::Private),
+        _ => Ok(()),
+    }
+}
+
+/// What not even `force_ttl` overrides.
+fn check_sharing(route: &Route, headers: &HeaderMap, is_own_lifetime: bool) -> Result<(), Reason> {
+    if is_event_stream(headers) || has_any(headers, &[header::TRAILER]) {
+        Err(Reason::Stream)
+    } else if !route.drop_set_cookie && has_any(headers, &[header::SET_COOKIE]) {
+        Err(Reason::SetCookie)
+    } else if !route.drop_set_cookie && is_own_lifetime && token_header(headers).is_some() {
+        Err(Reason::Token)
+    } else if members(headers, header::VARY).any(|name| name == b"*") {
+        Err(Reason::VaryStar)
+    } else {
+        Ok(())
+    }
+}
+
+/// How long past its lifetime an entry is served during a refresh, and how long it covers for errors.
+fn stale_windows(route: &Route, said: &Directives, personal: bool, null: bool) -> (Duration, Duration) {
+    if said.must_revalidate {
+        return (Duration::ZERO, Duration::ZERO);
+    }
+    // A null's short life is the point of `null_ttl`, so only "forever" stretches it.
+    let serve = route.stale_while_revalidate.filter(|window| !null || *window == Duration::MAX);
+    let cover = route.stale_if_error.or(Some(DEFAULT_STALE_IF_ERROR).filter(|_| !personal));
+    // RFC 9111 5.2.2.10: `s-maxage` forbids serving stale, unless the response itself allows it.
+    let window = |stated: Option<Duration>, own: Option<Duration>| {
+        stated.or(own.filter(|_| said.s_maxage.is_none())).unwrap_or_default()
+    };
+    (window(said.stale_while_revalidate, serve), window(said.stale_if_error, cover))
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+    use crate::{headers, seeded};
+
+    const ANONYMOUS: Caller = Caller { has_credentials: false, has_authorization: false, is_in_key: false };
+    const COOKIE: Caller = Caller { has_credentials: true, ..ANONYMOUS };
+    const BEARER: Caller = Caller { has_authorization: true, ..COOKIE };
+
+    fn route(ttl: Option<u64>) -> Route {
+        Route { ttl: ttl.map(Duration::from_secs), ..Route::new("/".parse().unwrap()) }
+    }
+
+    fn judged(route: &Route, caller: Caller, status: u16, control: &str, chance: f64) -> Result<Terms, Reason> {
+        let status = StatusCode::from_u16(status).unwrap();
+        let headers = &headers(&[("cache-control", control)]);
+        let (now, wall_clock) = (Moment(0), SystemTime::UNIX_EPOCH);
+        let arrival = Arrival { status, headers, null: is_null(status), now, wall_clock, delay: Duration::ZERO };
+        judge(route, caller, &arrival, chance)
+    }
+
+    /// The seconds until an entry stops being fresh, being served and covering.
+    fn windows(route: &Route, caller: Caller, status: u16, control: &str) -> Result<[i64; 3], Reason> {
+        let life = judged(route, caller, status, control, 0.0)?.life;
+        Ok([life.fresh_until, life.serve_until, life.cover_until].map(|moment| moment.0 / 1_000_000))
+    }
+
+    #[test]
+    fn the_upstream_wins_unless_the_route_forces() {
+        let (plain, forced) = (route(Some(100)), Route { force_ttl: true, ..route(Some(100)) });
+        assert_eq!(windows(&plain, ANONYMOUS, 200, ""), Ok([100, 100, 400]));
+        assert_eq!(windows(&plain, ANONYMOUS, 404, ""), Ok([30, 30, 330]));
+        assert_eq!(windows(&plain, ANONYMOUS, 200, "max-age=5, must-revalidate"), Ok([5, 5, 5]));
+        assert_eq!(windows(&plain, ANONYMOUS, 200, "s-maxage=5, stale-while-revalidate=2"), Ok([5, 7, 5]));
+        assert_eq!(windows(&plain, ANONYMOUS, 200, "no-cache"), Err(Reason::NoCache));
+        assert_eq!(windows(&plain, ANONYMOUS, 200, "public, max-age=0"), Err(Reason::Expired));
+        assert_eq!(windows(&plain, ANONYMOUS, 200, "max-age=0, stale-while-revalidate=9"), Ok([0, 9, 300]));
+        assert_eq!(windows(&forced, ANONYMOUS, 200, "no-store, max-age=0, must-revalidate"), Ok([100, 100, 400]));
+        assert_eq!(windows(&forced, ANONYMOUS, 500, ""), Err(Reason::Status));
+    }
+
+    #[test]
+    fn no_status_outlives_what_the_route_allows() {
+        let forced = Route { force_ttl: true, ..route(Some(100)) };
+        let blanket = "max-age=86400, stale-while-revalidate=86400";
+        assert_eq!(windows(&route(Some(100)), ANONYMOUS, 500, blanket), Err(Reason::Status));
+        assert_eq!(windows(&route(None), ANONYMOUS, 503, blanket), Ok([5, 5, 5]));
+        assert_eq!(windows(&forced, ANONYMOUS, 302, blanket), Ok([100, 100, 400]));
+    }
+
+    #[test]
+    fn must_understand_lifts_no_store_for_a_known_status() {
+        let control = "max-age=9, no-store, must-understand";
+        assert_eq!(windows(&route(None), ANONYMOUS, 200, control), Ok([9, 9, 309]));
+        assert_eq!(windows(&route(None), ANONYMOUS, 299, control), Err(Reason::Status));
+    }
+
+    #[test]
+    fn the_time_of_the_fetch_counts_towards_age() {
+        for (route, control) in [(route(Some(9)), ""), (route(None), "max-age=9")] {
+            let headers = &headers(&[("cache-control", control)]);
+            let (now, wall_clock, delay) = (Moment(0), SystemTime::UNIX_EPOCH, Duration::from_secs(4));
+            let arrival = Arrival { status: StatusCode::OK, headers, null: false, now, wall_clock, delay };
+            let life = judge(&route, ANONYMOUS, &arrival, 0.0).unwrap().life;
+            assert_eq!((life.born, life.serve_until), (now - delay, Moment(5_000_000)));
+        }
+    }
+
+    #[test]
+    fn credentials_keep_an_answer_private() {
+        let by_credential = |caller, control| judged(&route(None), caller, 200, control, 0.0).map(|t| t.by_credential);
+        assert_eq!(by_credential(COOKIE, "max-age=9"), Ok(true));
+        assert_eq!(by_credential(BEARER, "max-age=9"), Err(Reason::Authorization));
+        assert_eq!(by_credential(BEARER, "max-age=9, must-revalidate"), Ok(true));
+        assert_eq!(by_credential(BEARER, "max-age=9, public"), Ok(false));
+        assert_eq!(windows(&route(Some(100)), Caller { is_in_key: true, ..BEARER }, 200, ""), Ok([100, 100, 100]));
+    }
+
+    proptest! {
+        #![proptest_config(seeded())]
+
+        #[test]
+        fn jitter_only_shortens(seconds in 1..1_000_000_000u32, chance in 0.0..1.0) {
+            let life = judged(&route(None), ANONYMOUS, 200, &format!("max-age={seconds}"), chance).unwrap().life;
+            let stated = i64::from(seconds) * 1_000_000;
+            prop_assert!((stated * 4 / 5..=stated).contains(&life.fresh_until.0));
+            prop_assert_eq!(life.serve_until.0, stated);
+        }
+    }
+}

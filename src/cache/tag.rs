@@ -1,0 +1,146 @@
+//! What ties an entry to the writes that end it. Paths, prefixes and credentials are tags too.
+
+use std::borrow::Cow;
+
+use crate::base::digest::{Digest, Key};
+use crate::patterns::fold::fold;
+
+/// Paths that agree this far count as one, which bounds the tags of any URL.
+const MAX_DEPTH: usize = 32;
+const MAX_FAMILIES: usize = 4;
+const CREDENTIAL_BIT: u64 = 1 << 63;
+
+/// 63 bits of a digest, and a bit that marks a credential. Two tags that collide only invalidate each other's entries.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub struct Tag(pub u64);
+
+/// A usual entry's tags lie within it, so that judging it waits for no more memory.
+pub type Tags = smallvec::SmallVec<[Tag; 5]>;
+
+impl Tag {
+    /// Every entry carries this one without listing it.
+    pub const ALL: Tag = Tag(0);
+
+    pub fn of(digest: Key) -> Tag {
+        Tag(digest.short() & !CREDENTIAL_BIT)
+    }
+
+    pub fn named(name: &str) -> Tag {
+        Tag::of(Digest::default().part("tag").part(fold(name)).finish())
+    }
+
+    /// Carried by the entries that have a tag which begins with one of `families`.
+    pub fn family(prefix: &str) -> Tag {
+        Tag::of(Digest::default().part("family").part(prefix).finish())
+    }
+
+    /// Any other tag ends an entry by itself. Its credentials end it only together, since callers may share one.
+    pub fn credential(digest: Key) -> Tag {
+        Tag(digest.short() | CREDENTIAL_BIT)
+    }
+
+    pub fn is_credential(self) -> bool {
+        self.0 & CREDENTIAL_BIT != 0
+    }
+}
+
+/// The beginnings by which a folded tag can be invalidated when its end is unknown, the shortest first: nothing, its
+/// first word, and what stands before each colon up to its first digit. For `app:order:7`: ``, `app:` and `app:order:`.
+pub fn families(name: &str) -> impl Iterator<Item = &str> {
+    let words = name.char_indices().take_while(|(_, c)| !c.is_numeric());
+    let separators = words.filter(|(_, c)| !c.is_alphabetic()).enumerate();
+    let ends = separators.filter(|(count, (_, c))| *count == 0 || *c == ':').map(|(_, (at, c))| at + c.len_utf8());
+    std::iter::once(0).chain(ends).take(MAX_FAMILIES).map(|end| &name[..end])
+}
+
+/// A node in the tree of folded paths.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Place(Key);
+
+impl Place {
+    const ROOT: Place = Place(Key([1; 16]));
+
+    /// The root, each ancestor, and last the path itself.
+    pub fn lineage(segments: &[String]) -> impl Iterator<Item = Place> {
+        let below = steps(segments).take(MAX_DEPTH).scan(Place::ROOT, |place, step| {
+            *place = Place(Digest::default().part(place.0.0).part(step.as_bytes()).finish());
+            Some(*place)
+        });
+        std::iter::once(Place::ROOT).chain(below)
+    }
+
+    pub fn of(segments: &[String]) -> Place {
+        Place::lineage(segments).last().unwrap_or(Place::ROOT)
+    }
+
+    /// Carried by the entries at exactly this path.
+    pub fn here(self) -> Tag {
+        Tag::of(self.0)
+    }
+
+    /// Carried by the entries at this path and beneath it.
+    pub fn subtree(self) -> Tag {
+        if self == Place::ROOT { Tag::ALL } else { Tag(self.here().0 ^ 1) }
+    }
+
+    /// Carried by the nulls at this path and beneath it.
+    pub fn nulls(self) -> Tag {
+        Tag(self.here().0 ^ 2)
+    }
+}
+
+/// The steps from the root to a folded path. `boats(2)` is row 2 of `boats`, and `7:cancel` an action on row 7.
+pub fn steps(segments: &[String]) -> impl Iterator<Item = Cow<'_, str>> {
+    let pieces = segments.iter().flat_map(|segment| segment.split(['(', ')', ':']));
+    pieces.filter(|piece| !piece.is_empty()).map(key_values)
+}
+
+/// OData spells one key as `'a'` or `id='a'`, and the parts of a compound key in any order.
+fn key_values(piece: &str) -> Cow<'_, str> {
+    if !piece.contains(['=', '\'']) {
+        return Cow::Borrowed(piece);
+    }
+    let values = piece.split(',').map(|pair| pair.split_once('=').map_or(pair, |(_, value)| value));
+    let mut values: Vec<&str> = values.map(|value| value.trim_matches('\'')).collect();
+    values.sort_unstable();
+    Cow::Owned(values.join(","))
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+    use crate::patterns::fold::fold_path;
+    use crate::seeded;
+
+    fn place(path: &str) -> Place {
+        Place::of(&fold_path(path))
+    }
+
+    #[test]
+    fn keys_and_actions_lie_beneath_their_collection() {
+        for spelling in ["/Boats(2)", "/boats(Id=2)", "/Boats('2')", "/Boats%282%29"] {
+            assert_eq!(place(spelling), place("/boats/2"), "{spelling}");
+        }
+        assert_eq!(place("/Lines(a=1,b=2)"), place("/Lines(b=2,a=1)"));
+        assert_eq!(place("/jobs/7:cancel"), place("/jobs/7/cancel"));
+        assert_ne!(place("/Boats(2)"), place("/Boats(3)"));
+    }
+
+    #[test]
+    fn families_end_at_words() {
+        assert_eq!(families("app:order-line:7:notes:").collect::<Vec<_>>(), ["", "app:", "app:order-line:"]);
+        assert_eq!(families("shop-corner-bakery").collect::<Vec<_>>(), ["", "shop-"]);
+    }
+
+    proptest! {
+        #![proptest_config(seeded())]
+
+        #[test]
+        fn a_tag_is_in_the_family_of_any_template_that_can_make_it(prefix in "[aé1:-]{0,9}", value in "[aé1:-]{0,9}") {
+            let (tag, family) = (format!("{prefix}{value}"), families(&prefix).last().unwrap());
+            prop_assert!(families(&tag).any(|its| its == family));
+        }
+    }
+}

@@ -1,0 +1,183 @@
+//! The one task that talks to the log: it empties the outbox and applies what it reads, in order.
+
+use std::sync::atomic::Ordering;
+use std::time::Duration;
+
+use futures_util::FutureExt as _;
+
+use super::{Appended, Log};
+use crate::base::time::Moment;
+use crate::cache::record::{Position, Record};
+use crate::fleet::redis::Error;
+use crate::fleet::redis::log::{Cursor, LogClient, Page};
+use crate::gate::{Doubt, Heard};
+
+/// Between polls that nobody has asked for: when idle, after a recent write, and while Redis is out of reach.
+const IDLE: Duration = Duration::from_secs(5);
+const WATCHFUL: Duration = Duration::from_secs(1);
+const RETRY: Duration = Duration::from_millis(50);
+/// A new epoch knows of no windows yet, so the largest of the last one holds for this long.
+const WINDOW_MEMORY: Duration = Duration::from_secs(10);
+/// How many times the usual wait a starting instance spends on the log. What it skips, it cannot start warm from.
+const STARTING_PATIENCE: u32 = 8;
+
+struct Follower<'a, A, D> {
+    log: &'a Log,
+    client: LogClient,
+    apply: A,
+    doubt: D,
+    heard: Option<Heard>,
+    old_window: (Duration, Moment),
+    /// Writes up to this ticket were answered while Redis lacked them. Nothing is taken from it until it has them.
+    owed: u64,
+}
+
+impl Log {
+    /// `apply` applies a record to this process, and `doubt` tells every gate that it may have missed an id.
+    pub async fn follow(&self, apply: impl Fn(&Record) -> Position, doubt: impl Fn(Doubt)) {
+        let old_window = (Duration::ZERO, Moment::LONG_AGO);
+        let client = LogClient::new(&self.redis, self.window);
+        let mut follower = Follower { log: self, client, apply, doubt, heard: None, old_window, owed: 0 };
+        loop {
+            // A connection that was closed while it was idle is no outage.
+            let result = match follower.read_to_end().await {
+                Ok(()) => Ok(()),
+                Err(_) => follower.read_to_end().await,
+            };
+            let rest = match result {
+                Ok(()) if self.outbox.lock().is_at_risk(Moment::now()) => WATCHFUL,
+                Ok(()) => IDLE,
+                Err(error) => {
+                    self.cut();
+                    self.appended.send_modify(|appended| appended.failed = true);
+                    if matches!(error, Error::Refused(_)) { RETRY * 10 } else { RETRY }
+                }
+            };
+            _ = tokio::time::timeout(rest, self.wanted.notified()).await;
+        }
+    }
+
+    fn is_starting(&self) -> bool {
+        self.synced_at.load(Ordering::Relaxed) == Moment::LONG_AGO.0
+    }
+
+    fn cut(&self) {
+        self.heard.send_replace(None);
+        if !self.cut_off.swap(true, Ordering::Release) {
+            tracing::warn!(
+                "Redis is out of reach; lifetimes are capped at outage_ttl, and invalidations are kept for it"
+            );
+        }
+    }
+}
+
+impl<A: Fn(&Record) -> Position, D: Fn(Doubt)> Follower<'_, A, D> {
+    async fn read_to_end(&mut self) -> Result<(), Error> {
+        let log = self.log;
+        let deadline = Moment::now() + log.timeout * if log.is_starting() { STARTING_PATIENCE } else { 1 };
+        loop {
+            let sent = Moment::now();
+            let is_synced = self.poll(sent, deadline).await?;
+            if is_synced {
+                self.synced(sent);
+            } else if sent > deadline {
+                log.cut();
+            }
+            log.appended.send_modify(|_| {});
+            if is_synced {
+                return Ok(());
+            }
+        }
+    }
+
+    /// True if it reached the log's end, with nothing owed.
+    async fn poll(&mut self, sent: Moment, deadline: Moment) -> Result<bool, Error> {
+        let log = self.log;
+        log.polled_at.store(sent.0, Ordering::Relaxed);
+        // This poll serves all who have asked so far.
+        log.wanted.notified().now_or_never();
+        let (lines, ticket) = log.outbox.lock().batch(sent);
+        let (seen, before) = (log.positions.lock().seen(), *log.appended.borrow());
+        let page = self.client.exchange(seen, &lines).await?;
+        let (end, window, now) = (page.end, page.window, Moment::now());
+        if end.epoch != seen.epoch {
+            self.old_window = (before.window, now + WINDOW_MEMORY);
+            log.outbox.lock().send_again(now);
+        }
+        self.read(page);
+        // Reads cannot wait for the rest, and must not be answered without it.
+        if Moment::now() > deadline && !log.is_cut_off() {
+            self.skip_to(end, now);
+        }
+        let ticket = ticket.unwrap_or(before.ticket);
+        let window = if now < self.old_window.1 { window.max(self.old_window.0) } else { window };
+        log.appended.send_replace(Appended { ticket, window, failed: false });
+        let mut outbox = log.outbox.lock();
+        outbox.acknowledge(ticket, now);
+        if before.failed || end.epoch != seen.epoch {
+            self.owed = outbox.last_ticket();
+        }
+        if outbox.unsent() > 0 {
+            log.wanted.notify_one();
+        }
+        Ok(ticket >= self.owed && log.positions.lock().seen() == end)
+    }
+
+    fn read(&mut self, page: Page) {
+        let (Page { end, lines, .. }, now) = (page, Moment::now());
+        if end.epoch != self.log.positions.lock().seen().epoch {
+            if self.heard.is_some() {
+                tracing::warn!("Redis was flushed, restarted or failed over; everything will be fetched again");
+                (self.doubt)(Doubt::Unheard);
+            }
+            self.restart(Cursor { sequence: 0, ..end });
+            self.heard = Some(Heard { epoch: end.epoch, since: Moment::LONG_AGO, told_from: now });
+        }
+        if lines.is_empty() {
+            self.skip_to(end, now);
+        }
+        for (sequence, age, mut line) in lines {
+            self.skip_to(Cursor { sequence: sequence.saturating_sub(1), ..end }, now - age);
+            if line.lost_ids {
+                (self.doubt)(Doubt::UnseenCreate);
+            }
+            line.record.settle = line.record.settle.saturating_sub(age);
+            let position = (self.apply)(&line.record);
+            self.log.positions.lock().advance(position);
+        }
+    }
+
+    /// Passes over records that will not be read, all of them older than `before`.
+    fn skip_to(&mut self, cursor: Cursor, before: Moment) {
+        if cursor == self.log.positions.lock().seen() {
+            return;
+        }
+        // An instance that is starting has missed nothing that it relies on.
+        if !self.log.is_starting() {
+            tracing::warn!(
+                "the log in Redis has lost records, or has too many to read in time; everything will be fetched again"
+            );
+            (self.doubt)(Doubt::UnseenCreate);
+        }
+        self.restart(cursor);
+        self.heard = self.heard.map(|heard| Heard { since: before, ..heard });
+    }
+
+    fn restart(&self, cursor: Cursor) {
+        // Under the lock, so that no entry gets a place in the old map once everything has been invalidated.
+        let mut positions = self.log.positions.lock();
+        positions.restart(cursor, (self.apply)(&Record::everything()));
+    }
+
+    fn synced(&self, sent: Moment) {
+        let log = self.log;
+        if log.is_cut_off() {
+            tracing::info!("Redis is in reach again");
+            // The others may have ids in their outboxes still.
+            (self.doubt)(Doubt::Unheard);
+        }
+        log.heard.send_if_modified(|heard| std::mem::replace(heard, self.heard) != self.heard);
+        log.synced_at.store(sent.0, Ordering::Release);
+        log.cut_off.store(false, Ordering::Release);
+    }
+}

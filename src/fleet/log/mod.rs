@@ -1,0 +1,135 @@
+//! The fleet's invalidation log, and the sync window that lets a read trust memory.
+//!
+//! A read needs a poll that was sent at most one window before it arrived, and a write is answered one window after
+//! its append. So every later read has seen it, and only the rates of clocks matter:
+//!
+//! ```text
+//! writer   append |---- window ----| answer
+//! reader               poll sent |---- window ----| read
+//! ```
+
+mod follow;
+mod outbox;
+mod positions;
+
+use std::sync::atomic::{AtomicBool, AtomicI64, Ordering};
+use std::time::Duration;
+
+use parking_lot::Mutex;
+use tokio::sync::{Notify, watch};
+
+use self::outbox::Outbox;
+use self::positions::Positions;
+use super::redis::Redis;
+use super::redis::log::Cursor;
+use crate::base::time::Moment;
+use crate::cache::record::{Position, Record};
+use crate::config;
+use crate::gate::Heard;
+
+pub struct Log {
+    redis: Redis,
+    window: Duration,
+    timeout: Duration,
+    /// When the last poll was sent, and the last one that reached the log's end.
+    polled_at: AtomicI64,
+    synced_at: AtomicI64,
+    /// Redis is out of reach, or this instance has not yet caught up since.
+    cut_off: AtomicBool,
+    wanted: Notify,
+    /// Changes after every poll.
+    appended: watch::Sender<Appended>,
+    heard: watch::Sender<Option<Heard>>,
+    outbox: Mutex<Outbox>,
+    positions: Mutex<Positions>,
+}
+
+#[derive(Clone, Copy, Default)]
+struct Appended {
+    /// The outbox's last ticket that is in the log.
+    ticket: u64,
+    /// The largest window in the fleet.
+    window: Duration,
+    /// The last poll failed, so writes do not wait for the next.
+    failed: bool,
+}
+
+impl Log {
+    pub fn new(redis: Redis, settings: &config::Redis) -> Log {
+        Log {
+            redis,
+            window: settings.sync_window,
+            timeout: settings.timeout,
+            polled_at: AtomicI64::new(Moment::LONG_AGO.0),
+            synced_at: AtomicI64::new(Moment::LONG_AGO.0),
+            cut_off: AtomicBool::new(false),
+            wanted: Notify::new(),
+            appended: watch::Sender::default(),
+            heard: watch::Sender::new(None),
+            outbox: Mutex::default(),
+            positions: Mutex::default(),
+        }
+    }
+
+    /// Whether a read that arrives now has nothing to wait for. Halfway through the window, it asks for the next poll.
+    #[inline]
+    pub fn is_current(&self, now: Moment) -> bool {
+        let (synced_at, ahead) = (Moment(self.synced_at.load(Ordering::Acquire)), now - self.window / 2);
+        if synced_at > ahead || self.is_cut_off() {
+            return true;
+        }
+        if Moment(self.polled_at.load(Ordering::Relaxed)) <= ahead {
+            self.wanted.notify_one();
+        }
+        synced_at > now - self.window
+    }
+
+    /// Resolves once every write that was answered before `arrived` has been applied, or Redis is out of reach.
+    pub async fn catch_up(&self, arrived: Moment) {
+        let mut polls = self.appended.subscribe();
+        while !self.is_current(arrived) && polls.changed().await.is_ok() {}
+    }
+
+    pub fn is_cut_off(&self) -> bool {
+        self.cut_off.load(Ordering::Acquire)
+    }
+
+    /// Resolves once no instance can miss the record. While Redis is out of reach, it is left in the outbox.
+    pub async fn publish(&self, record: Record) {
+        let ticket = self.outbox.lock().push(record, Moment::now());
+        let mut polls = self.appended.subscribe();
+        if !polls.borrow().failed {
+            self.wanted.notify_one();
+        }
+        let appended = polls.wait_for(|appended| appended.ticket >= ticket || appended.failed).await.map(|seen| *seen);
+        if let Some(appended) = appended.ok().filter(|appended| appended.ticket >= ticket) {
+            tokio::time::sleep(appended.window).await;
+        }
+    }
+
+    /// Resolves once the outbox is empty.
+    pub async fn flush(&self) {
+        let ticket = self.outbox.lock().last_ticket();
+        _ = self.appended.subscribe().wait_for(|appended| appended.ticket >= ticket).await;
+    }
+
+    /// The records that have not reached Redis yet.
+    pub fn unsent(&self) -> usize {
+        self.outbox.lock().unsent()
+    }
+
+    /// How much of the log the gates have been told of. `None` while Redis is out of reach.
+    pub fn heard(&self) -> watch::Receiver<Option<Heard>> {
+        self.heard.subscribe()
+    }
+
+    /// What the fleet should take a local position for.
+    pub fn cursor_at(&self, position: Position) -> Option<Cursor> {
+        self.positions.lock().cursor_at(position).filter(|_| !self.is_cut_off())
+    }
+
+    /// `None` if this instance cannot know what has been written since.
+    pub fn position_of(&self, cursor: Cursor) -> Option<Position> {
+        self.positions.lock().position_of(cursor).filter(|_| !self.is_cut_off())
+    }
+}

@@ -1,0 +1,185 @@
+//! One connection to one server. While it is down calls fail at once, so a hung server costs only the first few.
+
+use std::sync::atomic::{AtomicI64, Ordering};
+use std::sync::{Arc, OnceLock};
+use std::time::Duration;
+
+use redis::{Cmd, RedisError, Value};
+use tokio::runtime::Handle;
+use tokio::sync::{Notify, watch};
+use tokio::task::AbortHandle;
+
+use super::Error;
+use super::endpoint::{Connection, Endpoint};
+use crate::base::time::Moment;
+
+const RETRY: Duration = Duration::from_millis(200);
+pub const BETWEEN_WARNINGS: Duration = Duration::from_secs(30);
+
+#[derive(Clone, Copy)]
+pub enum Lane {
+    /// The log, locks, limits and the renewal of leases.
+    Quick,
+    /// Small values, and the user's sets.
+    Bulk,
+    /// Values that are too large for a script.
+    Large,
+}
+
+/// A server. Each of its connections is opened when it is first needed.
+pub struct Node {
+    pub endpoint: Endpoint,
+    timeout: Duration,
+    runtime: Handle,
+    links: [OnceLock<(Arc<Link>, AbortHandle)>; 3],
+}
+
+pub struct Link {
+    endpoint: Endpoint,
+    timeout: Duration,
+    state: watch::Sender<State>,
+    answered: AtomicI64,
+    warned: AtomicI64,
+}
+
+#[derive(Clone)]
+enum State {
+    /// There is no reason yet to expect a failure, so calls wait.
+    Connecting,
+    /// With what wakes the task that replaces it.
+    Up(Connection, Arc<Notify>),
+    Down,
+}
+
+impl Node {
+    pub fn new(endpoint: Endpoint, timeout: Duration, runtime: Handle) -> Node {
+        Node { endpoint, timeout, runtime, links: Default::default() }
+    }
+
+    pub fn link(&self, lane: Lane) -> &Link {
+        let start = || {
+            let link = Arc::new(Link {
+                endpoint: self.endpoint.clone(),
+                timeout: self.timeout,
+                state: watch::Sender::new(State::Connecting),
+                answered: AtomicI64::new(Moment::LONG_AGO.0),
+                warned: AtomicI64::new(Moment::LONG_AGO.0),
+            });
+            (link.clone(), self.runtime.spawn(link.keep_connected()).abort_handle())
+        };
+        &self.links[lane as usize].get_or_init(start).0
+    }
+}
+
+impl Drop for Node {
+    fn drop(&mut self) {
+        self.links.iter().filter_map(OnceLock::get).for_each(|(_, task)| task.abort());
+    }
+}
+
+impl Link {
+    /// `asking` follows a Cluster's ASK. A refusal is left to the caller to log.
+    pub async fn send(&self, command: &Cmd, asking: bool) -> Result<Value, Error> {
+        let (mut connection, broken) = self.connection().await.ok_or(Error::Unreachable)?;
+        let sent = Moment::now();
+        let exchange = async {
+            if !asking {
+                return connection.calls.send_packed_command(command).await?.extract_error();
+            }
+            let mut pipeline = redis::pipe();
+            pipeline.cmd("ASKING").add_command(command.clone());
+            connection.calls.send_packed_commands(&pipeline, 1, 1).await?.pop().unwrap_or(Value::Nil).extract_error()
+        };
+        let Some(result) = patiently(self.timeout, exchange).await else {
+            // A connection that answers others is busy, not dead.
+            if self.answered.load(Ordering::Relaxed) < sent.0 {
+                self.warn(&format!("it did not answer within {:?}", self.timeout));
+                self.hang_up(&broken, State::Down);
+            }
+            return Err(Error::Unanswered);
+        };
+        self.answered.store(Moment::now().0, Ordering::Relaxed);
+        result.map_err(|error| self.classify(error, &broken))
+    }
+
+    fn classify(&self, error: RedisError, broken: &Arc<Notify>) -> Error {
+        match error.code() {
+            None => {
+                self.hang_up(broken, State::Connecting);
+                return Error::Unanswered;
+            }
+            // Its name may lead to the new primary by now.
+            Some("READONLY") => {
+                self.warn("it is a replica, and seawall needs the primary");
+                self.hang_up(broken, State::Down);
+                return Error::Unreachable;
+            }
+            Some(_) => {}
+        }
+        Error::Refused(error)
+    }
+
+    async fn connection(&self) -> Option<(Connection, Arc<Notify>)> {
+        let mut state = self.state.borrow().clone();
+        if matches!(state, State::Connecting) {
+            let mut changes = self.state.subscribe();
+            let settled =
+                async { Some(changes.wait_for(|state| !matches!(state, State::Connecting)).await.ok()?.clone()) };
+            state = patiently(self.timeout, settled).await??;
+        }
+        let State::Up(connection, broken) = state else { return None };
+        Some((connection, broken))
+    }
+
+    /// Ends a connection, unless another has replaced it already.
+    fn hang_up(&self, broken: &Arc<Notify>, next: State) {
+        self.state.send_if_modified(|state| {
+            let current = matches!(state, State::Up(_, held) if Arc::ptr_eq(held, broken));
+            if current {
+                *state = next;
+            }
+            current
+        });
+        broken.notify_one();
+    }
+
+    async fn keep_connected(self: Arc<Self>) {
+        loop {
+            let (began, broken) = (Moment::now(), Arc::new(Notify::new()));
+            match self.endpoint.connect(self.timeout, broken.clone()).await {
+                Ok(connection) => {
+                    self.state.send_replace(State::Up(connection, broken.clone()));
+                    broken.notified().await;
+                    self.hang_up(&broken, State::Connecting);
+                }
+                Err(cause) => {
+                    self.warn(&cause);
+                    self.state.send_replace(State::Down);
+                }
+            }
+            let rest = (began + RETRY.mul_f64(0.5 + fastrand::f64())).since(Moment::now());
+            if !rest.is_zero() {
+                self.state.send_replace(State::Down);
+                tokio::time::sleep(rest).await;
+            }
+        }
+    }
+
+    pub fn warn(&self, cause: &str) {
+        let now = Moment::now();
+        let is_due = |last| (Moment(last) + BETWEEN_WARNINGS <= now).then_some(now.0);
+        if self.warned.try_update(Ordering::Relaxed, Ordering::Relaxed, is_due).is_ok() {
+            tracing::warn!(server = %self.endpoint.address(), "a call to Redis failed: {cause}");
+        }
+    }
+}
+
+/// A time limit in two halves. A process that was paused wakes to a timer that has run out, and the second half
+/// lets it read the answer that came meanwhile.
+pub async fn patiently<T>(limit: Duration, work: impl Future<Output = T>) -> Option<T> {
+    let mut work = std::pin::pin!(work);
+    match tokio::time::timeout(limit / 2, &mut work).await {
+        Ok(done) => Some(done),
+        Err(_) => tokio::time::timeout(limit / 2, work).await.ok(),
+    }
+}

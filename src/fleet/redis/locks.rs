@@ -1,0 +1,109 @@
+//! Write locks on one Redis, or on a majority of independent servers (Redlock).
+
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::{Duration, Instant, SystemTime};
+
+use futures_util::future::join_all;
+use parking_lot::Mutex;
+use redis::ToRedisArgs;
+
+use super::{Error, Redis, Script};
+use crate::base::digest::Key;
+use crate::config;
+
+static TAKE: Script = Script::new(concat!(include_str!("clock.lua"), include_str!("lock_take.lua")));
+static KEEP: Script = Script::new(concat!(include_str!("clock.lua"), include_str!("lock_keep.lua")));
+static RELEASE: Script = Script::new(include_str!("lock_release.lua"));
+
+/// A waiter that has not asked for this long loses its place.
+const PATIENCE_MILLIS: u64 = 250;
+/// How long a lock's last token outlives its lease. After that the clock is past it, even on a server that is behind.
+const MEMORY_MILLIS: u64 = 60_000;
+
+pub struct LockNodes {
+    nodes: Vec<Redis>,
+    highest_token: AtomicU64,
+    /// When the first of the questions was sent that no majority has answered.
+    silent_since: Mutex<Option<Instant>>,
+}
+
+/// Names one write. Owners sort by their arrival, so every node favours the same waiter.
+pub struct Owner(String);
+
+#[derive(Debug, PartialEq, Eq)]
+pub enum Attempt {
+    /// With a token above any that the lock has had.
+    Taken(u64),
+    Busy,
+    Unreachable,
+}
+
+impl Owner {
+    pub fn arrived(ago: Duration) -> Owner {
+        let arrival = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().saturating_sub(ago);
+        Owner(format!("{:020}{:020}", arrival.as_micros(), fastrand::u64(..)))
+    }
+}
+
+impl LockNodes {
+    pub fn new(redis: &Redis, settings: &config::Redis) -> Result<LockNodes, String> {
+        let mut nodes: Vec<_> =
+            settings.lock_nodes.iter().map(|url| Redis::server(url, settings)).collect::<Result<_, _>>()?;
+        nodes.extend(nodes.is_empty().then(|| redis.clone()));
+        Ok(LockNodes { nodes, highest_token: AtomicU64::new(0), silent_since: Mutex::default() })
+    }
+
+    pub fn is_single(&self) -> bool {
+        self.nodes.len() == 1
+    }
+
+    /// How long a majority has been out of reach.
+    pub fn outage(&self) -> Duration {
+        self.silent_since.lock().map_or(Duration::ZERO, |since| since.elapsed())
+    }
+
+    pub async fn take(&self, name: Key, owner: &Owner, lease: Duration) -> Attempt {
+        let arguments = (&owner.0, millis(lease), PATIENCE_MILLIS, MEMORY_MILLIS, self.highest_token.load(Relaxed));
+        let answers = self.on_all(&TAKE, name, arguments).await;
+        let tokens = || answers.iter().flatten().copied().filter(|token| *token > 0);
+        if let Some(token) = tokens().max().filter(|_| self.is_majority(tokens().count())) {
+            self.highest_token.fetch_max(token, Relaxed);
+            return Attempt::Taken(token);
+        }
+        // A minority is of no use, and may be what another write lacks.
+        let granted = self.nodes.iter().zip(&answers).filter(|(_, answer)| matches!(answer, Ok(1..)));
+        join_all(granted.map(|(node, _)| run(node, &RELEASE, name, &owner.0))).await;
+        if self.is_majority(answers.iter().flatten().count()) { Attempt::Busy } else { Attempt::Unreachable }
+    }
+
+    /// Whether a majority still names the owner. They then all know `token`, so the next majority goes above it.
+    pub async fn keep(&self, name: Key, owner: &Owner, lease: Duration, token: u64) -> bool {
+        let answers = self.on_all(&KEEP, name, (&owner.0, millis(lease), MEMORY_MILLIS, token)).await;
+        self.is_majority(answers.iter().filter(|answer| matches!(answer, Ok(1))).count())
+    }
+
+    pub async fn release(&self, name: Key, owner: &Owner) {
+        self.on_all(&RELEASE, name, &owner.0).await;
+    }
+
+    async fn on_all(&self, script: &Script, name: Key, arguments: impl ToRedisArgs) -> Vec<Result<u64, Error>> {
+        let asked = Instant::now();
+        let answers = join_all(self.nodes.iter().map(|node| run(node, script, name, &arguments))).await;
+        let mut since = self.silent_since.lock();
+        *since = (!self.is_majority(answers.iter().flatten().count())).then(|| since.unwrap_or(asked));
+        answers
+    }
+
+    fn is_majority(&self, count: usize) -> bool {
+        count > self.nodes.len() / 2
+    }
+}
+
+async fn run(node: &Redis, script: &Script, name: Key, arguments: impl ToRedisArgs) -> Result<u64, Error> {
+    node.run(script, &[&node.key("lock", name), &node.key("clock", name)], arguments).await
+}
+
+fn millis(duration: Duration) -> u64 {
+    duration.as_millis() as u64
+}

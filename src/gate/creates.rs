@@ -1,0 +1,138 @@
+//! Finds the new rows in a write, for the gates to learn and for their nulls to end. docs/gate.md has the rules.
+
+use http::{HeaderMap, Method, Uri};
+
+use super::gated_route::Gated;
+use super::{Verdict, is_text};
+use crate::cache::record::{Created, Record};
+use crate::cache::tagging::place_of;
+use crate::message::target::escaped;
+
+/// What a write that was not refused says about the rows that it may have made.
+pub struct Creation<'a> {
+    /// The method that the upstream takes it for.
+    pub method: &'a Method,
+    pub uri: &'a Uri,
+    pub headers: &'a HeaderMap,
+    /// The answer was a 201.
+    pub is_created: bool,
+    /// The targets in `Location` and `Content-Location`.
+    pub locations: &'a [String],
+    pub declared: Declared<'a>,
+    /// What `ids_in` found in the response.
+    pub ids: &'a [String],
+}
+
+/// What a write rule's `creates` came to.
+#[derive(Clone, Copy)]
+pub enum Declared<'a> {
+    NoRule,
+    Paths(&'a [String]),
+    /// The template found nothing, so the row is somewhere beneath its fixed part.
+    Beneath(&'a str),
+}
+
+impl Creation<'_> {
+    /// Adds the new rows to a record, and doubt for each gate that may have a row that the write does not name.
+    pub fn add_to(&self, record: &mut Record, gates: &[Gated]) {
+        for path in self.declared_paths() {
+            add_row(record, gates, path, self.headers);
+        }
+        if self.is_created {
+            record.tags.extend(self.locations.iter().map(|location| place_of(location).nulls()));
+        }
+        for gated in gates {
+            self.teach(record, gated);
+            if self.may_have_made_a_row(gated) && !self.names_a_row(gated) {
+                record.created.push(Created { gate: gated.name().to_owned(), print: None });
+                record.tags.extend(gated.collection_of(self.uri.path()).map(|path| place_of(&path).nulls()));
+            }
+        }
+    }
+
+    fn target(&self) -> &str {
+        self.uri.path_and_query().map_or("/", |target| target.as_str())
+    }
+
+    fn declared_paths(&self) -> &[String] {
+        match self.declared {
+            Declared::Paths(paths) => paths,
+            Declared::NoRule | Declared::Beneath(_) => &[],
+        }
+    }
+
+    /// Learning a value that is no id only lets its requests through, so the gate learns whatever may be one.
+    fn teach(&self, record: &mut Record, gated: &Gated) {
+        for location in self.locations {
+            gated.ids_within(location, self.headers).iter().for_each(|id| learn(record, gated, id));
+        }
+        for id in gated.ids_within(self.target(), self.headers) {
+            // Once learned, the `bulk` of `POST /shops/bulk` would pass for a known row.
+            if self.method == Method::PUT || (self.is_created && !is_text(&id)) {
+                learn(record, gated, &id);
+            }
+        }
+        let Some(collection) = gated.collection_of(self.uri.path()) else { return };
+        let is_at_collection = gated.is_collection(self.uri.path());
+        for value in self.ids {
+            let row = format!("{collection}/{}", escaped(value.clone()));
+            let ids = match gated.id.sole_source() {
+                Some(_) => vec![value.clone()],
+                None => gated.ids_at(&row, self.headers),
+            };
+            // An update or a search answers with rows that the gate has already.
+            for id in ids.iter().filter(|id| is_at_collection || gated.gate.verdict(id) != Verdict::Present) {
+                learn(record, gated, id);
+                record.tags.push(place_of(if gated.id_is_in_path { &row } else { &collection }).nulls());
+            }
+        }
+    }
+
+    fn may_have_made_a_row(&self, gated: &Gated) -> bool {
+        let is_declared = match self.declared {
+            Declared::NoRule => false,
+            Declared::Paths(paths) => paths.iter().any(|path| gated.covers(path)),
+            Declared::Beneath(prefix) => gated.overlaps(prefix),
+        };
+        let is_located = self.is_created && self.locations.iter().any(|location| gated.is_row(location));
+        is_declared || is_located || (gated.covers(self.uri.path()) && !self.updates_a_known_row(gated))
+    }
+
+    fn updates_a_known_row(&self, gated: &Gated) -> bool {
+        // Where the id is not in the path, a row and its collection have the same one.
+        if self.is_created || (self.method == Method::POST && gated.is_collection(self.uri.path())) {
+            return false;
+        }
+        let is_known = |id: &String| gated.gate.verdict(id) == Verdict::Present && gated.gate.could_list(id);
+        let ids = gated.ids_at(self.target(), self.headers);
+        !ids.is_empty() && ids.iter().all(is_known)
+    }
+
+    fn names_a_row(&self, gated: &Gated) -> bool {
+        let is_declared = self.declared_paths().iter().any(|path| !gated.ids_within(path, self.headers).is_empty());
+        let mut named: Vec<String> = self.locations.iter().flat_map(|it| gated.ids_at(it, self.headers)).collect();
+        if !gated.is_row(self.uri.path()) {
+            // `POST /shops/7/copy` may well redirect to the shop that it copied.
+            let own = gated.ids_within(self.target(), self.headers);
+            named.retain(|id| !own.contains(id));
+        }
+        if self.method == Method::PUT {
+            named.extend(gated.ids_at(self.target(), self.headers));
+        }
+        is_declared || named.iter().any(|id| gated.gate.could_list(id))
+    }
+}
+
+/// A new row is known to be at `target`.
+pub fn add_row(record: &mut Record, gates: &[Gated], target: &str, headers: &HeaderMap) {
+    record.tags.push(place_of(target).nulls());
+    for gated in gates {
+        gated.ids_within(target, headers).iter().for_each(|id| learn(record, gated, id));
+    }
+}
+
+fn learn(record: &mut Record, gated: &Gated, id: &str) {
+    for print in gated.gate.prints(id) {
+        record.created.push(Created { gate: gated.name().to_owned(), print: Some(print) });
+    }
+}

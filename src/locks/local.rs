@@ -1,0 +1,119 @@
+//! Write locks within one process. Waiters queue in order, so only the first contends with other instances.
+
+use std::collections::hash_map::Entry;
+use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::SystemTime;
+
+use foldhash::HashMap;
+use parking_lot::Mutex;
+use serde::Serialize;
+use tokio::sync::OwnedMutexGuard;
+
+use crate::base::digest::Key;
+
+const MAX_CLAIMS_ON_ONE: usize = 10_000;
+const MAX_NAMES: usize = 100_000;
+
+#[derive(Default)]
+pub struct Locks {
+    table: Mutex<HashMap<Key, Queue>>,
+    last_token: AtomicU64,
+}
+
+#[derive(Default)]
+struct Queue {
+    /// Tokio's mutex is fair.
+    turn: Arc<tokio::sync::Mutex<()>>,
+    /// The holder and the waiters.
+    claims: usize,
+}
+
+/// Dropping it gives up the lock, or the place in its queue.
+pub struct Claim {
+    locks: &'static Locks,
+    name: Key,
+    turn: Option<OwnedMutexGuard<()>>,
+}
+
+#[derive(Debug, PartialEq, Eq, Serialize)]
+pub struct Usage {
+    pub held: usize,
+    pub waiting: usize,
+}
+
+impl Locks {
+    /// `names` are sorted, so no two writes can wait for each other. `None`: too many wait already.
+    pub async fn take(&'static self, names: &[Key]) -> Option<Vec<Claim>> {
+        let mut claims = Vec::with_capacity(names.len());
+        for &name in names {
+            let (mut claim, turn) = self.claim(name)?;
+            claim.turn = Some(turn.lock_owned().await);
+            claims.push(claim);
+        }
+        Some(claims)
+    }
+
+    /// The time in microseconds, so that tokens go on rising after a restart.
+    pub fn next_token(&self) -> u64 {
+        let now = SystemTime::UNIX_EPOCH.elapsed().map_or(0, |since| since.as_micros() as u64);
+        let after = |last: u64| now.max(last + 1);
+        after(self.last_token.update(Relaxed, Relaxed, after))
+    }
+
+    pub fn usage(&self) -> Usage {
+        let table = self.table.lock();
+        Usage { held: table.len(), waiting: table.values().map(|queue| queue.claims - 1).sum() }
+    }
+
+    fn claim(&'static self, name: Key) -> Option<(Claim, Arc<tokio::sync::Mutex<()>>)> {
+        let mut table = self.table.lock();
+        if table.get(&name).map_or(table.len() >= MAX_NAMES, |queue| queue.claims >= MAX_CLAIMS_ON_ONE) {
+            return None;
+        }
+        let queue = table.entry(name).or_default();
+        queue.claims += 1;
+        Some((Claim { locks: self, name, turn: None }, queue.turn.clone()))
+    }
+}
+
+impl Drop for Claim {
+    fn drop(&mut self) {
+        self.turn = None;
+        if let Entry::Occupied(mut queue) = self.locks.table.lock().entry(self.name) {
+            queue.get_mut().claims -= 1;
+            if queue.get().claims == 0 {
+                queue.remove();
+            }
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use futures_util::FutureExt as _;
+
+    use super::*;
+
+    #[test]
+    fn a_waiter_that_leaves_gives_back_all_that_it_took() {
+        let locks: &Locks = Box::leak(Box::default());
+        let names = [Key::of("a"), Key::of("b")];
+        let second = locks.take(&names[1..]).now_or_never().unwrap();
+        let mut both = locks.take(&names).boxed();
+        assert!((&mut both).now_or_never().is_none());
+        assert_eq!(locks.usage(), Usage { held: 2, waiting: 1 });
+        drop(both);
+        assert!(locks.take(&names[..1]).now_or_never().is_some());
+        drop(second);
+        assert_eq!(locks.usage(), Usage { held: 0, waiting: 0 });
+    }
+
+    #[test]
+    fn tokens_rise_faster_than_the_clock_and_past_a_restart() {
+        let locks = Locks::default();
+        let tokens: Vec<u64> = (0..1000).map(|_| locks.next_token()).collect();
+        assert!(tokens.is_sorted_by(|a, b| a < b) && Locks::default().next_token() >= tokens[0]);
+    }
+}

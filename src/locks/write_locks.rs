@@ -1,0 +1,122 @@
+//! Writes with the same lock run one at a time.
+
+use std::time::Duration;
+
+use http::request::Parts;
+use http::{HeaderMap, HeaderName, Response, StatusCode};
+use tokio::time::Instant;
+
+use super::distributed::{FleetLock, Unreachable};
+use super::local::Claim;
+use crate::base::digest::Key;
+use crate::config;
+use crate::json::Document;
+use crate::message::body::Body;
+use crate::message::problem::Problem;
+use crate::patterns::template::{PastLimits, Scope};
+use crate::proxy::Proxy;
+use crate::upstream::Failure;
+
+pub const FENCING_TOKEN: HeaderName = HeaderName::from_static("seawall-fencing-token");
+const MAX_LOCKS_A_WRITE: usize = 100;
+/// Even a write that is not to wait needs the time to ask Redis.
+const ONE_TRY: Duration = Duration::from_millis(100);
+
+const BUSY: &str = "Other writes held the lock for too long. This one was not sent.";
+const NO_REDIS: &str = "The lock is kept in Redis, which is out of reach. The write was not sent.";
+
+/// Every lock of one write.
+pub struct Held {
+    pub token: u64,
+    hold: Duration,
+    fleet: Option<FleetLock>,
+    _claims: Vec<Claim>,
+}
+
+impl Proxy {
+    /// Dropping the future gives up the wait, and whatever it has taken so far.
+    pub(crate) async fn lock(
+        &'static self,
+        rule: &config::Write,
+        head: &Parts,
+        request: Option<&Document>,
+    ) -> Result<Held, Problem> {
+        let (names, arrived) = (names(rule, head, request)?, Instant::now());
+        let taking = async {
+            let claims = self.locks.take(&names).await.ok_or(BUSY)?;
+            let fleet = match &self.lock_nodes {
+                Some(nodes) => Some(FleetLock::take(nodes, names, arrived).await.map_err(|Unreachable| NO_REDIS)?),
+                None => None,
+            };
+            let token = fleet.as_ref().map_or_else(|| self.locks.next_token(), FleetLock::token);
+            Ok(Held { token, hold: rule.lock_hold, fleet, _claims: claims })
+        };
+        let wait = if self.lock_nodes.is_some() { rule.lock_wait.max(ONE_TRY) } else { rule.lock_wait };
+        tokio::time::timeout(wait, taking).await.unwrap_or(Err(BUSY)).map_err(unavailable)
+    }
+}
+
+impl Held {
+    /// Call it once the write's invalidation is published, so that the next holder can read nothing old.
+    pub async fn release(mut self, may_still_commit: bool) {
+        if may_still_commit {
+            if let Some(fleet) = &self.fleet {
+                fleet.extend(self.hold).await;
+            }
+            tokio::spawn(async move {
+                tokio::time::sleep(self.hold).await;
+                drop(self);
+            });
+        } else if let Some(fleet) = self.fleet.take() {
+            fleet.release().await;
+        }
+    }
+}
+
+/// After a timeout or a lost connection, here or at a gateway further on, the app may be at work yet.
+pub fn may_still_commit(result: &Result<Response<Body>, Failure>) -> bool {
+    match result {
+        Ok(response) => matches!(response.status(), StatusCode::BAD_GATEWAY | StatusCode::GATEWAY_TIMEOUT),
+        Err(failure) => failure.maybe_delivered(),
+    }
+}
+
+/// Removes a client's own token, also in the spellings that CGI-style servers take for the same name.
+pub fn remove_token(request: &mut HeaderMap) {
+    let is_token = |name: &&HeaderName| {
+        name.as_str().starts_with("seawall") && name.as_str().replace('_', "-") == FENCING_TOKEN.as_str()
+    };
+    while let Some(name) = request.keys().find(is_token).cloned() {
+        request.remove(name);
+    }
+}
+
+fn unavailable(detail: &str) -> Problem {
+    Problem::own(StatusCode::SERVICE_UNAVAILABLE, "lock", detail).retry_after(Duration::from_secs(1))
+}
+
+/// Folded, hashed and sorted.
+fn names(rule: &config::Write, head: &Parts, request: Option<&Document>) -> Result<Vec<Key>, Problem> {
+    if !rule.path.has_usual_values(head.uri.path()) {
+        let detail = format!("A typed parameter of `{}` does not have its usual form.", rule.path.as_str());
+        return Err(Problem::refusal(StatusCode::BAD_REQUEST, detail).from_part("lock"));
+    }
+    let parameters = rule.path.capture_folded(head.uri.path());
+    let scope = Scope { request, ..Scope::new(&parameters, head.uri.query(), &head.headers) };
+    let mut names = Vec::new();
+    for template in &rule.lock {
+        let fault = match template.expand_locks(&scope, MAX_LOCKS_A_WRITE - names.len()) {
+            Ok(values) if values.is_empty() => "finds nothing in this request".to_owned(),
+            Err(PastLimits) => format!("is too long, or makes more than {MAX_LOCKS_A_WRITE} locks for this request"),
+            Ok(values) => {
+                names.extend(values.iter().map(Key::of));
+                continue;
+            }
+        };
+        let detail = format!("The lock `{}` {fault}.", template.as_str());
+        return Err(Problem::refusal(StatusCode::BAD_REQUEST, detail).from_part("lock"));
+    }
+    names.sort_unstable();
+    names.dedup();
+    Ok(names)
+}

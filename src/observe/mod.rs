@@ -1,0 +1,7 @@
+//! What seawall tells its operator: counters, metrics, the access log, advice and suggestions.
+
+pub mod advice;
+pub mod counters;
+pub mod metrics;
+pub mod request_log;
+pub mod suggest;

@@ -1,0 +1,100 @@
+//! Looks into a body on its way through: gathers it, and reads it as JSON, away from the workers when it is large.
+
+use std::time::Duration;
+
+use bytes::Bytes;
+use http::{HeaderMap, StatusCode, header};
+use tokio::sync::Semaphore;
+use tokio::time::{Instant, timeout, timeout_at};
+
+use super::Failure;
+use crate::base::memory::{BUDGET, Reservation};
+use crate::json::{Document, Wanted};
+use crate::message::body::{Body, Gathered, Gatherer};
+use crate::message::coding::{Unreadable, is_encoded};
+use crate::message::problem::Problem;
+use crate::proxy::read::fill::BODY_PATIENCE;
+
+/// How long a request waits for room in the memory budget.
+pub const ROOM_WAIT: Duration = Duration::from_secs(5);
+/// Parsing this much takes about as long as ten hits.
+const INLINE_LIMIT: usize = 16 << 10;
+/// Each has a thread, and keeps a core busy.
+pub static PARSERS: Semaphore = Semaphore::const_new(4);
+
+pub fn no_room() -> Problem {
+    let detail = "There is no memory to read this request's body now. The request was not sent.";
+    Problem::own(StatusCode::SERVICE_UNAVAILABLE, "overload", detail).retry_after(Duration::from_secs(1))
+}
+
+/// A client's body, which is whole only if the end is `Complete`. While it waits for room, it reads no further.
+pub async fn gather_upload(body: Body, limit: usize) -> Result<(Body, Gathered), Problem> {
+    let mut gatherer = Gatherer::within_budget(body);
+    let mut deadline = None;
+    loop {
+        let end = gatherer.gather(limit).await.map_err(|error| Failure::from_upload_error(&error).problem())?;
+        if end == Gathered::NoRoom {
+            let deadline = *deadline.get_or_insert_with(|| Instant::now() + ROOM_WAIT);
+            if timeout_at(deadline, gatherer.wait_for_room(limit)).await.is_ok() {
+                continue;
+            }
+        }
+        return Ok((gatherer.into_body(0), end));
+    }
+}
+
+/// A response's body, which comes back whole unless it is too large or too slow, or there is no room for it.
+pub async fn gather_briefly(body: Body, limit: usize) -> Result<Body, Failure> {
+    if body.whole().is_some_and(|bytes| bytes.len() <= limit) {
+        return Ok(body);
+    }
+    let mut gatherer = Gatherer::within_budget(body);
+    match timeout(BODY_PATIENCE, gatherer.gather(limit)).await {
+        Ok(Err(error)) => Err(Failure::from_body_error(error)),
+        _ => Ok(gatherer.into_body(0)),
+    }
+}
+
+/// Gives `reader` the wanted parts of a body.
+pub async fn inspect<T: Send + 'static>(
+    headers: &HeaderMap,
+    body: &Bytes,
+    wanted: &Wanted,
+    reader: impl FnOnce(Document) -> T + Send + 'static,
+) -> Result<T, Unreadable> {
+    inspect_in(BUDGET.empty(), headers, body, wanted, reader).await
+}
+
+/// The wanted parts of a client's body. It waits for room.
+pub async fn read_upload(headers: &HeaderMap, body: &Bytes, wanted: &Wanted) -> Result<Document, Unreadable> {
+    let (mut room, mut deadline) = (BUDGET.empty(), None);
+    loop {
+        let needed = match inspect_in(room, headers, body, wanted, |document| document).await {
+            Err(Unreadable::NoRoom(needed)) => needed,
+            read => return read,
+        };
+        let deadline = *deadline.get_or_insert_with(|| Instant::now() + ROOM_WAIT);
+        room = timeout_at(deadline, BUDGET.reserve(needed)).await.map_err(|_| Unreadable::NoRoom(needed))?;
+    }
+}
+
+async fn inspect_in<T: Send + 'static>(
+    room: Reservation,
+    headers: &HeaderMap,
+    body: &Bytes,
+    wanted: &Wanted,
+    reader: impl FnOnce(Document) -> T + Send + 'static,
+) -> Result<T, Unreadable> {
+    if body.len() <= INLINE_LIMIT && !is_encoded(headers) {
+        return Document::read(headers, body, wanted, room).map(reader);
+    }
+    let codings =
+        headers.get_all(header::CONTENT_ENCODING).iter().map(|value| (header::CONTENT_ENCODING, value.clone()));
+    let (codings, body, wanted) = (codings.collect(), body.clone(), wanted.clone());
+    let turn = PARSERS.acquire().await;
+    let work = move || {
+        let _turn = turn;
+        Document::read(&codings, &body, &wanted, room).map(reader)
+    };
+    tokio::task::spawn_blocking(work).await.unwrap_or(Err(Unreadable::Undecodable))
+}
