@@ -6,15 +6,15 @@ import json
 import statistics
 from functools import partial
 
-from configs import ROOMY, purge
-from cost import comparison, subject
-from hits import KEYS, PLAIN
-from origin import origin
-from paced import paced
-from report import Options, Row, Rows, Table, at_most
-from servers import Server, seawall
-from traffic import FIRST_KEY, KEY, Traffic, fill, gets, put, send_count, send_for, share
-from wire import fetch
+from benches.harness.configs import ROOMY, purge
+from benches.harness.cost import comparison, subject
+from benches.harness.origin import origin
+from benches.harness.paced import paced
+from benches.harness.report import Options, Row, Rows, Table, at_most
+from benches.harness.servers import Server, seawall
+from benches.harness.traffic import FIRST_KEY, KEY, Traffic, fill, gets, put, send_count, send_for, share
+from benches.harness.wire import fetch
+from benches.tables.hits import KEYS, PLAIN
 
 BULK = '[[write]]\npath = "/pass/bulk"\ninvalidates = ["/item/w{request:$[*]}"]\n'
 

@@ -6,12 +6,12 @@ from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from functools import partial
 
-from configs import ROOMY, purge, route, routes
-from cost import Load, compare
-from origin import ETAG
-from report import Options, Row, Rows, Table, at_most
-from servers import PEERS, Server
-from traffic import KEY, Traffic, gets, put, request
+from benches.harness.configs import ROOMY, purge, route, routes
+from benches.harness.cost import Load, compare
+from benches.harness.origin import ETAG
+from benches.harness.report import Options, Row, Rows, Table, at_most
+from benches.harness.servers import PEERS, Server
+from benches.harness.traffic import KEY, Traffic, gets, put, request
 
 KEYS, LARGE_KEYS = 10_000, 500
 BROWSER = {

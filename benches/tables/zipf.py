@@ -4,10 +4,10 @@ import itertools
 import random
 from functools import partial
 
-from origin import calls, origin
-from report import Options, Row, Rows, Table
-from servers import Server, seawall, varnish
-from traffic import Traffic, request, send_count, share
+from benches.harness.origin import calls, origin
+from benches.harness.report import Options, Row, Rows, Table
+from benches.harness.servers import Server, seawall, varnish
+from benches.harness.traffic import Traffic, request, send_count, share
 
 MEMORY_MIB = 16
 KEYS, PHASES, READS, SCAN = 100_000, 5, 30_000, 10_000

@@ -3,11 +3,11 @@
 from dataclasses import replace
 from functools import partial
 
-from configs import route
-from cost import Load, compare
-from hits import KEYS, LARGE, PLAIN
-from report import Options, Row, Rows, Table
-from traffic import KEY, Traffic, gets, put
+from benches.harness.configs import route
+from benches.harness.cost import Load, compare
+from benches.harness.report import Options, Row, Rows, Table
+from benches.harness.traffic import KEY, Traffic, gets, put
+from benches.tables.hits import KEYS, LARGE, PLAIN
 
 NULL_WHEN = 'null_when = "@.data == null || !@.data"\n'
 BODY_TAGS = 'tags = ["shop:{response:$.data[*].id}"]\n'

@@ -16,8 +16,8 @@ from collections import Counter, deque
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
 
-from servers import Server
-from traffic import FIRST_KEY, KEY, UNUSED_KEYS, Traffic
+from benches.harness.servers import Server
+from benches.harness.traffic import FIRST_KEY, KEY, UNUSED_KEYS, Traffic
 
 LENGTH = re.compile(rb"\r\n[Cc]ontent-[Ll]ength: (\d+)")
 PATIENCE = 20

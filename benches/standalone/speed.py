@@ -1,7 +1,6 @@
-#!/usr/bin/env python3
 """CPU time per request of seawall and its peers, side by side.
 
-Run from the project's root:  benches/speed.py [WORKLOAD ...] [--on seawall,nginx,varnish,haproxy]
+Run from the project's root:  python3 -m benches.standalone.speed [WORKLOAD ...] [--on seawall,nginx,varnish,haproxy]
 Each proxy is pinned to CPU 0; the load generator and the upstream share CPU 1. The figure is the
 proxy's user and system time divided by the requests it answered, the median of interleaved rounds.
 Exits 1 if seawall misses a target. Needs Debian's nginx, varnish, haproxy, wrk and nghttp2-client.
@@ -11,20 +10,18 @@ import argparse
 import asyncio
 import contextlib
 import http.client
-import json
 import random
 import re
 import statistics
 import subprocess
 import sys
 import time
-from collections.abc import Callable
 from dataclasses import dataclass
-from pathlib import Path
 
-from servers import PEERS, Launched, Server, free_port, number_in, plain_nginx, seawall, written
+from benches.harness.origin import basic_origin
+from benches.harness.servers import PEERS, Server, free_port, number_in, seawall, written
+from benches.harness.traffic import HEADERS
 
-HEADERS = {"Host": "localhost", "Accept": "application/json", "User-Agent": "app/1.0", "X-Request-Id": "0123456789abcdef"}
 GATE = '[[route]]\npath = "/absent/{id}"\nttl = "10m"\nshared = true\n[route.gate]\nsource = "/ids"\nids = "$[*]"\n'
 GATED_ITEMS = GATE.replace("/absent/", "/item/")
 
@@ -51,33 +48,6 @@ WORKLOADS = {
     "pass": Workload("/pass/", 10_000, 1.0, warm=False),
     "absent": Workload("/absent/", None, 2.0, warm=False, status=429, config=GATE),
 }
-
-
-def records(size: int) -> str:
-    chance = random.Random(size)
-    rows: list[dict[str, object]] = []
-    while len(json.dumps(rows)) < size:
-        rows.append({"id": chance.randrange(10**6), "name": f"shop {chance.getrandbits(32):x}", "open": chance.random() < 0.5})
-    return json.dumps(rows)
-
-
-def origin(port: int, more: Callable[[Path], str] = lambda _: "") -> Launched:
-    """`more` gives further locations, and may write their files to the folder."""
-
-    def site(d: Path) -> str:
-        fresh = 'add_header Cache-Control "max-age=600";'
-        return f"""default_type application/json; open_file_cache max=10; sendfile on; server {{
-            listen 127.0.0.1:{port} backlog=4096; root {d};
-            location /item {{ {fresh} add_header ETag '"0123456789abcdef"'; return 200 '{records(1000)}'; }}
-            location /pass {{ add_header Cache-Control no-store; return 200 '{records(1000)}'; }}
-            location /absent {{ add_header Cache-Control "max-age=30" always; return 404 '{{"error":"not found"}}'; }}
-            location /ids {{ return 200 '[1,2,3]'; }}
-            location /list {{ {fresh} try_files /{Path(written(d / "list", records(32_000))).name} =500; }}
-            location /large {{ {fresh} try_files /{Path(written(d / "large", records(100_000))).name} =500; }}
-            {more(d)}
-        }}"""
-
-    return plain_nginx(port, site, cpu=1)
 
 
 def headers(load: Workload) -> dict[str, str]:
@@ -134,7 +104,7 @@ def microseconds_per_request(server: Server, load: Workload, seconds: int) -> fl
 
 async def compare(load: Workload, names: list[str], rounds: int, seconds: int) -> dict[str, float]:
     async with contextlib.AsyncExitStack() as stack:
-        upstream = (await stack.enter_async_context(origin(free_port()))).port
+        upstream = (await stack.enter_async_context(basic_origin(free_port()))).port
         servers = {}
         for name in names:
             start = seawall(upstream, load.config, cpu=0) if name == "seawall" else PEERS[name](upstream, 0, load.h2)

@@ -14,18 +14,9 @@ import time
 import traceback
 from pathlib import Path
 
-import fills
-import hits
-import latency
-import memory
-import operations
-import scripts
-import soak
-import streams
-import writes
-import zipf
-from report import Options, Row, Table
-from servers import PEERS
+from benches.harness.report import Options, Row, Table
+from benches.harness.servers import PEERS
+from benches.tables import fills, hits, latency, memory, operations, scripts, soak, streams, writes, zipf
 
 TABLES = {
     "speed": scripts.SPEED,

@@ -5,11 +5,11 @@ import statistics
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, replace
 
-from configs import redis_at
-from origin import calls, origin
-from report import Options
-from servers import PEERS, Server, redis, seawall
-from traffic import Traffic, fill, send_count, send_for, share
+from benches.harness.configs import redis_at
+from benches.harness.origin import calls, origin
+from benches.harness.report import Options
+from benches.harness.servers import PEERS, Server, redis, seawall
+from benches.harness.traffic import Traffic, fill, send_count, send_for, share
 
 
 @dataclass(frozen=True)

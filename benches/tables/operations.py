@@ -9,16 +9,16 @@ from collections.abc import Awaitable, Callable
 from dataclasses import replace
 from functools import partial
 
-from configs import ROOMY, GatedIds, purge, reload, routes
-from cost import Subject, subject
-from hits import PLAIN
-from latency import paced_hits, quantile
-from origin import origin
-from paced import Answers
-from report import Options, Row, Rows, Table, at_most
-from servers import Server, seawall
-from traffic import FIRST_KEY, fill, gets
-from wire import fetch
+from benches.harness.configs import ROOMY, GatedIds, purge, reload, routes
+from benches.harness.cost import Subject, subject
+from benches.harness.origin import origin
+from benches.harness.paced import Answers
+from benches.harness.report import Options, Row, Rows, Table, at_most
+from benches.harness.servers import Server, seawall
+from benches.harness.traffic import FIRST_KEY, fill, gets
+from benches.harness.wire import fetch
+from benches.tables.hits import PLAIN
+from benches.tables.latency import paced_hits, quantile
 
 RATE = 10_000
 Operation = Callable[[Server], Awaitable[float]]  # returns the seconds that it took

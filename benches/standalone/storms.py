@@ -1,7 +1,6 @@
-#!/usr/bin/env python3
 """What reaches the upstream, and what clients get, when a cache is under stress.
 
-Run from the project's root:  benches/storms.py [STORM ...] [--on seawall,nginx,varnish,haproxy]
+Run from the project's root:  python3 -m benches.standalone.storms [STORM ...] [--on seawall,nginx,varnish,haproxy]
 Exits 1 if seawall misses a target. Needs Debian's nginx, varnish, haproxy, redis-server and wrk.
 """
 
@@ -15,8 +14,8 @@ import tempfile
 import time
 from collections.abc import AsyncIterator
 
-from servers import PEERS, redis, seawall
-from wire import Request, Upstream, answer, fetch, fetch_all
+from benches.harness.servers import PEERS, redis, seawall
+from benches.harness.wire import Request, Upstream, answer, fetch, fetch_all
 
 Outcome = tuple[bool, str]
 FRESH = {"Cache-Control": "max-age=60"}

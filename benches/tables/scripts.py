@@ -3,11 +3,9 @@
 import math
 from functools import partial
 
-import overload
-import speed
-import storms
-from report import Options, Row, Rows, Table
-from servers import PEERS
+from benches.harness.report import Options, Row, Rows, Table
+from benches.harness.servers import PEERS
+from benches.standalone import overload, speed, storms
 
 STORM_TARGETS = {
     "stampede": "1 call, under 350 ms",

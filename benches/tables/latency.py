@@ -3,12 +3,12 @@
 import contextlib
 import statistics
 
-from cost import Subject, subject
-from hits import PLAIN
-from origin import calls, origin
-from paced import Answers, paced
-from report import Options, Row, Rows, Table
-from traffic import send_for
+from benches.harness.cost import Subject, subject
+from benches.harness.origin import calls, origin
+from benches.harness.paced import Answers, paced
+from benches.harness.report import Options, Row, Rows, Table
+from benches.harness.traffic import send_for
+from benches.tables.hits import PLAIN
 
 COLUMNS = ["p50, ms", "p99, ms", "p99.9, ms"]
 

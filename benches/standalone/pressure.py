@@ -19,8 +19,8 @@ from collections import Counter
 from collections.abc import AsyncIterator, Awaitable, Callable
 from dataclasses import dataclass
 
-from servers import Server, redis, seawall
-from wire import Message, answer, encode, fetch, read_head
+from benches.harness.servers import Server, redis, seawall
+from benches.harness.wire import Message, answer, encode, fetch, read_head
 
 MIB = 1 << 20
 LIMIT_MIB = 128

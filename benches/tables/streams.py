@@ -9,9 +9,9 @@ import statistics
 from collections.abc import Awaitable, Callable
 from functools import partial
 
-from report import Options, Row, Rows, Table
-from servers import PEERS, Server, seawall
-from wire import Message, encode, fetch, read_head, send
+from benches.harness.report import Options, Row, Rows, Table
+from benches.harness.servers import PEERS, Server, seawall
+from benches.harness.wire import Message, encode, fetch, read_head, send
 
 MIB = 1 << 20
 BODY = random.Random(0).randbytes(32 * MIB)

@@ -13,7 +13,7 @@ from collections.abc import AsyncIterator, Callable
 from dataclasses import dataclass
 from pathlib import Path
 
-from wire import fetch
+from benches.harness.wire import fetch
 
 SEAWALL = os.environ.get("SEAWALL", "target/release/seawall")
 _handed_out: set[int] = set()

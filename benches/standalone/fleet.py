@@ -1,7 +1,6 @@
-#!/usr/bin/env python3
 """What Redis adds to a hit and to a write, and what a fleet costs Redis. docs/fleet.md has the figures.
 
-    benches/fleet.py [hit] [trips] [write] [load]
+    python3 -m benches.standalone.fleet [hit] [trips] [write] [load]
 """
 
 import asyncio
@@ -12,12 +11,12 @@ import time
 from collections.abc import AsyncIterator
 from dataclasses import replace
 
-from configs import redis_at
-from cost import Load, subject
-from origin import origin
-from servers import Server, redis, seawall
-from traffic import gets
-from wire import Request, Upstream, answer, fetch
+from benches.harness.configs import redis_at
+from benches.harness.cost import Load, subject
+from benches.harness.origin import origin
+from benches.harness.servers import Server, redis, seawall
+from benches.harness.traffic import gets
+from benches.harness.wire import Request, Upstream, answer, fetch
 
 DELAY = 0.05
 

@@ -5,12 +5,12 @@ import contextlib
 import statistics
 from collections import Counter
 
-from configs import redis_at, reload, route
-from origin import origin
-from paced import paced
-from report import Options, Row, Rows, Table
-from servers import Server, free_port, redis, seawall
-from traffic import KEY, Traffic, put, request
+from benches.harness.configs import redis_at, reload, route
+from benches.harness.origin import origin
+from benches.harness.paced import paced
+from benches.harness.report import Options, Row, Rows, Table
+from benches.harness.servers import Server, free_port, redis, seawall
+from benches.harness.traffic import KEY, Traffic, put, request
 
 RATE, STEPS, STEPS_A_ROW, STEPS_A_RESTART = 250, 120, 12, 6
 # The store and the tag table are small, so that both are full within the first quarter.

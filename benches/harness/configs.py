@@ -7,8 +7,8 @@ import time
 from collections.abc import Awaitable, Callable
 from pathlib import Path
 
-from servers import Server
-from wire import fetch
+from benches.harness.servers import Server
+from benches.harness.wire import fetch
 
 ROOMY = '[cache]\nmemory = "2GiB"\n'
 

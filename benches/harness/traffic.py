@@ -10,10 +10,10 @@ from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
 
-from servers import Server
-from speed import HEADERS
-from wire import encode
+from benches.harness.servers import Server
+from benches.harness.wire import encode
 
+HEADERS = {"Host": "localhost", "Accept": "application/json", "User-Agent": "app/1.0", "X-Request-Id": "0123456789abcdef"}
 KEY = "#" * 12  # stands for a key of as many digits, so that Content-Length holds
 FIRST_KEY = 10**11
 UNUSED_KEYS = 10**8  # more than any one run sends

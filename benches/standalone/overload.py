@@ -1,7 +1,6 @@
-#!/usr/bin/env python3
 """What the upstream and its clients go through under overload, in an outage, and in a flash sale.
 
-Run from the project's root:  benches/overload.py [SCENARIO ...]
+Run from the project's root:  python3 -m benches.standalone.overload [SCENARIO ...]
 Exits 1 if a target is missed. Needs redis-server. SEAWALL names the binary.
 """
 
@@ -13,8 +12,8 @@ import time
 from collections import Counter
 from collections.abc import AsyncIterator, Callable, Coroutine
 
-from servers import Server, redis, seawall
-from wire import Reply, Request, Upstream, answer, fetch
+from benches.harness.servers import Server, redis, seawall
+from benches.harness.wire import Reply, Request, Upstream, answer, fetch
 
 Outcome = tuple[bool, str]
 CACHED = '[[route]]\npath = "/items/{id}"\nttl = "2s"\n'

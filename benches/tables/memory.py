@@ -5,12 +5,12 @@ import tempfile
 import time
 from functools import partial
 
-from configs import ROOMY, GatedIds
-from origin import ITEM, origin
-from report import Options, Row, Rows, Table, at_most
-from servers import PEERS, Server, seawall
-from traffic import fill, gets, send_count, share
-from wire import fetch
+from benches.harness.configs import ROOMY, GatedIds
+from benches.harness.origin import ITEM, origin
+from benches.harness.report import Options, Row, Rows, Table, at_most
+from benches.harness.servers import PEERS, Server, seawall
+from benches.harness.traffic import fill, gets, send_count, share
+from benches.harness.wire import fetch
 
 
 async def at_rest(server: Server, seconds: float = 2) -> float:

@@ -1,0 +1,1 @@
+"""The benchmarks. README.md describes the layout."""

@@ -1,0 +1,1 @@
+"""Servers, clients and measurements that the benchmarks share."""

@@ -1,0 +1,1 @@
+"""Benchmarks with a command line of their own."""
