@@ -164,7 +164,7 @@ SCENARIOS = {s.__name__: s for s in (cold_start, outage, sale_unlocked, sale_loc
 
 
 async def main() -> int:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = argparse.ArgumentParser("python3 -m benches.standalone.overload", description=__doc__)
     parser.add_argument("scenarios", nargs="*", metavar="SCENARIO", help=", ".join(SCENARIOS))
     missed = False
     for name in parser.parse_args().scenarios or SCENARIOS:

@@ -288,7 +288,9 @@ def listed(counts: Counter[str]) -> str:
 
 
 async def main() -> int:
-    parser = argparse.ArgumentParser(description=__doc__, epilog="loads: " + " ".join(LOADS))
+    parser = argparse.ArgumentParser(
+        "python3 -m benches.standalone.pressure", description=__doc__, epilog="loads: " + " ".join(LOADS)
+    )
     parser.add_argument("loads", nargs="*", metavar="LOAD", help="default: all")
     parser.add_argument("--scale", type=float, default=10, help="multiplies the clients; default: %(default)s")
     parser.add_argument("--no-redis", action="store_true", help="run one instance by itself")

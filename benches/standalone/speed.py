@@ -115,7 +115,7 @@ async def compare(load: Workload, names: list[str], rounds: int, seconds: int) -
 
 
 async def main() -> int:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = argparse.ArgumentParser("python3 -m benches.standalone.speed", description=__doc__)
     parser.add_argument("workloads", nargs="*", metavar="WORKLOAD", help=", ".join(WORKLOADS))
     parser.add_argument("--on", default="seawall,nginx,varnish,haproxy")
     parser.add_argument("--rounds", type=int, default=3)

@@ -149,7 +149,7 @@ STORMS = {s.__name__: s for s in (stampede, fleet_stampede, penetration, avalanc
 
 
 async def main() -> int:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = argparse.ArgumentParser("python3 -m benches.standalone.storms", description=__doc__)
     parser.add_argument("storms", nargs="*", metavar="STORM", help=", ".join(STORMS))
     parser.add_argument("--on", default="nginx,varnish,haproxy,seawall")
     arguments = parser.parse_args()
