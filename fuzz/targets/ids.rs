@@ -5,7 +5,7 @@
 
 use std::sync::LazyLock;
 
-use seawall::{config, model};
+use seawall::config;
 
 #[path = "../../src/gate"]
 mod gate {

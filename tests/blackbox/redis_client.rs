@@ -1,17 +1,17 @@
 //! The connections to Redis, on each kind of deployment.
 
-use seawall::fleet::redis::{self, Error, Script};
+use seawall::fleet::redis::{Error, Redis as Client, Script};
 
 use crate::harness::{Deployment, Redis, eventually};
 
 static COUNT: Script = Script::new("return redis.call('INCRBY', KEYS[1], ARGV[1])");
 
-fn client(redis: &Redis, more: &str) -> redis_tier::Redis {
+fn client(redis: &Redis, more: &str) -> Client {
     let config = seawall::config::parse(&format!("upstream.url = 'http://127.0.0.1:1'\n{}", redis.config(more)));
-    redis_tier::Redis::new(&config.unwrap().redis.unwrap()).unwrap()
+    Client::new(&config.unwrap().redis.unwrap()).unwrap()
 }
 
-async fn count(client: &redis_tier::Redis, group: u32) -> Result<u32, Error> {
+async fn count(client: &Client, group: u32) -> Result<u32, Error> {
     client.run(&COUNT, &[&client.key("count", group)], 1).await
 }
 
