@@ -7,9 +7,12 @@ use std::time::Duration;
 use tokio::sync::watch;
 
 use crate::admin::{Admin, Readiness};
+use crate::base::allocator;
+use crate::base::memory::BUDGET;
 use crate::config::{Address, Config, Warm};
-use crate::proxy::Proxy;
+use crate::proxy::reload::reload;
 use crate::proxy::warm;
+use crate::proxy::{Proxy, background};
 use crate::server::{Listener, Serving, Workers};
 
 const PUBLISHING: Duration = Duration::from_secs(5);
@@ -34,20 +37,15 @@ impl App {
     /// Requests are served by worker threads; everything else runs on the caller's runtime.
     pub fn start(config: Config) -> Result<App, String> {
         let config = forever(config);
-        crate::base::memory::BUDGET.derive_from(config.cache.memory);
+        BUDGET.derive_from(config.cache.memory);
         let listener = bind(&config.listen, "listen or --listen")?;
         let admin_listener =
             config.admin.as_ref().map(|admin| bind(&admin.listen, "admin.listen or --admin")).transpose()?;
         let (proxy, readiness) = (forever(Proxy::new(config)?), forever(Readiness::default()));
         let workers = Workers::start(config.workers).map_err(|error| format!("cannot start the workers: {error}"))?;
 
-        tokio::spawn(proxy.keep_tidy());
-        tokio::spawn(proxy.count_instances());
-        tokio::spawn(proxy.keep_reporting_shadow());
-        tokio::spawn(proxy.follow_fleet());
-        for gate in proxy.gates() {
-            tokio::spawn(proxy.run_gate(gate, &config.upstream));
-        }
+        tokio::spawn(allocator::limit_slack());
+        background::start(proxy, &config.upstream);
         let warm = watch::Sender::new(config.warm.clone());
         tokio::spawn(warm_up(proxy, readiness, warm.subscribe()));
 
@@ -74,12 +72,9 @@ impl App {
         if !fixed.is_empty() {
             return Err(format!("a change to {} needs a restart; undo it, or restart seawall", fixed.join(", ")));
         }
-        let reloaded = self.proxy.reload(config);
-        for gate in reloaded.new_gates {
-            tokio::spawn(self.proxy.run_gate(gate, &self.config.upstream));
-        }
+        let unchanged = reload(self.proxy, config, &self.config.upstream);
         self.warm.send_replace(config.warm.clone());
-        tracing::info!(routes = config.routes.len(), unchanged = reloaded.unchanged, "reloaded");
+        tracing::info!(routes = config.routes.len(), unchanged, "reloaded");
         Ok(())
     }
 
@@ -91,22 +86,23 @@ impl App {
     }
 
     pub fn report_shadow(&self) {
-        self.proxy.report_shadow();
+        background::report_shadow(self.proxy);
     }
 
     /// Fails `/readyz`, and finishes what is in flight.
     pub async fn drain(self) {
         self.readiness.draining.store(true, Ordering::Relaxed);
         self.serving.drain().await;
-        self.proxy.report_shadow();
+        background::report_shadow(self.proxy);
         // The upstream has `timeout` to answer a write, so one that is still open has only to be published.
-        if tokio::time::timeout(self.config.upstream.timeout + PUBLISHING, self.proxy.finish_writes()).await.is_err() {
+        if tokio::time::timeout(self.config.upstream.timeout + PUBLISHING, self.proxy.writes.finished()).await.is_err()
+        {
             tracing::warn!("leaving writes that did not end");
         }
-        if let Some(fleet) = self.proxy.fleet()
-            && tokio::time::timeout(LAST_CALL, fleet.log.flush()).await.is_err()
+        if let Some(fleet) = &self.proxy.fleet
+            && tokio::time::timeout(LAST_CALL, fleet.log().flush()).await.is_err()
         {
-            tracing::warn!(records = fleet.log.unsent(), "leaving with invalidations that never reached Redis");
+            tracing::warn!(records = fleet.log().unsent(), "leaving with invalidations that never reached Redis");
         }
     }
 }
@@ -114,8 +110,8 @@ impl App {
 /// Makes the first tries that readiness waits for, then keeps the latest list of entries warm.
 async fn warm_up(proxy: &'static Proxy, readiness: &Readiness, mut entries: watch::Receiver<Vec<Warm>>) {
     proxy.catch_up().await;
-    for gate in proxy.gates() {
-        gate.first_try().await;
+    for gated in &proxy.routes.snapshot().gated {
+        gated.gate.first_try().await;
     }
     loop {
         let listed = entries.borrow_and_update().clone();

@@ -13,8 +13,8 @@ use seawall::message::coding::Coding;
 use seawall::cache::content::Content;
 use seawall::base::time::Moment;
 use seawall::cache::conditional::{self, Portion};
-use seawall::cache::storing::{Arrival, judge};
-use seawall::cache::key::Keying;
+use seawall::cache::storing::{ResponseHead, judge};
+use seawall::cache::key::KeyRules;
 use seawall::cache::tagging;
 
 const NAMES: &str = "cache-control cdn-cache-control expires date age vary etag last-modified if-none-match if-match \
@@ -46,13 +46,13 @@ libfuzzer_sys::fuzz_target!(|input: &[u8]| {
     tags::named_by(headers);
 
     let (now, wall_clock) = (Moment(0), SystemTime::UNIX_EPOCH + Duration::from_secs(1_800_000_000));
-    let arrival = Arrival { status: StatusCode::OK, headers, null: false, now, wall_clock, delay: Duration::ZERO };
+    let arrival = ResponseHead { status: StatusCode::OK, headers, is_null: false, now, wall_clock, delay: Duration::ZERO };
     for route in &CONFIG.routes {
-        let keying = Keying::new(route, &CONFIG.cache);
-        let key = keying.key(&request, b"");
-        keying.selector(headers, true).map(|selector| key.narrow(&selector, headers));
+        let key_rules = KeyRules::new(route, &CONFIG.cache);
+        let key = key_rules.key(&request, b"");
+        key_rules.selector(headers, true).map(|selector| key.narrow(&selector, headers));
         if let Ok(terms) = judge(route, key.caller, &arrival, 0.5) {
-            assert!(terms.life.fresh_until <= terms.life.serve_until && now < terms.life.keep_until);
+            assert!(terms.lifetime.fresh_until <= terms.lifetime.serve_stale_until && now < terms.lifetime.keep_until);
         }
     }
 });

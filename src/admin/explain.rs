@@ -20,7 +20,7 @@ pub fn explain(proxy: &Proxy, listen: &Address, query: &str) -> Result<Response<
         Address::Unix(_) => vec!["localhost".to_owned()],
     };
     let hosts: Vec<_> = hosts.into_iter().flat_map(HeaderValue::try_from).collect();
-    Ok(json(&proxy.explain(request, &hosts)))
+    Ok(json(&super::explanation::explain(proxy, request, &hosts)))
 }
 
 /// No message repeats a value, which may be a credential.

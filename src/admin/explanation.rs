@@ -6,20 +6,20 @@ use serde::Serialize;
 
 use crate::base::time::Moment;
 use crate::cache::entry::Entry;
-use crate::cache::header_kinds::{Role, role};
+use crate::cache::header_kinds::{HeaderKind, header_kind};
 use crate::cache::hints::Hint;
 use crate::cache::key::RequestKey;
-use crate::cache::lookup::Found;
+use crate::cache::lookup::Lookup;
 use crate::cache::outcome::{Cause, Reason};
 use crate::cache::tag_table::Validity;
-use crate::gate::Verdict;
+use crate::gate::{Verdict, screen};
 use crate::message::body::Body;
 use crate::message::fields::split_pair;
 use crate::message::target::without_session;
-use crate::observe::advice::fix;
 use crate::proxy::Proxy;
-use crate::proxy::read::{drop_connection_options, hint_key};
-use crate::proxy::routes::{Kind, Route};
+use crate::proxy::route::Route;
+use crate::proxy::routes::RequestKind;
+use crate::routes::request::drop_connection_options;
 
 const HIDDEN: &str = "(hidden)";
 
@@ -35,7 +35,7 @@ pub struct Explanation {
     /// The names of the headers that make no difference.
     not_in_key: Vec<String>,
     gate: Option<Finding>,
-    entry: Option<Held>,
+    entry: Option<EntryState>,
     /// Why the answer is not stored, where that is known.
     reason: Option<&'static str>,
     fix: Option<String>,
@@ -55,7 +55,7 @@ struct Finding {
 }
 
 #[derive(Serialize)]
-struct Held {
+struct EntryState {
     /// `fresh`, `stale`, `expired` or `invalidated`.
     state: &'static str,
     status: u16,
@@ -65,111 +65,104 @@ struct Held {
     ttl_seconds: u64,
 }
 
-impl Proxy {
-    /// `Host` and `Accept` are part of most keys, and people leave them out. So where they are missing, the likely
-    /// values are tried, and the first that the cache knows of is explained.
-    pub fn explain(&self, mut request: Parts, own_hosts: &[HeaderValue]) -> Explanation {
-        drop_connection_options(&mut request.headers);
-        let routes = self.routes.load();
-        let route = match routes.classify(&request, &Body::empty()) {
-            Kind::Read(route) | Kind::ReadWithBody(route) => route,
-            Kind::Write(rule) => {
-                let summary = "It is a write: it is forwarded, and invalidates what it may have changed.";
-                let route = rule.map(|rule| rule.path.as_str().to_owned());
-                return Explanation { route, decision: "write", summary, ..Explanation::default() };
-            }
-            kind @ (Kind::Bypass(_) | Kind::Pass(_)) => {
-                let reason = matches!(kind, Kind::Bypass(_)).then_some(Reason::Request);
-                let summary = "It is always forwarded, because of its method, an upgrade, a precondition or a range of \
+/// `Host` and `Accept` are part of most keys, and people leave them out. So where they are missing, the likely
+/// values are tried, and the first that the cache knows of is explained.
+pub fn explain(proxy: &Proxy, mut request: Parts, own_hosts: &[HeaderValue]) -> Explanation {
+    drop_connection_options(&mut request.headers);
+    let routes = proxy.routes.load();
+    let route = match routes.classify(&request, &Body::empty()) {
+        RequestKind::Read(route) | RequestKind::ReadWithBody(route) => route,
+        RequestKind::Write(rule) => {
+            let summary = "It is a write: it is forwarded, and invalidates what it may have changed.";
+            let route = rule.map(|rule| rule.path.as_str().to_owned());
+            return Explanation { route, decision: "write", summary, ..Explanation::default() };
+        }
+        kind @ (RequestKind::Bypass(..) | RequestKind::Pass(_)) => {
+            let reason = matches!(kind, RequestKind::Bypass(..)).then_some(Reason::Request);
+            let summary = "It is always forwarded, because of its method, an upgrade, a precondition or a range of \
                     rows, or because the upstream may take its path for another one.";
-                return Explanation {
-                    decision: "pass",
-                    summary,
-                    reason: reason.map(Reason::name),
-                    ..Default::default()
-                };
-            }
-        };
-        let hosts: Vec<_> = match request.headers.get(header::HOST) {
-            Some(host) => vec![host],
-            None => route.advice.host.get().into_iter().chain(own_hosts).collect(),
-        };
-        let guesses =
-            hosts.into_iter().flat_map(|host| [None, Some("*/*")].map(|accept| guess(&request, host, accept)));
-        let guesses: Vec<Parts> = guesses.collect();
-        let likeliest = guesses.iter().min_by_key(|guess| {
-            let key = route.keying.key(guess, &[]);
-            (!self.store.peek(key.base, |_| key.base).known, self.hints.peek(hint_key(&key)).is_none())
-        });
-        self.explain_read(route, likeliest.unwrap_or(&request))
-    }
-
-    fn explain_read(&self, route: &Route, request: &Parts) -> Explanation {
-        let (key, now) = (route.keying.key(request, &[]), Moment::now());
-        let lookup = self.store.peek(key.base, |selector| key.narrow(selector, &request.headers));
-        let held = lookup.entry.clone();
-        let found = self.decide(lookup, now);
-        // A valid entry that is not served has expired, if only by `outage_ttl`.
-        let has_expired =
-            held.as_ref().is_some_and(|it| now >= it.life.serve_until || self.validity(it) == Validity::Valid);
-        let state = match found {
-            Found::Fresh(_) => "fresh",
-            Found::Stale(_) => "stale",
-            Found::Miss(_) if has_expired => "expired",
-            Found::Miss(_) => "invalidated",
-        };
-        let reason = matches!(found, Found::Miss(_)).then(|| self.obstacle(route, &key, held.as_deref())).flatten();
-        let (decision, summary) = match &found {
-            _ if route.rules.shadow => ("shadow", "It is forwarded, because of shadow mode. Copies are never served."),
-            Found::Fresh(_) => ("hit", "It is answered from memory."),
-            Found::Stale(_) => ("stale", "It is answered from memory, while a refresh runs."),
-            Found::Miss(_) if reason.is_some() => ("miss", "It is not cached, and its answer is unlikely to be."),
-            Found::Miss(_) if held.is_some() && has_expired => ("miss", "Its entry has expired, and is fetched again."),
-            Found::Miss(_) if held.is_some() => ("miss", "A write or a purge has ended its entry."),
-            Found::Miss(miss) if miss.cause == Cause::VaryMiss => {
-                ("miss", "The URL is cached, but for other credentials or other values of the headers in Vary.")
-            }
-            Found::Miss(_) if route.rules.ttl.is_none() => {
-                ("miss", "Nothing is cached under this key. With no ttl, the upstream must state a lifetime.")
-            }
-            Found::Miss(_) => {
-                ("miss", "Nothing is cached under this key. Requests share an entry only if all its parts match.")
-            }
-        };
-        let (parts, not_in_key) = key_parts(route, request, held.as_deref());
-        let needs_lifetime = held.is_none() && route.rules.ttl.is_none();
-        Explanation {
-            route: route.configured.then(|| route.label().to_owned()),
-            decision,
-            summary,
-            key: parts,
-            not_in_key,
-            gate: gate_finding(route, request),
-            entry: held.map(|entry| Held {
-                state,
-                status: entry.status.as_u16(),
-                null: entry.null,
-                bytes: entry.content.body().len(),
-                age_seconds: now.since(entry.life.born).as_secs(),
-                ttl_seconds: entry.life.fresh_until.since(now).as_secs(),
-            }),
-            reason: reason.map(Reason::name),
-            fix: match reason {
-                Some(reason) => fix(route, reason),
-                None => needs_lifetime.then(|| "if it states none, set ttl on a route, or pass --ttl".to_owned()),
-            },
-            advice: route.advice.notes(route),
+            return Explanation { decision: "pass", summary, reason: reason.map(Reason::name), ..Default::default() };
         }
-    }
+    };
+    let hosts: Vec<_> = match request.headers.get(header::HOST) {
+        Some(host) => vec![host],
+        None => route.advice.host.get().into_iter().chain(own_hosts).collect(),
+    };
+    let guesses = hosts.into_iter().flat_map(|host| [None, Some("*/*")].map(|accept| guess(&request, host, accept)));
+    let guesses: Vec<Parts> = guesses.collect();
+    let likeliest = guesses.iter().min_by_key(|guess| {
+        let key = route.key_rules.key(guess, &[]);
+        (!proxy.cache.peek(&key, &guess.headers).is_known, proxy.cache.last_hint(&key).is_none())
+    });
+    explain_read(proxy, route, likeliest.unwrap_or(&request))
+}
 
-    /// What kept the last answer for this key out of the cache; failing that, every answer on its route.
-    fn obstacle(&self, route: &Route, key: &RequestKey, held: Option<&Entry>) -> Option<Reason> {
-        match self.hints.peek(hint_key(key)) {
-            _ if route.rules.ttl.is_some_and(|ttl| ttl.is_zero()) => Some(Reason::Disabled),
-            Some(Hint::Unstorable(reason)) => Some(reason),
-            _ if held.is_some_and(|entry| !entry.life.is_reusable()) => Some(Reason::NoCache),
-            _ => route.advice.refusals().next().filter(|_| route.configured),
+fn explain_read(proxy: &Proxy, route: &Route, request: &Parts) -> Explanation {
+    let (key, now) = (route.key_rules.key(request, &[]), Moment::now());
+    let lookup = proxy.cache.peek(&key, &request.headers);
+    let held = lookup.entry.clone();
+    let found = proxy.cache.judge(lookup, now, proxy.outage_ttl());
+    // A valid entry that is not served has expired, if only by `outage_ttl`.
+    let has_expired = held
+        .as_ref()
+        .is_some_and(|it| now >= it.lifetime.serve_stale_until || proxy.cache.validity(it) == Validity::Valid);
+    let state = match found {
+        Lookup::Fresh(_) => "fresh",
+        Lookup::Stale(_) => "stale",
+        Lookup::Miss(_) if has_expired => "expired",
+        Lookup::Miss(_) => "invalidated",
+    };
+    let reason = matches!(found, Lookup::Miss(_)).then(|| obstacle(proxy, route, &key, held.as_deref())).flatten();
+    let (decision, summary) = match &found {
+        _ if route.rules.shadow => ("shadow", "It is forwarded, because of shadow mode. Copies are never served."),
+        Lookup::Fresh(_) => ("hit", "It is answered from memory."),
+        Lookup::Stale(_) => ("stale", "It is answered from memory, while a refresh runs."),
+        Lookup::Miss(_) if reason.is_some() => ("miss", "It is not cached, and its answer is unlikely to be."),
+        Lookup::Miss(_) if held.is_some() && has_expired => ("miss", "Its entry has expired, and is fetched again."),
+        Lookup::Miss(_) if held.is_some() => ("miss", "A write or a purge has ended its entry."),
+        Lookup::Miss(miss) if miss.cause == Cause::VaryMiss => {
+            ("miss", "The URL is cached, but for other credentials or other values of the headers in Vary.")
         }
+        Lookup::Miss(_) if route.rules.ttl.is_none() => {
+            ("miss", "Nothing is cached under this key. With no ttl, the upstream must state a lifetime.")
+        }
+        Lookup::Miss(_) => {
+            ("miss", "Nothing is cached under this key. Requests share an entry only if all its parts match.")
+        }
+    };
+    let (parts, not_in_key) = key_parts(route, request, held.as_deref());
+    let needs_lifetime = held.is_none() && route.rules.ttl.is_none();
+    Explanation {
+        route: route.is_configured.then(|| route.label().to_owned()),
+        decision,
+        summary,
+        key: parts,
+        not_in_key,
+        gate: gate_finding(route, request),
+        entry: held.map(|entry| EntryState {
+            state,
+            status: entry.status.as_u16(),
+            null: entry.is_null,
+            bytes: entry.content.body().len(),
+            age_seconds: now.since(entry.lifetime.born).as_secs(),
+            ttl_seconds: entry.lifetime.fresh_until.since(now).as_secs(),
+        }),
+        reason: reason.map(Reason::name),
+        fix: match reason {
+            Some(reason) => route.advice.fix(reason),
+            None => needs_lifetime.then(|| "if it states none, set ttl on a route, or pass --ttl".to_owned()),
+        },
+        advice: route.advice.notes(),
+    }
+}
+
+/// What kept the last answer for this key out of the cache; failing that, every answer on its route.
+fn obstacle(proxy: &Proxy, route: &Route, key: &RequestKey, held: Option<&Entry>) -> Option<Reason> {
+    match proxy.cache.last_hint(key) {
+        _ if route.rules.ttl.is_some_and(|ttl| ttl.is_zero()) => Some(Reason::Disabled),
+        Some(Hint::Unstorable(reason)) => Some(reason),
+        _ if held.is_some_and(|entry| !entry.lifetime.is_reusable()) => Some(Reason::NoCache),
+        _ => route.advice.refusals().next().filter(|_| route.is_configured),
     }
 }
 
@@ -185,16 +178,18 @@ fn guess(request: &Parts, host: &HeaderValue, accept: Option<&'static str>) -> P
 /// What is in the key, and the names of the headers that are not.
 fn key_parts(route: &Route, request: &Parts, entry: Option<&Entry>) -> (Vec<KeyPart>, Vec<String>) {
     let part = |name: &str, value: &str| KeyPart { name: name.to_owned(), value: value.to_owned() };
-    let shown = |name: &HeaderName, value: &[u8]| match route.keying.credentials.role(name) {
-        Role::Credential => HIDDEN.into(),
+    let shown = |name: &HeaderName, value: &[u8]| match route.key_rules.credentials.header_kind(name) {
+        HeaderKind::Credential => HIDDEN.into(),
         _ if name == header::PROXY_AUTHORIZATION => HIDDEN.into(),
         _ => without_secrets(&String::from_utf8_lossy(value)),
     };
     let mut parts = vec![part("path", without_session(request.uri.path()))];
-    parts.extend(request.uri.query().map(|query| part("query", &without_secrets(&route.keying.kept_query(query)))));
+    parts.extend(
+        request.uri.query().map(|query| part("query", &without_secrets(&route.key_rules.omissions.kept_query(query)))),
+    );
     // Until an answer says that it is public, it is stored for its credentials alone.
     let by_credential = entry.map_or(route.rules.ttl.is_none() && !route.rules.shared, |it| it.selector.by_credential);
-    let mut fields = route.keying.fields(&request.headers);
+    let mut fields = route.key_rules.fields(&request.headers);
     fields.retain(|field| field.in_base || by_credential);
     for field in &fields {
         let name = format!("{} {}", field.header, String::from_utf8_lossy(field.part));
@@ -215,7 +210,7 @@ fn without_secrets(query: &str) -> String {
     let hide = |pair: &str| {
         let name = split_pair(pair.as_bytes(), b'=').0.rsplit(|byte| *byte == b'?').next().unwrap_or_default();
         let is_secret = ["sig", "code", "sid", "pass"].iter().any(|short| name.eq_ignore_ascii_case(short.as_bytes()))
-            || HeaderName::from_bytes(name).is_ok_and(|name| role(&name) == Role::Credential);
+            || HeaderName::from_bytes(name).is_ok_and(|name| header_kind(&name) == HeaderKind::Credential);
         match pair.split_once('=') {
             Some((name, _)) if is_secret => format!("{name}={HIDDEN}"),
             _ => pair.to_owned(),
@@ -225,8 +220,9 @@ fn without_secrets(query: &str) -> String {
 }
 
 fn gate_finding(route: &Route, request: &Parts) -> Option<Finding> {
-    let gate = route.gate.as_ref()?;
-    let (verdict, summary) = match route.exact_verdict(request) {
+    let gated = route.gate.as_ref()?;
+    let gate = &gated.gate;
+    let (verdict, summary) = match screen::verdict(gated, request) {
         None => ("no-id", "The request names no id, so it passes."),
         Some(Verdict::Present) => ("present", "The id is known, so it passes."),
         Some(Verdict::NotLoaded) => ("not-loaded", "The gate has not loaded, so everything passes."),

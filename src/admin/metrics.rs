@@ -6,20 +6,21 @@ use futures_util::stream;
 use http_body::Frame;
 use http_body_util::StreamBody;
 
+use super::state::Stats;
 use crate::cache::outcome::{Class, Reason};
 use crate::message::body::Body;
-use crate::observe::counters::{CALLERS, CODES, Counts, Tally};
+use crate::observe::counters::{CALLERS, CODES, Counts, RouteCounters};
 use crate::observe::metrics::*;
-use crate::proxy::{Proxy, Stats};
+use crate::proxy::Proxy;
 
 pub const MEDIA_TYPE: &str = "text/plain; version=0.0.4; charset=utf-8";
 
 pub fn scrape(proxy: &Proxy) -> Body {
     let mut scrape = Scrape::default();
-    for tally in Tally::used() {
-        add_counts(&mut scrape, tally.route, &tally.sum());
+    for counters in RouteCounters::used() {
+        add_counts(&mut scrape, counters.route, &counters.sum());
     }
-    add_state(&mut scrape, &proxy.stats());
+    add_state(&mut scrape, &Stats::of(proxy));
     if let Some(bytes) = resident_bytes() {
         scrape.add(&RESIDENT, &[], bytes);
     }

@@ -7,7 +7,8 @@ use serde::de::DeserializeOwned;
 use super::json;
 use crate::message::body::{Body, Gathered, Gatherer};
 use crate::message::problem::Problem;
-use crate::proxy::{Proxy, Purge};
+use crate::proxy::Proxy;
+use crate::proxy::purge::{self, Purge};
 
 const MAX_BODY: usize = 4 << 20;
 
@@ -34,7 +35,7 @@ pub async fn purge(proxy: &Proxy, body: Body) -> Result<Response<Body>, Problem>
     if purge.tags.iter().any(String::is_empty) {
         return Err(bad("One of the tags is empty."));
     }
-    proxy.purge(&purge).await;
+    purge::purge(proxy, &purge).await;
     Ok(json(&serde_json::json!({"status": "purged"})))
 }
 
@@ -44,7 +45,7 @@ pub async fn created(proxy: &Proxy, body: Body) -> Result<Response<Body>, Proble
         return Err(bad("There is nothing to announce: give the new rows in paths."));
     }
     check_paths("paths", &paths)?;
-    proxy.created(&paths).await;
+    purge::created(proxy, &paths).await;
     Ok(json(&serde_json::json!({"status": "announced"})))
 }
 

@@ -4,21 +4,20 @@ use std::collections::BTreeMap;
 
 use serde::Serialize;
 
-use crate::admission::slots;
-use crate::base::time::Moment;
+use crate::admission::slots::SlotUsage;
 use crate::cache::hot_keys::HotKey;
-use crate::cache::store;
+use crate::cache::store::StoreUsage;
 use crate::gate;
-use crate::locks::local as locks;
-use crate::proxy::{Proxy, Suggestion};
+use crate::locks::local::LockUsage;
+use crate::proxy::Proxy;
 
 #[derive(Serialize)]
 pub struct Stats {
-    pub memory: store::Usage,
+    pub memory: StoreUsage,
     pub redis: Option<RedisState>,
     pub hot_keys: Vec<HotKey>,
-    pub fills: slots::Usage,
-    pub locks: locks::Usage,
+    pub fills: SlotUsage,
+    pub locks: LockUsage,
     /// Those that share the fleet's rate limits, when last counted.
     pub instances: u32,
     /// By the route's path.
@@ -42,32 +41,28 @@ pub struct RouteState {
     pub advice: Vec<String>,
 }
 
-impl Proxy {
-    pub fn stats(&self) -> Stats {
+impl Stats {
+    pub fn of(proxy: &Proxy) -> Stats {
         let mut states = BTreeMap::<_, RouteState>::new();
-        for route in self.routes.load_full().all() {
+        for route in proxy.routes.snapshot().all() {
             let state = states.entry(route.label()).or_default();
             state.shadowed |= route.rules.shadow;
-            state.breaker_open |= route.breaker.is_open();
-            state.gate = state.gate.take().or_else(|| route.gate.as_ref().map(|gate| gate.health()));
-            state.advice.extend(route.advice.notes(route));
+            state.breaker_open |= route.load.is_breaker_open();
+            if state.gate.is_none() {
+                state.gate = route.gate.as_ref().map(|gated| gated.gate.health());
+            }
+            state.advice.extend(route.advice.notes());
         }
+        let log = proxy.fleet.as_ref().map(|fleet| fleet.log());
         Stats {
-            memory: self.store.usage(),
-            redis: self
-                .fleet
-                .as_ref()
-                .map(|fleet| RedisState { up: !fleet.log.is_cut_off(), unsent: fleet.log.unsent() }),
-            hot_keys: self.hot_keys.hottest(Moment::now()),
-            fills: self.slots.usage(),
-            locks: self.locks.usage(),
-            instances: self.buckets.instances(),
+            memory: proxy.cache.usage(),
+            redis: log.map(|log| RedisState { up: !log.is_cut_off(), unsent: log.unsent() }),
+            hot_keys: proxy.cache.hot_keys(),
+            fills: proxy.admission.usage(),
+            locks: proxy.locks.usage(),
+            instances: proxy.admission.instances(),
             open_breakers: states.iter().filter(|(_, state)| state.breaker_open).map(|(route, _)| *route).collect(),
             states,
         }
-    }
-
-    pub fn suggestions(&self) -> Vec<Suggestion> {
-        self.suggestions.best(&self.routes.load_full())
     }
 }

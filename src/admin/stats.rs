@@ -5,11 +5,13 @@ use std::sync::atomic::Ordering;
 
 use serde::Serialize;
 
+use super::state::{RouteState, Stats};
 use crate::base::time::Moment;
 use crate::cache::outcome::{Class, Reason};
-use crate::observe::counters::{Counts, Tally, hit_ratio};
+use crate::observe::counters::{Counts, RouteCounters, hit_ratio};
 use crate::observe::metrics::HAS_RELOAD_FAILED;
-use crate::proxy::{Proxy, RouteState, Stats, Suggestion};
+use crate::observe::suggest::Suggestion;
+use crate::proxy::{Proxy, background};
 
 type Named = BTreeMap<&'static str, u64>;
 
@@ -62,15 +64,15 @@ struct Shadow {
 }
 
 pub fn overview(proxy: &Proxy) -> Overview {
-    let mut stats = proxy.stats();
+    let mut stats = Stats::of(proxy);
     let mut states = std::mem::take(&mut stats.states);
     let mut totals = Counts::default();
     let mut routes = Vec::new();
-    for tally in Tally::used() {
-        let counts = tally.sum();
+    for counters in RouteCounters::used() {
+        let counts = counters.sum();
         totals.merge(&counts, |count| *count);
-        let state = states.remove(tally.route).unwrap_or_default();
-        routes.push(Route { route: tally.route, traffic: Traffic::of(&counts), state });
+        let state = states.remove(counters.route).unwrap_or_default();
+        routes.push(Route { route: counters.route, traffic: Traffic::of(&counts), state });
     }
     let idle = |(route, state)| Route { route, traffic: Traffic::of(&Counts::default()), state };
     routes.extend(states.into_iter().map(idle));
@@ -82,7 +84,7 @@ pub fn overview(proxy: &Proxy) -> Overview {
         reload_failed: HAS_RELOAD_FAILED.load(Ordering::Relaxed),
         totals: Traffic::of(&totals),
         routes,
-        suggestions: proxy.suggestions(),
+        suggestions: background::suggestions(proxy),
         fixes: met.filter_map(|reason| Some((reason.name(), reason.fix()?))).collect(),
         stats,
     }

@@ -1,16 +1,15 @@
-//! Writes whose clients have left. Each runs on to its invalidation, so they are bounded by holding back new ones.
+//! The writes in flight. Each runs on to its invalidation even if its client leaves, so the abandoned ones are bounded
+//! by holding back new writes.
 
 use std::collections::HashMap;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
-use std::time::Duration;
 
-use http::StatusCode;
 use parking_lot::Mutex;
-use tokio::sync::Notify;
+use tokio::sync::{Notify, watch};
 
 use crate::base::detach::{ABANDONED_WEIGHT, Upkeep};
 use crate::base::memory::{BUDGET, Reservation};
-use crate::message::problem::Problem;
+use crate::message::problem::{Problem, Refuser};
 use crate::server::Peer;
 use crate::upstream::inspect::ROOM_WAIT;
 
@@ -19,33 +18,46 @@ const MAX_ABANDONED: usize = 512;
 const MAX_A_CONNECTION: usize = 128;
 
 #[derive(Default)]
-pub struct Abandoned {
+pub struct WritesInFlight {
+    /// Each write holds a receiver until its invalidation is published.
+    unpublished: watch::Sender<()>,
+    /// The abandoned writes.
     count: AtomicUsize,
     by_connection: Mutex<HashMap<usize, usize>>,
     ended: Notify,
 }
 
-/// Leave for one write to be sent.
-pub struct Admission {
-    abandoned: &'static Abandoned,
+/// A permit for one write to be sent.
+pub struct WritePermit {
+    abandoned: &'static WritesInFlight,
     connection: Option<usize>,
 }
 
 /// Counts an abandoned write until it is dropped.
-pub struct Counted {
-    admission: Admission,
+pub struct AbandonedWrite {
+    permit: WritePermit,
     _room: Reservation,
 }
 
-impl Abandoned {
+impl WritesInFlight {
     /// Waits while there are too many. The write must hold a clone of `peer`.
-    pub async fn admit(&'static self, peer: &Peer) -> Result<Admission, Problem> {
+    pub async fn admit(&'static self, peer: &Peer) -> Result<WritePermit, Problem> {
         // Each connection makes the text of its address once, and all its requests share that.
         let connection = peer.address.as_ref().map(|address| address.as_bytes().as_ptr().addr());
         if self.is_full(connection) {
             Box::pin(self.wait(connection)).await?;
         }
-        Ok(Admission { abandoned: self, connection })
+        Ok(WritePermit { abandoned: self, connection })
+    }
+
+    /// To be held from sending a write until its invalidation is published.
+    pub fn begin(&self) -> watch::Receiver<()> {
+        self.unpublished.subscribe()
+    }
+
+    /// Resolves when no write is between the upstream and its invalidation.
+    pub async fn finished(&self) {
+        self.unpublished.closed().await;
     }
 
     async fn wait(&self, connection: Option<usize>) -> Result<(), Problem> {
@@ -61,7 +73,7 @@ impl Abandoned {
         tokio::time::timeout(ROOM_WAIT, waiting).await.map_err(|_| {
             let detail =
                 "The upstream is still at work on too many writes whose clients have left. This one was not sent.";
-            Problem::own(StatusCode::SERVICE_UNAVAILABLE, "overload", detail).retry_after(Duration::from_secs(1))
+            Problem::unavailable(Refuser::Overload, detail)
         })
     }
 
@@ -74,23 +86,23 @@ impl Abandoned {
     }
 }
 
-impl Upkeep for Admission {
-    type Held = Counted;
+impl Upkeep for WritePermit {
+    type Guard = AbandonedWrite;
 
-    fn begin(&self) -> Option<Counted> {
+    fn client_left(&self) -> Option<AbandonedWrite> {
         self.abandoned.count.fetch_add(1, Relaxed);
         if let Some(connection) = self.connection {
             *self.abandoned.by_connection.lock().entry(connection).or_default() += 1;
         }
         let mut room = BUDGET.empty();
         room.resize(ABANDONED_WEIGHT);
-        Some(Counted { admission: Admission { ..*self }, _room: room })
+        Some(AbandonedWrite { permit: WritePermit { ..*self }, _room: room })
     }
 }
 
-impl Drop for Counted {
+impl Drop for AbandonedWrite {
     fn drop(&mut self) {
-        let Admission { abandoned, connection } = self.admission;
+        let WritePermit { abandoned, connection } = self.permit;
         if let Some(connection) = connection {
             let mut counts = abandoned.by_connection.lock();
             if let Some(count @ 2..) = counts.remove(&connection) {

@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use quick_cache::sync::Cache;
 
-use super::token_bucket::Budget;
+use super::token_bucket::TokenBucket;
 use crate::base::digest::{Digest, Key};
 use crate::base::time::Moment;
 use crate::config::Rate;
@@ -19,7 +19,7 @@ const MAX_BUCKETS: usize = 100_000;
 const CENSUS_INTERVAL: Duration = Duration::from_secs(1);
 
 pub struct Buckets {
-    local: Cache<Key, Arc<Budget>>,
+    local: Cache<Key, Arc<TokenBucket>>,
     redis: Option<Redis>,
     /// Until when a fleet's bucket is known to be empty, so that a flood does not reach Redis either.
     empty: Cache<Key, Moment>,
@@ -33,7 +33,8 @@ impl Buckets {
 
     /// The error is the time until the bucket has a token again.
     pub fn take(&self, bucket: Key, rate: Rate, now: Moment) -> Result<(), Duration> {
-        let Ok(budget) = self.local.get_or_insert_with(&bucket, || Ok::<_, Infallible>(Arc::new(Budget::new(rate))));
+        let Ok(budget) =
+            self.local.get_or_insert_with(&bucket, || Ok::<_, Infallible>(Arc::new(TokenBucket::new(rate))));
         budget.try_spend(now)
     }
 

@@ -6,5 +6,6 @@ pub mod breaker;
 pub mod buckets;
 pub mod permit;
 pub mod rate_limit;
+pub mod refusal;
 pub mod slots;
 pub mod token_bucket;

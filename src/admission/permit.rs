@@ -1,256 +1,267 @@
-//! Whether a read may go to the upstream now: backoff, the breaker, the rate limit and the cap on fills.
+//! Whether a request may go to the upstream now: backoff, the breaker, the rate limit and the cap on fills.
 
-use std::hash::BuildHasher as _;
-use std::sync::Arc;
-use std::time::Duration;
-
+use bytes::Bytes;
+use futures_util::FutureExt as _;
 use http::StatusCode;
-use tokio::sync::SetOnce;
+use http::request::Parts;
 
-use super::breaker::Passage;
-use super::slots::Slot;
+use super::backoff::Backoff;
+use super::breaker::{Breaker, Passage};
+use super::buckets::Buckets;
+use super::rate_limit::RateLimit;
+use super::refusal::Refusal;
+use super::slots::{Lanes, Slot, SlotUsage, Slots};
 use crate::base::digest::Key;
 use crate::base::time::Moment;
-use crate::cache::flights::Permit;
-use crate::cache::hints::Hint;
-use crate::cache::lookup::Miss;
-use crate::cache::outcome::{Detail, Outcome, Reason};
-use crate::cache::respond::Answer;
 use crate::cache::storing::is_trouble;
-use crate::message::problem::Problem;
-use crate::proxy::read::Read;
-use crate::proxy::read::fill::{Fetched, Fill, Landed};
-use crate::proxy::routes::Route;
+use crate::fleet::redis::Redis;
+use crate::json::Document;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Refusal {
-    /// No slot came free.
-    Busy,
-    /// The breaker is open, or this key keeps failing.
-    Failing,
-    /// With the time until the caller's bucket has a token.
-    Limited(Duration),
-    /// The limit's key has too many values, or too long a one.
-    Unkeyed,
+pub struct Admission {
+    slots: Slots,
+    backoff: Backoff,
+    buckets: Buckets,
 }
 
-/// Leave to send one request. What came of it goes back to the breaker.
-pub struct Ticket {
-    read: Arc<Read>,
+/// What admission keeps for one route.
+pub struct RouteLoad {
+    label: &'static str,
+    is_configured: bool,
+    lanes: Lanes,
+    breaker: Breaker,
+}
+
+/// A read that is to go to the upstream.
+#[derive(Clone, Copy)]
+pub struct PermitRequest<'a> {
+    pub route: &'a RouteLoad,
+    pub limit: Option<RateLimit<'a>>,
+    pub head: &'a Parts,
+    pub body: &'a Bytes,
+    /// A hash of the target, the same for every caller.
+    pub url: u64,
+    /// The entry that the answer would replace.
+    pub previous: Option<Key>,
+    /// That entry can answer in place of an error.
+    pub has_stale_copy: bool,
+}
+
+/// A permit for one upstream request. `report` tells the breaker and the backoff what came of it.
+pub struct Permit<'a> {
+    admission: &'a Admission,
+    route: &'a RouteLoad,
+    url: u64,
+    previous: Option<Key>,
     /// `None` where the breaker has no say.
     passage: Option<Passage>,
-    /// The entry that is being replaced.
-    previous: Option<Key>,
     is_refresh: bool,
     _slot: Option<Slot>,
+    pub issued: Moment,
 }
 
-/// Tells a queued fill that its own client has left, unless it is forgotten first.
-pub struct Presence<'a>(pub &'a SetOnce<()>);
+/// How the upstream dealt with a request.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Conduct {
+    GaveAnEntry,
+    Answered(StatusCode),
+    /// The body matches `error_when`.
+    AnsweredWithError,
+    Failed,
+    /// The exchange broke through the client's fault.
+    WasCutOff,
+}
 
-impl Drop for Presence<'_> {
-    fn drop(&mut self) {
-        _ = self.0.set(());
+impl RouteLoad {
+    pub fn new(label: &'static str, is_configured: bool) -> RouteLoad {
+        RouteLoad { label, is_configured, lanes: Lanes::default(), breaker: Breaker::default() }
     }
-}
 
-impl Refusal {
-    pub fn problem(self) -> Problem {
-        let unavailable = |part, detail| {
-            Problem::own(StatusCode::SERVICE_UNAVAILABLE, part, detail).retry_after(Duration::from_secs(1))
-        };
-        match self {
-            Refusal::Busy => unavailable("overload", "The upstream has as many requests as it can take."),
-            Refusal::Failing => unavailable("breaker", "The upstream is failing, and is being given time to recover."),
-            Refusal::Limited(wait) => {
-                Problem::own(StatusCode::TOO_MANY_REQUESTS, "limit", "The rate limit is used up.").retry_after(wait)
-            }
-            Refusal::Unkeyed => {
-                Problem::refusal(StatusCode::BAD_REQUEST, "The rate limit's key is too long, or has too many values.")
-                    .from_part("limit")
-            }
-        }
+    pub fn is_breaker_open(&self) -> bool {
+        self.breaker.is_open()
     }
 }
 
-impl Fill {
-    pub async fn admit(&mut self) -> Result<Ticket, Refusal> {
-        let (read, is_refresh) = (self.read.clone(), self.is_refresh);
-        let previous = self.previous.as_ref().map(|entry| entry.key);
-        if !is_refresh {
-            let is_resting =
-                self.covered && previous.is_some_and(|key| read.proxy.backoff.holds_clients(key, self.began));
-            if is_resting {
-                return Err(Refusal::Failing);
-            }
-            read.qualify(self.covered).await?;
-            if self.takes_a_slot() {
-                self.slot = Some(match read.proxy.slots.try_take(&read.route.lanes.clients) {
-                    Some(slot) => slot,
-                    None => Box::pin(self.queue()).await.ok_or(Refusal::Busy)?,
-                });
-            }
-        }
-        let passage = read.pass_breaker(self.covered, self.began)?;
-        Ok(Ticket { read, passage, previous, is_refresh, _slot: self.slot.take() })
-    }
-
-    /// A key that has no route and has never been cacheable may be a long poll.
-    fn takes_a_slot(&self) -> bool {
-        let Read { proxy, route, .. } = &*self.read;
-        let hint = || proxy.hints.get(self.read.hint_key(), self.began);
-        match route.configured {
-            true => self.whole || (route.rules.ttl.is_none() && hint().is_none()),
-            false => self.whole && (self.known || hint() == Some(Hint::Storable)),
-        }
-    }
-
-    async fn queue(&mut self) -> Option<Slot> {
-        let Read { proxy, route, left, .. } = &*self.read;
-        let is_unwanted = || left.initialized() && !self.permit.as_ref().is_some_and(Permit::is_awaited);
-        let abandoned = async {
-            left.wait().await;
-            if !is_unwanted() {
-                std::future::pending::<()>().await;
-            }
-        };
-        let slot = tokio::select! {
-            slot = proxy.slots.take(&route.lanes.clients) => slot,
-            () = abandoned => None,
-        };
-        if is_unwanted() {
-            // Whoever joins just now starts afresh.
-            self.land(Landed::Again);
-            return None;
-        }
-        (self.position, self.began) = (proxy.tags.position(), Moment::now());
-        slot
-    }
-
-    pub fn turn_away(mut self, refusal: Refusal) -> Fetched {
-        // The others depend on the caller's key, URL and stale copy, so each waiter is judged for itself.
-        self.land(if refusal == Refusal::Busy { Landed::Shed } else { Landed::Again });
-        Fetched::Refused(refusal)
+impl PermitRequest<'_> {
+    /// Requests without a route have nothing in common, so their breaker stops only those that have a stale copy.
+    fn heeds_breaker(&self) -> bool {
+        self.route.is_configured || self.has_stale_copy
     }
 }
 
-impl Read {
-    /// Passes a request as it came. It takes a slot only if it stands in for a fill.
-    pub async fn bypass(self: &Arc<Self>, miss: &Miss, reason: Reason) -> Answer {
-        let passage = match self.qualify(false).await.and_then(|()| self.pass_breaker(false, self.arrived)) {
-            Ok(passage) => passage,
-            Err(refusal) => return self.degrade(refusal, miss),
-        };
-        let _slot = match if reason == Reason::Partial { self.proxy.take_slot(&self.route).await } else { Ok(None) } {
-            Ok(slot) => slot,
-            Err(refusal) => return self.degrade(refusal, miss),
-        };
-        let answer = self.pass(miss, reason).await;
-        if let Some(worked) = self.verdict(answer.response.status(), false) {
-            self.tell_breaker(passage, worked);
-        }
-        answer
+impl Admission {
+    pub fn new(max_fills: usize, redis: Option<Redis>) -> Admission {
+        Admission { slots: Slots::new(max_fills), backoff: Backoff::default(), buckets: Buckets::new(redis) }
     }
 
-    /// What the breaker would stop spends no token, and what the limit stops uses up no probe.
-    async fn qualify(&self, covered: bool) -> Result<(), Refusal> {
-        let breaker = &self.route.breaker;
-        if breaker.is_open() && self.heeds_breaker(covered) && !breaker.would_admit(self.url(), Moment::now()) {
+    /// For a client's read. `unwanted` resolves if nobody waits for the answer any longer.
+    ///
+    /// What the breaker would stop spends no token of the limit, and what the limit stops uses up no probe.
+    pub async fn acquire<'a, F: Future<Output = ()>>(
+        &'static self,
+        request: PermitRequest<'a>,
+        takes_slot: bool,
+        unwanted: impl Fn() -> F,
+    ) -> Result<Permit<'a>, Refusal> {
+        let (route, mut now) = (request.route, Moment::now());
+        let is_backing_off = |key| request.has_stale_copy && self.backoff.holds_clients(key, now);
+        let is_broken = request.heeds_breaker() && !route.breaker.would_admit(request.url, now);
+        if is_broken || request.previous.is_some_and(is_backing_off) {
             return Err(Refusal::Failing);
         }
-        if self.route.rules.limit.is_some() {
-            Box::pin(self.proxy.charge_read(&self.route, &self.head, &self.body)).await?;
+        if let Some(limit) = request.limit {
+            Box::pin(self.charge_read(limit, request.head, request.body)).await?;
         }
-        Ok(())
-    }
-
-    fn pass_breaker(&self, covered: bool, now: Moment) -> Result<Option<Passage>, Refusal> {
-        let admit = || self.route.breaker.admit(self.url(), now).ok_or(Refusal::Failing);
-        self.heeds_breaker(covered).then(admit).transpose()
-    }
-
-    /// Requests without a route have nothing in common, so their breaker stops only those that have a stale copy.
-    fn heeds_breaker(&self, covered: bool) -> bool {
-        self.route.configured || covered
-    }
-
-    /// Whether the upstream works. `None` for a 500 from a URL that never has: many apps answer so to a junk id.
-    fn verdict(&self, status: StatusCode, has_entry: bool) -> Option<bool> {
-        if status == StatusCode::INTERNAL_SERVER_ERROR
-            && !has_entry
-            && !self.route.breaker.believes_an_error_of(self.url())
-        {
-            return None;
+        let mut slot = if takes_slot { self.slots.try_take(&route.lanes.clients) } else { None };
+        if takes_slot && slot.is_none() {
+            slot = Some(Box::pin(self.queue(route, unwanted)).await?);
+            now = Moment::now();
         }
-        Some(!is_failure(status))
+        self.issue(request, slot, false, now)
     }
 
-    fn tell_breaker(&self, passage: Option<Passage>, worked: bool) {
-        let (Some(passage), route) = (passage, &self.route) else { return };
-        if worked && route.breaker.succeeded(self.url(), passage) {
-            tracing::info!(route = route.label(), "the breaker closed");
-        } else if !worked && route.breaker.failed(self.url(), Moment::now()) {
-            tracing::warn!(route = route.label(), "the breaker opened: most fetches fail");
-        }
-    }
-
-    fn url(&self) -> u64 {
-        url_hash(&self.route, &self.head.uri, &self.body)
-    }
-
-    /// A stale copy, else the route's fallback, else the refusal itself.
-    pub fn degrade(&self, refusal: Refusal, miss: &Miss) -> Answer {
-        if let Some(cover) = miss.cover() {
-            let ttl = cover.life.ttl(Moment::now()).min(0);
-            return self.serve(cover, Outcome::Hit { ttl, detail: Some(Detail::Stale) }).unconfirmed();
-        }
-        let problem = refusal.problem();
-        let response = match self.route.rules.fallback.as_ref().filter(|_| problem.status.is_server_error()) {
-            Some(fallback) => fallback.in_place_of(problem, StatusCode::OK),
-            None => problem.response(),
+    async fn queue<F: Future>(&'static self, route: &RouteLoad, unwanted: impl Fn() -> F) -> Result<Slot, Refusal> {
+        let slot = tokio::select! {
+            slot = self.take_slot(route) => slot,
+            _ = unwanted() => return Err(Refusal::Unwanted),
         };
-        self.proxy.refusal(self.route.tally, &self.head.headers, response)
+        // Those who waited with it may have left since.
+        if unwanted().now_or_never().is_some() { Err(Refusal::Unwanted) } else { slot }
+    }
+
+    pub async fn take_slot(&'static self, route: &RouteLoad) -> Result<Slot, Refusal> {
+        self.slots.take(&route.lanes.clients).await.ok_or(Refusal::Busy)
+    }
+
+    /// Whether a refresh may begin. If so, no other of that entry does until `end_refresh`.
+    pub fn claim_refresh(&self, route: &RouteLoad, url: u64, key: Key, now: Moment) -> bool {
+        route.breaker.would_admit(url, now) && self.backoff.claim(key, now)
+    }
+
+    pub async fn take_refresh_slot(&'static self, route: &RouteLoad) -> Option<Slot> {
+        self.slots.take(&route.lanes.refreshes).await
+    }
+
+    pub fn acquire_for_refresh<'a>(&'a self, request: PermitRequest<'a>, slot: Slot) -> Result<Permit<'a>, Refusal> {
+        self.issue(request, Some(slot), true, Moment::now())
+    }
+
+    pub fn end_refresh(&self, key: Key, claimed: Moment) {
+        self.backoff.unclaim(key, claimed);
+    }
+
+    fn issue<'a>(
+        &'a self,
+        request: PermitRequest<'a>,
+        slot: Option<Slot>,
+        is_refresh: bool,
+        now: Moment,
+    ) -> Result<Permit<'a>, Refusal> {
+        let PermitRequest { route, url, previous, .. } = request;
+        let mut passage = None;
+        if request.heeds_breaker() {
+            passage = Some(route.breaker.admit(url, now).ok_or(Refusal::Failing)?);
+        }
+        Ok(Permit { admission: self, route, url, previous, passage, is_refresh, _slot: slot, issued: now })
+    }
+
+    pub async fn charge_read(&self, limit: RateLimit<'_>, head: &Parts, body: &Bytes) -> Result<(), Refusal> {
+        limit.charge_read(&self.buckets, head, body).await
+    }
+
+    pub async fn charge_write(
+        &self,
+        limit: RateLimit<'_>,
+        head: &Parts,
+        body: Option<&Document>,
+    ) -> Result<(), Refusal> {
+        limit.charge(&self.buckets, head, body).await
+    }
+
+    /// From now on, the other routes leave slots for this one.
+    pub fn add_route(&self, route: &RouteLoad) {
+        self.slots.enrol(&route.lanes);
+    }
+
+    pub fn remove_route(&self, route: &RouteLoad) {
+        self.slots.withdraw(&route.lanes);
+    }
+
+    /// Counts the instances that share the fleet's limits, at any time that `is_needed`.
+    pub async fn keep_counting_instances(&self, is_needed: impl Fn() -> bool) {
+        self.buckets.keep_count(is_needed).await;
+    }
+
+    pub fn instances(&self) -> u32 {
+        self.buckets.instances()
+    }
+
+    pub fn usage(&self) -> SlotUsage {
+        self.slots.usage()
     }
 }
 
-/// What the breaker tells requests apart by: the same for every caller.
-pub fn url_hash(route: &Route, uri: &http::Uri, body: &[u8]) -> u64 {
-    let kept = uri.query().filter(|_| !route.rules.ignore_query.is_empty()).map(|query| route.keying.kept_query(query));
-    foldhash::quality::FixedState::default().hash_one((
-        uri.path(),
-        kept.as_deref().or(uri.query()).unwrap_or_default(),
-        body,
-    ))
-}
-
-impl Ticket {
-    pub fn report(self, fetched: &Fetched) {
-        let Read { proxy, route, .. } = &*self.read;
-        // `None`: it says nothing of the upstream's health.
-        let (worked, is_trouble) = match fetched {
-            Fetched::Refused(_) => return,
-            Fetched::Entry { .. } => {
-                proxy.slots.enrol(&route.lanes);
-                (Some(true), false)
-            }
-            Fetched::Failed(failure) => ((!failure.is_clients_fault()).then_some(false), true),
-            // It may be asking for a login, unless this key has had a good answer before.
-            Fetched::Own { reason: Reason::ErrorWhen, .. } => (self.previous.map(|_| false), true),
-            Fetched::Own { response, .. } => {
-                (self.read.verdict(response.status(), self.previous.is_some()), is_trouble(response.status()))
-            }
-        };
+impl Permit<'_> {
+    pub fn report(self, conduct: Conduct) {
+        let Permit { admission, route, url, .. } = self;
+        if conduct == Conduct::GaveAnEntry {
+            admission.add_route(route);
+        }
         match self.previous {
-            Some(key) if is_trouble => proxy.backoff.failed(key, self.is_refresh, Moment::now(), fastrand::f64()),
-            Some(key) => proxy.backoff.succeeded(key),
+            Some(key) if conduct.is_trouble() => {
+                admission.backoff.failed(key, self.is_refresh, Moment::now(), fastrand::f64());
+            }
+            Some(key) => admission.backoff.succeeded(key),
             None => {}
         }
-        if let Some(worked) = worked {
-            self.read.tell_breaker(self.passage, worked);
+        let Some(passage) = self.passage else { return };
+        match conduct.shows_health(self.previous.is_some(), || route.breaker.believes_an_error_of(url)) {
+            Some(true) if route.breaker.succeeded(url, passage) => {
+                tracing::info!(route = route.label, "the breaker closed");
+            }
+            Some(false) if route.breaker.failed(url, Moment::now()) => {
+                tracing::warn!(route = route.label, "the breaker opened: most fetches fail");
+            }
+            _ => {}
         }
     }
 }
 
-fn is_failure(status: StatusCode) -> bool {
-    status.is_server_error() && is_trouble(status)
+impl Conduct {
+    fn is_trouble(self) -> bool {
+        match self {
+            Conduct::GaveAnEntry => false,
+            Conduct::Answered(status) => is_trouble(status),
+            Conduct::AnsweredWithError | Conduct::Failed | Conduct::WasCutOff => true,
+        }
+    }
+
+    /// Whether the upstream works. `None` if this proves nothing.
+    fn shows_health(self, had_entry: bool, has_url_worked: impl FnOnce() -> bool) -> Option<bool> {
+        match self {
+            Conduct::GaveAnEntry => Some(true),
+            // Many apps answer a junk id with 500.
+            Conduct::Answered(StatusCode::INTERNAL_SERVER_ERROR) => (had_entry || has_url_worked()).then_some(false),
+            Conduct::Answered(status) => Some(!(status.is_server_error() && is_trouble(status))),
+            // The body may be asking for a login, unless this key has had a good answer before.
+            Conduct::AnsweredWithError => had_entry.then_some(false),
+            Conduct::Failed => Some(false),
+            Conduct::WasCutOff => None,
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_what_has_worked_can_show_that_the_upstream_fails() {
+        let answered = |status| Conduct::Answered(StatusCode::from_u16(status).unwrap());
+        assert_eq!(answered(500).shows_health(false, || false), None);
+        assert_eq!(answered(500).shows_health(false, || true), Some(false));
+        assert_eq!(answered(503).shows_health(false, || false), Some(false));
+        assert_eq!(answered(429).shows_health(false, || false), Some(true));
+        assert_eq!(Conduct::AnsweredWithError.shows_health(false, || true), None);
+        assert_eq!(Conduct::AnsweredWithError.shows_health(true, || false), Some(false));
+    }
 }

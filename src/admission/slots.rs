@@ -68,7 +68,7 @@ pub struct Slot {
 }
 
 #[derive(Debug, PartialEq, Eq, Serialize)]
-pub struct Usage {
+pub struct SlotUsage {
     pub max: usize,
     pub in_flight: usize,
     pub refreshing: usize,
@@ -118,11 +118,11 @@ impl Slots {
         Some(slot)
     }
 
-    pub fn usage(&self) -> Usage {
+    pub fn usage(&self) -> SlotUsage {
         let state = self.state.lock();
         let clients = state.queues.iter().filter(|queue| !queue.lane.is_background);
         let queued = clients.map(|queue| queue.waiters.len()).sum();
-        Usage { max: self.max, in_flight: state.held, refreshing: state.refreshing, queued, shed: state.shed }
+        SlotUsage { max: self.max, in_flight: state.held, refreshing: state.refreshing, queued, shed: state.shed }
     }
 
     fn enqueue(&'static self, lane: &Arc<Lane>, call: oneshot::Sender<()>) -> Option<Slot> {
@@ -333,7 +333,7 @@ mod tests {
                 prop_assert!(usage.in_flight <= max && (claims.is_empty() || usage.in_flight > 0));
             }
             drop(claims);
-            prop_assert_eq!(slots.usage(), Usage { max, in_flight: 0, refreshing: 0, queued: 0, shed: 0 });
+            prop_assert_eq!(slots.usage(), SlotUsage { max, in_flight: 0, refreshing: 0, queued: 0, shed: 0 });
         }
     }
 }

@@ -6,7 +6,7 @@ use std::time::Duration;
 use crate::base::time::Moment;
 use crate::config::Rate;
 
-pub struct Budget {
+pub struct TokenBucket {
     per: Duration,
     /// The time that pays for one use. `None`: the rate is zero.
     cost: Option<Duration>,
@@ -14,9 +14,9 @@ pub struct Budget {
     paid: AtomicI64,
 }
 
-impl Budget {
-    pub fn new(rate: Rate) -> Budget {
-        Budget { per: rate.per, cost: rate.per.checked_div(rate.count), paid: AtomicI64::new(Moment::LONG_AGO.0) }
+impl TokenBucket {
+    pub fn new(rate: Rate) -> TokenBucket {
+        TokenBucket { per: rate.per, cost: rate.per.checked_div(rate.count), paid: AtomicI64::new(Moment::LONG_AGO.0) }
     }
 
     pub fn has_room(&self, now: Moment) -> bool {
@@ -54,8 +54,8 @@ mod tests {
         Moment(millis * 1000)
     }
 
-    fn per_second(count: u32) -> Budget {
-        Budget::new(Rate { count, per: Duration::from_secs(1) })
+    fn per_second(count: u32) -> TokenBucket {
+        TokenBucket::new(Rate { count, per: Duration::from_secs(1) })
     }
 
     #[test]

@@ -5,8 +5,6 @@ use std::task::{Context, Poll};
 
 use tokio::runtime::Handle;
 
-use super::memory::{BUDGET, Reservation};
-
 /// The task of a request whose client has left, with the request's head.
 pub const ABANDONED_WEIGHT: usize = 16 << 10;
 
@@ -16,23 +14,12 @@ pub struct ToTheEnd<F: Future<Output: Send> + Send + 'static, U: Upkeep> {
     upkeep: U,
 }
 
-/// Counts work in the place of the client that has left it.
+/// Decides whether work goes on once its client has left, and counts it meanwhile.
 pub trait Upkeep: Unpin {
-    type Held: Send + 'static;
+    type Guard: Send + 'static;
 
     /// What the work holds until it ends. `None` ends it now.
-    fn begin(&self) -> Option<Self::Held>;
-}
-
-/// For work that others can do again. It goes on only if the memory budget has room to spare.
-pub struct IfThereIsRoom;
-
-impl Upkeep for IfThereIsRoom {
-    type Held = Reservation;
-
-    fn begin(&self) -> Option<Reservation> {
-        BUDGET.try_reserve_spare(ABANDONED_WEIGHT)
-    }
+    fn client_left(&self) -> Option<Self::Guard>;
 }
 
 pub fn to_the_end<F, U: Upkeep>(upkeep: U, work: impl FnOnce() -> F) -> ToTheEnd<F, U>
@@ -58,9 +45,9 @@ impl<F: Future<Output: Send> + Send + 'static, U: Upkeep> Drop for ToTheEnd<F, U
     fn drop(&mut self) {
         if let Some(work) = self.work.take()
             && let Ok(runtime) = Handle::try_current()
-            && let Some(held) = self.upkeep.begin()
+            && let Some(guard) = self.upkeep.client_left()
         {
-            runtime.spawn(async { drop((work.await, held)) });
+            runtime.spawn(async { drop((work.await, guard)) });
         }
     }
 }

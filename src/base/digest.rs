@@ -22,6 +22,11 @@ impl Key {
         Digest::default().part(bytes).finish()
     }
 
+    /// A share from 0 to 1 that is the same for this key on every instance.
+    pub fn fraction(self) -> f64 {
+        f64::from(self.0[0]) / 256.0
+    }
+
     pub fn short(self) -> u64 {
         u128::from_le_bytes(self.0) as u64
     }
@@ -43,6 +48,13 @@ impl Digest {
         self.length(bytes.len());
         self.0.update(bytes);
         self
+    }
+
+    pub fn list(&mut self, parts: impl IntoIterator<Item: AsRef<[u8]>>) -> &mut Digest {
+        for part in parts {
+            self.part([1]).part(part);
+        }
+        self.part([0])
     }
 
     /// For a part that may be long and come again soon, as a token does.

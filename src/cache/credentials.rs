@@ -2,13 +2,23 @@
 
 use http::{HeaderMap, HeaderName, header};
 
-use super::header_kinds::{Role, role};
-use super::key::Field;
+use super::header_kinds::{HeaderKind, header_kind};
 use super::tag::Tag;
 use crate::base::digest::{Digest, Key};
 use crate::config;
 use crate::message::fields::{cookies, split_pair};
 use crate::patterns::wildcard::is_like;
+
+/// A header or a cookie, as it enters a key.
+#[derive(Clone, Copy, Debug)]
+pub struct Field<'a> {
+    pub header: &'a HeaderName,
+    /// The name of the cookie or the parameter, where the header is taken apart.
+    pub part: &'a [u8],
+    pub value: &'a [u8],
+    pub credential: bool,
+    pub in_base: bool,
+}
 
 pub struct Credentials {
     /// `Authorization`, `Cookie` and `cache.credential_headers`.
@@ -21,7 +31,8 @@ pub struct Credentials {
 impl Credentials {
     pub fn new(cache: &config::Cache) -> Credentials {
         let headers = [&[header::AUTHORIZATION, header::COOKIE], &cache.credential_headers[..]].concat();
-        let unlikely_headers = headers.iter().filter(|name| role(name) != Role::Credential).cloned().collect();
+        let unlikely_headers =
+            headers.iter().filter(|name| header_kind(name) != HeaderKind::Credential).cloned().collect();
         Credentials { headers, unlikely_headers, session_cookies: cache.session_cookies.clone() }
     }
 
@@ -30,8 +41,8 @@ impl Credentials {
     }
 
     #[inline]
-    pub fn role(&self, name: &HeaderName) -> Role {
-        if self.unlikely_headers.contains(name) { Role::Credential } else { role(name) }
+    pub fn header_kind(&self, name: &HeaderName) -> HeaderKind {
+        if self.unlikely_headers.contains(name) { HeaderKind::Credential } else { header_kind(name) }
     }
 
     /// Unless the session cookies are listed, any cookie may be one.

@@ -20,9 +20,9 @@ pub struct Entry {
     pub selector: Selector,
     pub status: StatusCode,
     pub content: Content,
-    pub life: Life,
+    pub lifetime: Lifetime,
     /// It says that the row does not exist.
-    pub null: bool,
+    pub is_null: bool,
     /// seawall may compress it.
     pub compressible: bool,
     pub tags: Tags,
@@ -37,9 +37,9 @@ impl Entry {
     pub fn preload(&self) {
         std::hint::black_box((
             self.key.0[0],
-            self.life.born,
+            self.lifetime.born,
             self.tags.len(),
-            self.null,
+            self.is_null,
             self.stamp.read(),
             self.selector.by_credential,
         ));
@@ -87,30 +87,37 @@ impl Selector {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Life {
+pub struct Lifetime {
     /// When its age was zero.
     pub born: Moment,
     /// The end of its jittered lifetime.
     pub fresh_until: Moment,
     /// Until then it is served while a refresh runs.
-    pub serve_until: Moment,
+    pub serve_stale_until: Moment,
     /// Until then it covers for errors.
-    pub cover_until: Moment,
+    pub stale_if_error_until: Moment,
     /// Until then it is worth its memory, if only for its validators.
     pub keep_until: Moment,
     /// It was fetched just after a write, and may come from a lagging replica.
     pub unsettled: bool,
 }
 
-impl Life {
+impl Lifetime {
     /// Over as soon as it begins.
-    pub fn spent(now: Moment) -> Life {
-        Life { born: now, fresh_until: now, serve_until: now, cover_until: now, keep_until: now, unsettled: false }
+    pub fn spent(now: Moment) -> Lifetime {
+        Lifetime {
+            born: now,
+            fresh_until: now,
+            serve_stale_until: now,
+            stale_if_error_until: now,
+            keep_until: now,
+            unsettled: false,
+        }
     }
 
     /// False for an entry that may answer no request but the one that fetched or validated it.
     pub fn is_reusable(&self) -> bool {
-        self.born < self.serve_until || self.unsettled
+        self.born < self.serve_stale_until || self.unsettled
     }
 
     /// The whole seconds until it stops being fresh; negative after that.
@@ -118,13 +125,13 @@ impl Life {
         self.fresh_until.0.saturating_sub(now.0).div_euclid(1_000_000)
     }
 
-    /// The same life, ended in every way at `until`.
-    pub fn unsettled(self, until: Moment) -> Life {
-        Life {
+    /// The same lifetime, ended in every way at `until`.
+    pub fn unsettled(self, until: Moment) -> Lifetime {
+        Lifetime {
             born: self.born,
             fresh_until: self.fresh_until.min(until),
-            serve_until: self.serve_until.min(until),
-            cover_until: self.cover_until.min(until),
+            serve_stale_until: self.serve_stale_until.min(until),
+            stale_if_error_until: self.stale_if_error_until.min(until),
             keep_until: self.keep_until.min(until),
             unsettled: true,
         }

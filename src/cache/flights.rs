@@ -25,15 +25,15 @@ pub struct Flight<T> {
     replaced: Weak<Flight<T>>,
 }
 
-pub enum Role<T: 'static> {
-    Lead(Permit<T>),
-    Follow(Arc<Flight<T>>),
+pub enum Joined<T: 'static> {
+    Leader(Leader<T>),
+    Waiter(Arc<Flight<T>>),
     /// The table is full.
-    Alone,
+    TableFull,
 }
 
 /// The right to fetch a key. Dropping it wakes every waiter, with nothing.
-pub struct Permit<T: 'static> {
+pub struct Leader<T: 'static> {
     flights: &'static Flights<T>,
     key: Key,
     flight: Arc<Flight<T>>,
@@ -47,27 +47,27 @@ impl<T> Default for Flights<T> {
 
 impl<T> Flights<T> {
     /// A flight that `is_outdated` is not worth waiting for, so a new one takes its place. Under constant writes
-    /// that would mean a fetch for every write, so the new one cannot be replaced until the old one has landed.
-    pub fn join(&'static self, key: Key, position: Position, is_outdated: impl FnOnce(Position) -> bool) -> Role<T> {
+    /// that would mean a fetch for every write, so the new one cannot be replaced until the old one has result.
+    pub fn join(&'static self, key: Key, position: Position, is_outdated: impl FnOnce(Position) -> bool) -> Joined<T> {
         let slot = self.table.entry(key);
         let replaced = match &slot {
             Entry::Occupied(held) => {
                 let flight = held.get();
                 let is_second = flight.replaced.upgrade().is_some_and(|first| !first.result.initialized());
                 if is_second || !is_outdated(flight.position) {
-                    return Role::Follow(flight.clone());
+                    return Joined::Waiter(flight.clone());
                 }
                 Arc::downgrade(flight)
             }
             Entry::Vacant(_) => Weak::new(),
         };
         if self.count.load(Ordering::Relaxed) >= MAX_FLIGHTS {
-            return Role::Alone;
+            return Joined::TableFull;
         }
         self.count.fetch_add(1, Ordering::Relaxed);
         let flight = Arc::new(Flight { position, result: SetOnce::new(), replaced });
         slot.insert(flight.clone());
-        Role::Lead(Permit { flights: self, key, flight })
+        Joined::Leader(Leader { flights: self, key, flight })
     }
 
     pub fn is_flying(&self, key: Key) -> bool {
@@ -77,21 +77,21 @@ impl<T> Flights<T> {
 
 impl<T> Flight<T> {
     /// `None`: the fetch has nothing to share.
-    pub async fn landed(&self) -> Option<&T> {
+    pub async fn result(&self) -> Option<&T> {
         self.result.wait().await.as_ref()
     }
 }
 
-impl<T> Permit<T> {
+impl<T> Leader<T> {
     pub fn key(&self) -> Key {
         self.key
     }
 
-    pub fn land(self, result: T) {
+    pub fn finish(self, result: T) {
         self.end(Some(result));
     }
 
-    /// Whether anybody follows the flight. The table and the permit hold it too.
+    /// Whether anybody follows the flight. The table and the leader hold it too.
     pub fn is_awaited(&self) -> bool {
         let is_listed = self.flights.table.get(&self.key).is_some_and(|held| Arc::ptr_eq(&held, &self.flight));
         Arc::strong_count(&self.flight) > 1 + usize::from(is_listed)
@@ -107,7 +107,7 @@ impl<T> Permit<T> {
     }
 }
 
-impl<T> Drop for Permit<T> {
+impl<T> Drop for Leader<T> {
     fn drop(&mut self) {
         self.end(None);
     }
@@ -121,12 +121,12 @@ mod tests {
     async fn an_outdated_flight_is_replaced_once() {
         let flights: &Flights<u8> = Box::leak(Box::default());
         let join = |position| flights.join(Key::of("a"), Position(position), |began| began < Position(position));
-        let (Role::Lead(first), Role::Follow(on_first)) = (join(0), join(0)) else { panic!("one leads") };
-        let (Role::Lead(second), Role::Follow(on_second)) = (join(1), join(2)) else { panic!("one replaces it") };
-        first.land(1);
+        let (Joined::Leader(first), Joined::Waiter(on_first)) = (join(0), join(0)) else { panic!("one leads") };
+        let (Joined::Leader(second), Joined::Waiter(on_second)) = (join(1), join(2)) else { panic!("one replaces it") };
+        first.finish(1);
         assert!(flights.is_flying(Key::of("a")));
         drop(second);
-        assert_eq!((on_first.landed().await, on_second.landed().await), (Some(&1), None));
+        assert_eq!((on_first.result().await, on_second.result().await), (Some(&1), None));
         assert!(!flights.is_flying(Key::of("a")));
     }
 }

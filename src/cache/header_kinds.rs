@@ -6,7 +6,7 @@ use aho_corasick::AhoCorasick;
 use http::HeaderName;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Role {
+pub enum HeaderKind {
     /// Never identifies a caller.
     Neutral,
     /// Changes what the request means, so it is in every key.
@@ -23,7 +23,7 @@ const NEUTRAL_PREFIXES: &[&str] = &["sec-ch-", "sec-fetch-", "x-b3-", "x-datadog
 const CREDENTIAL_HINTS: &[&str] = &[
     "auth", "key", "token", "session", "sess-", "-sid", "user", "uid", "tenant", "secret", "password", "credential", "jwt",
     "assertion", "signature", "cert", "account", "customer", "client-id", "consumer", "member", "identity", "principal",
-    "subject", "email", "login", "role", "group", "-org", "org-", "organi", "workspace", "company", "team", "project",
+    "subject", "email", "login", "header_kind", "group", "-org", "org-", "organi", "workspace", "company", "team", "project",
     "ticket", "oidc", "cookie",
 ];
 
@@ -35,16 +35,16 @@ pub fn is_negotiating(name: &HeaderName) -> bool {
     matches!(name.as_str(), "accept" | "accept-language")
 }
 
-pub fn role(name: &HeaderName) -> Role {
+pub fn header_kind(name: &HeaderName) -> HeaderKind {
     match name.as_str() {
-        "authorization" | "cookie" => Role::Credential,
-        "accept" | "accept-language" | "content-type" | "referer" | "x-requested-with" => Role::Other,
+        "authorization" | "cookie" => HeaderKind::Credential,
+        "accept" | "accept-language" | "content-type" | "referer" | "x-requested-with" => HeaderKind::Other,
 
         "host" | "origin" | "forwarded" | "x-forwarded-host" | "x-forwarded-proto" | "x-forwarded-protocol"
         | "x-forwarded-scheme" | "x-forwarded-ssl" | "x-forwarded-port" | "x-forwarded-prefix" | "x-forwarded-path"
         | "x-forwarded-uri" | "x-forwarded-server" | "x-host" | "x-scheme" | "x-url-scheme" | "x-script-name"
         | "front-end-https" | "x-original-host" | "x-original-url" | "x-original-uri" | "x-rewrite-url"
-        | "x-envoy-original-path" | "x-http-method-override" | "x-http-method" | "x-method-override" => Role::Rewriting,
+        | "x-envoy-original-path" | "x-http-method-override" | "x-http-method" | "x-method-override" => HeaderKind::Rewriting,
 
         // Tracing.
         "traceparent" | "tracestate" | "baggage" | "b3" | "x-request-id" | "request-id" | "x-correlation-id"
@@ -62,16 +62,16 @@ pub fn role(name: &HeaderName) -> Role {
         | "cache-control" | "pragma" | "accept-encoding"
         // Hop-by-hop and framing.
         | "connection" | "keep-alive" | "proxy-connection" | "proxy-authorization" | "te" | "trailer" | "upgrade"
-        | "http2-settings" | "transfer-encoding" | "content-length" | "expect" => Role::Neutral,
+        | "http2-settings" | "transfer-encoding" | "content-length" | "expect" => HeaderKind::Neutral,
 
-        name if NEUTRAL_PREFIXES.iter().any(|prefix| name.starts_with(prefix)) => Role::Neutral,
-        name if HAS_HINT.is_match(name) => Role::Credential,
+        name if NEUTRAL_PREFIXES.iter().any(|prefix| name.starts_with(prefix)) => HeaderKind::Neutral,
+        name if HAS_HINT.is_match(name) => HeaderKind::Credential,
         // CGI-style servers read `x_forwarded_host` as `x-forwarded-host`.
-        name if name.contains('_') => match name.replace('_', "-").parse().as_ref().map(role) {
-            Ok(role @ (Role::Rewriting | Role::Credential)) => role,
-            _ => Role::Other,
+        name if name.contains('_') => match name.replace('_', "-").parse().as_ref().map(header_kind) {
+            Ok(header_kind @ (HeaderKind::Rewriting | HeaderKind::Credential)) => header_kind,
+            _ => HeaderKind::Other,
         },
-        _ => Role::Other,
+        _ => HeaderKind::Other,
     }
 }
 
@@ -82,18 +82,18 @@ mod tests {
     #[test]
     fn names_get_their_roles() {
         let cases = [
-            ("x-api-key", Role::Credential),
-            ("apikey", Role::Credential),
-            ("x-forwarded-user", Role::Credential),
-            ("x-tenant", Role::Credential),
-            ("x_client_id", Role::Credential),
-            ("user-agent", Role::Neutral),
-            ("sec-fetch-user", Role::Neutral),
-            ("x_forwarded_host", Role::Rewriting),
-            ("x-currency", Role::Other),
+            ("x-api-key", HeaderKind::Credential),
+            ("apikey", HeaderKind::Credential),
+            ("x-forwarded-user", HeaderKind::Credential),
+            ("x-tenant", HeaderKind::Credential),
+            ("x_client_id", HeaderKind::Credential),
+            ("user-agent", HeaderKind::Neutral),
+            ("sec-fetch-user", HeaderKind::Neutral),
+            ("x_forwarded_host", HeaderKind::Rewriting),
+            ("x-currency", HeaderKind::Other),
         ];
         for (name, expected) in cases {
-            assert_eq!(role(&HeaderName::from_static(name)), expected, "{name}");
+            assert_eq!(header_kind(&HeaderName::from_static(name)), expected, "{name}");
         }
     }
 }

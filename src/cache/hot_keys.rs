@@ -6,7 +6,7 @@ use std::time::Duration;
 use parking_lot::Mutex;
 use serde::Serialize;
 
-use super::entry::{Entry, Life};
+use super::entry::{Entry, Lifetime};
 use crate::base::time::Moment;
 use crate::message::target::without_session;
 
@@ -66,9 +66,9 @@ pub struct Schedule {
 impl Schedule {
     /// The lead is a share of the entry's own jittered lifetime, so entries that were filled together stay as far apart
     /// as jitter put them. A write's `settle` is waited out.
-    pub fn time(&mut self, life: &Life, now: Moment) -> Moment {
-        let (expiry, left) = (life.fresh_until, life.fresh_until.since(now));
-        let lead = if life.unsettled { Duration::ZERO } else { (left / 10).max(SHORTEST_LEAD.min(left / 4)) };
+    pub fn time(&mut self, lifetime: &Lifetime, now: Moment) -> Moment {
+        let (expiry, left) = (lifetime.fresh_until, lifetime.fresh_until.since(now));
+        let lead = if lifetime.unsettled { Duration::ZERO } else { (left / 10).max(SHORTEST_LEAD.min(left / 4)) };
         let (_, time) = self.plan.filter(|(planned, _)| *planned == expiry).unwrap_or((expiry, expiry - lead));
         self.plan = Some((expiry, time));
         // Once for each expiry: an upstream that is itself a cache would keep sending the same old copy.
@@ -76,10 +76,10 @@ impl Schedule {
     }
 
     /// Whether that time has come. If so, the caller is taken to refresh it.
-    pub fn begins(&mut self, life: &Life, now: Moment) -> bool {
-        let is_due = now >= self.time(life, now);
+    pub fn begins(&mut self, lifetime: &Lifetime, now: Moment) -> bool {
+        let is_due = now >= self.time(lifetime, now);
         if is_due {
-            self.forestalled = Some(life.fresh_until);
+            self.forestalled = Some(lifetime.fresh_until);
         }
         is_due
     }
@@ -97,7 +97,7 @@ impl HotKeys {
         }
         SAMPLER.set((now + SAMPLE_INTERVAL, 0));
         let weight = MAX_WEIGHT.min(skipped + 1);
-        self.0.try_lock().is_some_and(|mut table| table.count(entry.key.short(), path, weight, &entry.life, now))
+        self.0.try_lock().is_some_and(|mut table| table.count(entry.key.short(), path, weight, &entry.lifetime, now))
     }
 
     pub fn hottest(&self, now: Moment) -> Vec<HotKey> {
@@ -112,15 +112,15 @@ impl HotKeys {
 }
 
 impl Table {
-    fn count(&mut self, key: u64, path: &str, weight: u64, life: &Life, now: Moment) -> bool {
+    fn count(&mut self, key: u64, path: &str, weight: u64, lifetime: &Lifetime, now: Moment) -> bool {
         self.decay(now);
         let index = self.keys.iter().position(|held| *held == key).unwrap_or_else(|| self.admit(key, path));
         let counter = &mut self.counters[index];
         counter.rank += 1;
         counter.samples += 1;
         counter.hits += weight;
-        counter.schedule.time(life, now);
-        counter.samples >= HOT && counter.schedule.begins(life, now)
+        counter.schedule.time(lifetime, now);
+        counter.samples >= HOT && counter.schedule.begins(lifetime, now)
     }
 
     fn admit(&mut self, key: u64, path: &str) -> usize {
@@ -159,8 +159,8 @@ mod tests {
         Moment(millis * 1000)
     }
 
-    fn life(seconds: i64) -> Life {
-        Life { fresh_until: at(seconds * 1000), ..Life::spent(at(0)) }
+    fn lifetime(seconds: i64) -> Lifetime {
+        Lifetime { fresh_until: at(seconds * 1000), ..Lifetime::spent(at(0)) }
     }
 
     #[test]
@@ -168,7 +168,7 @@ mod tests {
         let hot = HotKeys::default();
         for number in 1..20_000 {
             let (key, path) = if number % 50 == 0 { (0, "/hot;jsessionid=1") } else { (number, "/cold") };
-            hot.0.lock().count(key, path, 1, &life(60), at(0));
+            hot.0.lock().count(key, path, 1, &lifetime(60), at(0));
         }
         let listed = hot.hottest(at(0));
         assert!(matches!(&listed[..], [HotKey { path, hits: 399, refreshed_ahead: true }] if path == "/hot"));
@@ -178,12 +178,12 @@ mod tests {
 
     #[test]
     fn a_hot_key_is_due_once_near_its_expiry_unless_a_write_cut_its_life() {
-        let due = |life: Life, step| {
+        let due = |lifetime: Lifetime, step| {
             let mut table = Table::default();
-            (0..5000).step_by(step).filter(|millis| table.count(1, "/", 1, &life, at(*millis))).collect::<Vec<_>>()
+            (0..5000).step_by(step).filter(|millis| table.count(1, "/", 1, &lifetime, at(*millis))).collect::<Vec<_>>()
         };
-        assert_eq!(due(life(5), 10), [4500]);
-        assert!(due(life(5), 250).is_empty());
-        assert!(due(life(60).unsettled(at(5000)), 10).is_empty());
+        assert_eq!(due(lifetime(5), 10), [4500]);
+        assert!(due(lifetime(5), 250).is_empty());
+        assert!(due(lifetime(60).unsettled(at(5000)), 10).is_empty());
     }
 }

@@ -4,9 +4,9 @@ use http::request::Parts;
 use http::{HeaderMap, HeaderName, Method, header};
 use smallvec::SmallVec;
 
-use super::credentials::Credentials;
+use super::credentials::{Credentials, Field};
 use super::entry::Selector;
-use super::header_kinds::{Role, role};
+use super::header_kinds::{HeaderKind, header_kind};
 use super::omissions::Omissions;
 use super::storing::Caller;
 use super::tag::Tag;
@@ -16,7 +16,7 @@ use crate::message::coding::{accepted, is_encoded};
 use crate::message::fields::{cookies, members, split_pair};
 
 /// How one route makes keys.
-pub struct Keying {
+pub struct KeyRules {
     /// Changed settings make new keys, so an entry never outlives the rules that stored it.
     settings: Tag,
     breadth: Breadth,
@@ -47,26 +47,13 @@ pub struct RequestKey {
     sent_cookies: Option<Key>,
 }
 
-/// A header or a cookie, as it enters a key.
-#[derive(Clone, Copy, Debug)]
-pub struct Field<'a> {
-    pub header: &'a HeaderName,
-    /// The name of the cookie or the parameter, where the header is taken apart.
-    pub part: &'a [u8],
-    pub value: &'a [u8],
-    pub credential: bool,
-    pub in_base: bool,
-}
-
 pub type Fields<'a> = SmallVec<[Field<'a>; 8]>;
 
-impl Keying {
-    pub fn new(route: &config::Route, cache: &config::Cache) -> Keying {
-        let rules = config::Route { gate: None, limit: None, fallback: None, ..route.clone() };
-        let cookies_and_headers = (&cache.session_cookies, &cache.ignore_cookies, &cache.credential_headers);
+impl KeyRules {
+    pub fn new(route: &config::Route, cache: &config::Cache) -> KeyRules {
         let omissions = Omissions::new(route, cache);
-        Keying {
-            settings: Tag::of(Key::of(format!("{rules:?} {cookies_and_headers:?} {:?}", cache.version))),
+        KeyRules {
+            settings: Tag::of(route.fingerprint(cache)),
             breadth: match route {
                 config::Route { shared: true, .. } => Breadth::Shared,
                 config::Route { ttl: Some(_), .. } => Breadth::Private,
@@ -90,7 +77,7 @@ impl Keying {
         base.part(self.settings.0.to_le_bytes()).part(request.uri.path());
         match request.uri.query() {
             Some(query) if !self.omissions.has_any_parameter() => base.part(query).part("?"),
-            Some(query) => base.part(self.kept_query(query)).part(""),
+            Some(query) => base.part(self.omissions.kept_query(query)).part(""),
             None => base.part("").part(""),
         };
         if matches!(request.method, Method::GET | Method::HEAD) {
@@ -143,8 +130,8 @@ impl Keying {
         let mut fields = Fields::new();
         let mut cookies_taken = false;
         for (header, value) in request {
-            let role = self.credentials.role(header);
-            let (in_base, credential) = (self.holds(header, role), role == Role::Credential);
+            let header_kind = self.credentials.header_kind(header);
+            let (in_base, credential) = (self.holds(header, header_kind), header_kind == HeaderKind::Credential);
             let whole = Field { header, part: b"", value: value.as_bytes(), credential, in_base };
             if !in_base && !credential {
                 continue;
@@ -168,14 +155,14 @@ impl Keying {
         fields
     }
 
-    fn holds(&self, name: &HeaderName, role: Role) -> bool {
+    fn holds(&self, name: &HeaderName, header_kind: HeaderKind) -> bool {
         self.vary.contains(name)
-            || match role {
-                Role::Rewriting => true,
-                Role::Neutral => false,
-                Role::Credential if self.breadth == Breadth::Shared => !self.credentials.headers().contains(name),
-                Role::Other if self.breadth == Breadth::Shared => name != header::REFERER,
-                Role::Credential | Role::Other => self.breadth == Breadth::Private,
+            || match header_kind {
+                HeaderKind::Rewriting => true,
+                HeaderKind::Neutral => false,
+                HeaderKind::Credential if self.breadth == Breadth::Shared => !self.credentials.headers().contains(name),
+                HeaderKind::Other if self.breadth == Breadth::Shared => name != header::REFERER,
+                HeaderKind::Credential | HeaderKind::Other => self.breadth == Breadth::Private,
             }
     }
 
@@ -191,8 +178,9 @@ impl Keying {
         (credential || self.vary.contains(cookie.header)).then_some(Field { credential, ..cookie })
     }
 
-    pub fn kept_query(&self, query: &str) -> String {
-        self.omissions.kept_query(query)
+    /// Whether the route or the response has put a header in the key.
+    pub fn varies_by(&self, selector: &Selector, header: &str) -> bool {
+        selector.vary().iter().chain(&self.vary).any(|name| name == header)
     }
 
     /// What a response adds to the key. `None` if its `Vary` names something that is no header.
@@ -201,7 +189,7 @@ impl Keying {
         let mut vary: Vec<HeaderName> = named.collect::<Option<_>>()?;
         vary.retain(|name| {
             let is_held_in_part = name == header::FORWARDED || (name == header::COOKIE && self.may_vary_by_cookie());
-            let already_held = self.holds(name, self.credentials.role(name)) && !is_held_in_part;
+            let already_held = self.holds(name, self.credentials.header_kind(name)) && !is_held_in_part;
             !already_held
                 && name != header::ACCEPT_ENCODING
                 && !self.ignore_headers.contains(name)
@@ -218,6 +206,11 @@ impl Keying {
 }
 
 impl RequestKey {
+    /// What callers with credentials are told says little about the others, so each group has its own hint.
+    pub fn of_hint(&self) -> Key {
+        if self.caller.has_credentials { Key::of(self.base.0) } else { self.base }
+    }
+
     /// The key of this request's variant. Where nothing tells it apart, that is the base key.
     pub fn narrow(&self, selector: &Selector, request: &HeaderMap) -> Key {
         let credentials = self.credentials.filter(|_| selector.by_credential);
@@ -250,7 +243,7 @@ fn normalised(name: &HeaderName, request: &HeaderMap) -> SmallVec<[u8; 128]> {
             push(coding);
             push(&[u8::from(taken)]);
         }
-    } else if role(name) == Role::Credential {
+    } else if header_kind(name) == HeaderKind::Credential {
         request.get_all(name).iter().for_each(|line| push(line.as_bytes()));
     } else if request.contains_key(name) {
         push(b"");
@@ -269,22 +262,22 @@ mod tests {
     use super::*;
     use crate::{headers, seeded};
 
-    fn keying(settings: &str) -> Keying {
+    fn key_rules(settings: &str) -> KeyRules {
         let text = format!("[upstream]\nurl = 'http://app'\n[[route]]\npath = '/a'\n{settings}");
         let config = config::parse(&text).unwrap();
-        Keying::new(&config.routes[0], &config.cache)
+        KeyRules::new(&config.routes[0], &config.cache)
     }
 
-    fn key(keying: &Keying, target: &str, fields: &[(&str, &str)]) -> RequestKey {
+    fn key(key_rules: &KeyRules, target: &str, fields: &[(&str, &str)]) -> RequestKey {
         let (mut request, ()) = http::Request::get(target).body(()).unwrap().into_parts();
         request.headers = headers(fields);
-        keying.key(&request, b"")
+        key_rules.key(&request, b"")
     }
 
     #[test]
     fn a_ttl_keys_on_all_that_is_not_neutral() {
-        let keying = keying("ttl = '1m'\nignore_query = ['utm_*']\n[cache]\nsession_cookies = ['sid']");
-        let base = |target, fields| key(&keying, target, fields).base;
+        let key_rules = key_rules("ttl = '1m'\nignore_query = ['utm_*']\n[cache]\nsession_cookies = ['sid']");
+        let base = |target, fields| key(&key_rules, target, fields).base;
         let plain = base("/a", &[]);
         assert_eq!(plain, base("/a?utm_source=x", &[("user-agent", "x"), ("cookie", "_ga=1"), ("forwarded", "for=a")]));
         assert_ne!(plain, base("/a?utm_source=x;id=2", &[]));
@@ -295,21 +288,21 @@ mod tests {
 
     #[test]
     fn a_shared_route_splits_on_nothing_that_it_does_not_send() {
-        let keying = keying("ttl = '1m'\nshared = true\nvary = ['x-tenant']");
-        let selector = keying.selector(&headers(&[("vary", "Cookie, Accept, Origin, Accept-Encoding")]), false);
+        let key_rules = key_rules("ttl = '1m'\nshared = true\nvary = ['x-tenant']");
+        let selector = key_rules.selector(&headers(&[("vary", "Cookie, Accept, Origin, Accept-Encoding")]), false);
         assert_eq!(selector, Some(Selector::default()));
-        assert!(keying.omissions.has_header(&header::COOKIE));
-        assert!(!keying.omissions.has_header(&"x-tenant".parse().unwrap()));
+        assert!(key_rules.omissions.has_header(&header::COOKIE));
+        assert!(!key_rules.omissions.has_header(&"x-tenant".parse().unwrap()));
     }
 
     #[test]
     fn vary_by_cookie_splits_on_no_ignored_cookie() {
         for sessions in ["", "[cache]\nsession_cookies = ['sid']"] {
-            let keying = keying(&format!("ttl = '1m'\n{sessions}"));
-            let selector = keying.selector(&headers(&[("vary", "Cookie")]), false).unwrap();
+            let key_rules = key_rules(&format!("ttl = '1m'\n{sessions}"));
+            let selector = key_rules.selector(&headers(&[("vary", "Cookie")]), false).unwrap();
             let variant = |cookies| {
                 let fields = [("cookie", cookies)];
-                key(&keying, "/a", &fields).narrow(&selector, &headers(&fields))
+                key(&key_rules, "/a", &fields).narrow(&selector, &headers(&fields))
             };
             assert_eq!(variant("sid=1; theme=dark"), variant("_ga=7; sid=1; theme=dark"));
             assert_ne!(variant("sid=1; theme=dark"), variant("sid=1; theme=light"));
@@ -340,11 +333,11 @@ mod tests {
         fn requests_share_a_key_only_if_their_fills_are_the_same(
             requests in prop::collection::vec(some_request(), 30), shared in any::<bool>()
         ) {
-            let keying = keying(&format!("ttl = '1m'\nignore_query = ['utm_*']\nshared = {shared}"));
+            let key_rules = key_rules(&format!("ttl = '1m'\nignore_query = ['utm_*']\nshared = {shared}"));
             let mut fills = std::collections::HashMap::new();
             for mut request in requests {
-                let key = keying.key(&request, b"").base;
-                keying.omissions.apply(&mut request);
+                let key = key_rules.key(&request, b"").base;
+                key_rules.omissions.apply(&mut request);
                 let cookies = format!("{:?}", cookies(&request.headers).collect::<Vec<_>>());
                 request.headers.remove(header::COOKIE);
                 let fill = (request.uri, request.headers, cookies);
@@ -354,10 +347,10 @@ mod tests {
 
         #[test]
         fn only_equal_requests_share_a_private_key(mut a in some_fields(), mut b in some_fields(), ttl in any::<bool>()) {
-            let keying = keying(if ttl { "ttl = '1m'" } else { "" });
+            let key_rules = key_rules(if ttl { "ttl = '1m'" } else { "" });
             let private = |fields: &[(&str, String)]| {
                 let fields: Vec<_> = fields.iter().map(|(name, value)| (*name, value.as_str())).collect();
-                key(&keying, "/a", &fields).narrow(&Selector::new(Vec::new(), true), &headers(&fields))
+                key(&key_rules, "/a", &fields).narrow(&Selector::new(Vec::new(), true), &headers(&fields))
             };
             let same_key = private(&a) == private(&b);
             for fields in [&mut a, &mut b] {

@@ -6,6 +6,7 @@ use http::StatusCode;
 use super::entry::Entry;
 use crate::base::time::Moment;
 use crate::message::coding::Unreadable;
+use crate::message::problem::Refuser;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Outcome {
@@ -20,6 +21,10 @@ pub enum Outcome {
         fate: Fate,
         detail: Option<Detail>,
     },
+    /// A write was forwarded.
+    Written,
+    /// seawall answered by itself. Without a refuser, the request was at fault.
+    Refused(Option<Refuser>),
 }
 
 /// Why a request went to the upstream.
@@ -246,9 +251,9 @@ impl Detail {
 
 impl Outcome {
     pub fn hit(entry: &Entry, now: Moment) -> Outcome {
-        let ttl = entry.life.ttl(now);
+        let ttl = entry.lifetime.ttl(now);
         let detail =
-            if now >= entry.life.fresh_until { Some(Detail::Stale) } else { entry.null.then_some(Detail::Null) };
+            if now >= entry.lifetime.fresh_until { Some(Detail::Stale) } else { entry.is_null.then_some(Detail::Null) };
         Outcome::Hit { ttl, detail }
     }
 
@@ -256,15 +261,26 @@ impl Outcome {
         Outcome::Forwarded { cause, status: None, fate: Fate::Passed, detail: reason.map(Detail::NotStored) }
     }
 
+    pub fn collapsed(cause: Cause) -> Outcome {
+        Outcome::Forwarded { cause, status: None, fate: Fate::Collapsed, detail: None }
+    }
+
     pub fn detail(self) -> Option<Detail> {
-        let (Outcome::Hit { detail, .. } | Outcome::Forwarded { detail, .. }) = self;
-        detail
+        match self {
+            Outcome::Hit { detail, .. } | Outcome::Forwarded { detail, .. } => detail,
+            Outcome::Written | Outcome::Refused(_) => None,
+        }
     }
 
     pub fn with_detail(mut self, new: Detail) -> Outcome {
-        let (Outcome::Hit { detail, .. } | Outcome::Forwarded { detail, .. }) = &mut self;
-        *detail = Some(new);
+        if let Outcome::Hit { detail, .. } | Outcome::Forwarded { detail, .. } = &mut self {
+            *detail = Some(new);
+        }
         self
+    }
+
+    pub fn stale_if(self, is_stale: bool) -> Outcome {
+        if is_stale { self.with_detail(Detail::Stale) } else { self }
     }
 
     pub fn reason(self) -> Option<Reason> {
@@ -273,6 +289,15 @@ impl Outcome {
 
     pub fn class(self) -> Class {
         match (self, self.detail()) {
+            (Outcome::Written, _) => Class::Write,
+            (Outcome::Refused(refuser), _) => match refuser {
+                Some(Refuser::Gate) => Class::Gate,
+                Some(Refuser::Limit) => Class::Limit,
+                Some(Refuser::Breaker) => Class::Breaker,
+                Some(Refuser::Overload) => Class::Overload,
+                Some(Refuser::Lock) => Class::Lock,
+                None => Class::Refused,
+            },
             (_, Some(Detail::Redis)) => Class::Redis,
             (Outcome::Hit { .. }, Some(Detail::Stale)) => Class::Stale,
             (Outcome::Hit { .. }, _) => Class::Hit,
@@ -288,6 +313,8 @@ impl Outcome {
     /// Writes seawall's member of `Cache-Status`.
     pub fn write(self, out: &mut BytesMut) {
         let detail = match self {
+            Outcome::Refused(_) => return,
+            Outcome::Written => return Outcome::passed(Cause::Method, None).write(out),
             Outcome::Hit { ttl, detail } => {
                 out.put_slice(b"seawall; hit; ttl=");
                 out.put_slice(itoa::Buffer::new().format(ttl).as_bytes());

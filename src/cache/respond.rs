@@ -15,9 +15,7 @@ use super::directives::forbids_transforming;
 use super::entry::Entry;
 use super::outcome::{Outcome, Reason};
 use super::personal::token_header;
-use super::storing::is_null;
 use crate::base::time::Moment;
-use crate::config;
 use crate::message::body::Body;
 use crate::message::coding::Coding;
 use crate::message::fields::{CACHE_STATUS, has_any};
@@ -26,69 +24,25 @@ use crate::message::fields::{CACHE_STATUS, has_any};
 const NOT_IN_304: [HeaderName; 4] =
     [header::CONTENT_TYPE, header::CONTENT_LENGTH, header::CONTENT_ENCODING, header::CONTENT_LANGUAGE];
 
-pub struct Answer {
-    pub response: Response<Body>,
-    /// `None` where the cache had no part in it.
-    pub outcome: Option<Outcome>,
-    pub row: Row,
-}
-
-/// What an answer proves about the row that was asked for.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Row {
-    Present,
-    Absent,
-    Unknown,
-}
-
-impl Row {
-    pub fn of(status: StatusCode, null: bool) -> Row {
-        match null {
-            true => Row::Absent,
-            false if status.is_success() => Row::Present,
-            false => Row::Unknown,
+/// Says what became of a request. seawall's own refusals have `Proxy-Status` instead.
+pub fn add_cache_status(response: &mut HeaderMap, outcome: Outcome) {
+    if let Outcome::Refused(_) = outcome {
+        return;
+    }
+    let status = written(|out| {
+        outcome.write(out);
+        if outcome.reason() == Some(Reason::Token)
+            && let Some(name) = token_header(response)
+        {
+            out.put_u8(b':');
+            out.put_slice(name.as_ref());
         }
-    }
-
-    /// A 200 whose body the route's rules have not read may be a null or an error.
-    pub fn unread(rules: &config::Route, status: StatusCode) -> Row {
-        if status.is_success() && rules.has_json_rules() { Row::Unknown } else { Row::of(status, is_null(status)) }
-    }
-}
-
-impl Answer {
-    pub fn new(response: Response<Body>, outcome: Outcome) -> Answer {
-        Answer { response, outcome: Some(outcome), row: Row::Unknown }
-    }
-
-    pub fn own(response: Response<Body>) -> Answer {
-        Answer { response, outcome: None, row: Row::Unknown }
-    }
-
-    /// A stale copy proves nothing about the present.
-    pub fn unconfirmed(self) -> Answer {
-        Answer { row: Row::Unknown, ..self }
-    }
-
-    pub fn into_response(mut self) -> Response<Body> {
-        if let Some(outcome) = self.outcome {
-            let status = written(|out| {
-                outcome.write(out);
-                if outcome.reason() == Some(Reason::Token)
-                    && let Some(name) = token_header(self.response.headers())
-                {
-                    out.put_u8(b':');
-                    out.put_slice(name.as_ref());
-                }
-            });
-            self.response.headers_mut().append(CACHE_STATUS, status);
-        }
-        self.response
-    }
+    });
+    response.append(CACHE_STATUS, status);
 }
 
 /// The form of an entry that a request asks for.
-pub struct Selection<'a> {
+pub struct Representation<'a> {
     entry: &'a Entry,
     content: Loan<'a>,
     body: Bytes,
@@ -97,7 +51,7 @@ pub struct Selection<'a> {
 }
 
 /// The header table that a response is built in.
-pub enum Fields {
+pub enum HeaderSource {
     /// The entry was packed from it.
     Ready(HeaderMap),
     /// It only lends its memory.
@@ -112,8 +66,8 @@ enum Form {
     Unsatisfiable,
 }
 
-impl<'a> Selection<'a> {
-    pub fn new(entry: &'a Arc<Entry>, request: &Parts, compressor: &Compressor) -> Selection<'a> {
+impl<'a> Representation<'a> {
+    pub fn new(entry: &'a Arc<Entry>, request: &Parts, compressor: &Compressor) -> Representation<'a> {
         let content = entry.content.lend();
         let (asked, body) = (&request.headers, content.body());
         let field = |name: &HeaderName| entry.content.header(name);
@@ -135,16 +89,16 @@ impl<'a> Selection<'a> {
         let may_compress = entry.compressible && !matches!(form, Form::Range(_) | Form::Unsatisfiable);
         let coding = may_compress.then(|| Coding::preferred(asked)).flatten().filter(|_| !forbids_transforming(asked));
         match coding.and_then(|coding| compressor.body(entry, coding)) {
-            Some(body) => Selection { entry, content, body, coding, form },
-            None => Selection { entry, content, body, coding: None, form },
+            Some(body) => Representation { entry, content, body, coding, form },
+            None => Representation { entry, content, body, coding: None, form },
         }
     }
 
-    pub fn response(self, fields: Fields, now: Moment) -> Response<Body> {
-        let Selection { entry, content, body, coding, form } = self;
-        let mut headers = match fields {
-            Fields::Ready(headers) => headers,
-            Fields::Spare(mut headers) => {
+    pub fn response(self, source: HeaderSource, now: Moment) -> Response<Body> {
+        let Representation { entry, content, body, coding, form } = self;
+        let mut headers = match source {
+            HeaderSource::Ready(headers) => headers,
+            HeaderSource::Spare(mut headers) => {
                 headers.clear();
                 for (name, value) in content.headers() {
                     headers.append(name, value);
@@ -152,7 +106,7 @@ impl<'a> Selection<'a> {
                 headers
             }
         };
-        let age = now.since(entry.life.born).as_secs();
+        let age = now.since(entry.lifetime.born).as_secs();
         headers.append(header::AGE, written(|out| out.put_slice(itoa::Buffer::new().format(age).as_bytes())));
         if let Some(coding) = coding {
             headers.insert(header::CONTENT_ENCODING, HeaderValue::from_static(coding.name()));

@@ -31,7 +31,7 @@ pub struct Store {
 }
 
 #[derive(serde::Serialize)]
-pub struct Usage {
+pub struct StoreUsage {
     pub bytes: u64,
     pub limit: usize,
     /// Signposts count too.
@@ -121,12 +121,12 @@ impl Item {
     }
 }
 
-pub struct Lookup {
-    /// The narrowest key known for the request.
+pub struct StoreLookup {
+    /// The narrowest key is_known for the request.
     pub key: Key,
     pub entry: Option<Arc<Entry>>,
     /// Something has been stored under the base key.
-    pub known: bool,
+    pub is_known: bool,
 }
 
 impl Store {
@@ -136,18 +136,18 @@ impl Store {
     }
 
     /// `narrow` gives the request's key under a selector.
-    pub fn get(&self, base: Key, narrow: impl FnOnce(&Selector) -> Key) -> Lookup {
+    pub fn get(&self, base: Key, narrow: impl FnOnce(&Selector) -> Key) -> StoreLookup {
         find(base, narrow, |key| self.item(key))
     }
 
     /// As `get`, but what it finds does not count as used.
-    pub fn peek(&self, base: Key, narrow: impl FnOnce(&Selector) -> Key) -> Lookup {
+    pub fn peek(&self, base: Key, narrow: impl FnOnce(&Selector) -> Key) -> StoreLookup {
         find(base, narrow, |key| self.rows.peek(&key).or_else(|| self.nulls.peek(&key)).map(|slot| slot.item))
     }
 
-    pub fn usage(&self) -> Usage {
+    pub fn usage(&self) -> StoreUsage {
         let Store { rows, nulls, limit } = self;
-        Usage { bytes: rows.weight() + nulls.weight(), limit: *limit, entries: rows.len() + nulls.len() }
+        StoreUsage { bytes: rows.weight() + nulls.weight(), limit: *limit, entries: rows.len() + nulls.len() }
     }
 
     /// Whether a new entry with a body of this length may be made.
@@ -176,10 +176,10 @@ impl Store {
     pub fn insert(&self, base: Key, entry: &Arc<Entry>, personal: bool) -> bool {
         let slot = Slot::of(entry);
         // The cache would drop an item near one shard's budget without saying so.
-        if slot.weight as u64 > self.shelves(entry.null).0.shard_capacity() / 4 * 3 {
+        if slot.weight as u64 > self.shelves(entry.is_null).0.shard_capacity() / 4 * 3 {
             return false;
         }
-        self.put(entry.key, slot, entry.null);
+        self.put(entry.key, slot, entry.is_null);
         self.overflow();
         if entry.key != base {
             self.post(base, entry, personal);
@@ -189,7 +189,7 @@ impl Store {
 
     /// Removes the entry, unless a newer one has taken its place.
     pub fn remove(&self, entry: &Arc<Entry>) {
-        self.shelves(entry.null).0.remove_if(&entry.key, |slot| slot.item.is(entry));
+        self.shelves(entry.is_null).0.remove_if(&entry.key, |slot| slot.item.is(entry));
     }
 
     /// Drops the entries that `is_dead` names, and the signposts to nothing. It holds no lock for long.
@@ -206,7 +206,7 @@ impl Store {
     }
 
     pub(super) fn reweigh(&self, entry: &Arc<Entry>) {
-        self.shelves(entry.null).0.entry(&entry.key, Some(Duration::ZERO), |_, slot| {
+        self.shelves(entry.is_null).0.entry(&entry.key, Some(Duration::ZERO), |_, slot| {
             if slot.item.is(entry) {
                 (slot.weight, slot.stay) = (entry.weight() + OVERHEAD, Stay::of(entry.charged()));
             }
@@ -216,9 +216,9 @@ impl Store {
 
     /// Makes the base key lead to a variant.
     fn post(&self, base: Key, entry: &Entry, personal: bool) {
-        let keep_until = entry.life.keep_until;
+        let keep_until = entry.lifetime.keep_until;
         // A signpost among the nulls would not last through a flood, so a row needs one of its own.
-        let held = if entry.null { self.item(base) } else { self.rows.get(&base).map(|slot| slot.item) };
+        let held = if entry.is_null { self.item(base) } else { self.rows.get(&base).map(|slot| slot.item) };
         let signpost = match held.filter(|item| *item.selector() == entry.selector) {
             Some(Item::Entry(..)) => return,
             Some(Item::Signpost(signpost)) => signpost,
@@ -229,7 +229,7 @@ impl Store {
                 self.put(
                     base,
                     Slot { item: Item::Signpost(signpost.clone()), weight, stay: Stay::default() },
-                    entry.null,
+                    entry.is_null,
                 );
                 signpost
             }
@@ -262,11 +262,11 @@ impl Store {
     }
 }
 
-fn find(base: Key, narrow: impl FnOnce(&Selector) -> Key, item_at: impl Fn(Key) -> Option<Item>) -> Lookup {
-    let Some(item) = item_at(base) else { return Lookup { key: base, entry: None, known: false } };
+fn find(base: Key, narrow: impl FnOnce(&Selector) -> Key, item_at: impl Fn(Key) -> Option<Item>) -> StoreLookup {
+    let Some(item) = item_at(base) else { return StoreLookup { key: base, entry: None, is_known: false } };
     let key = narrow(item.selector());
     let item = if key == base { Some(item) } else { item_at(key) };
-    Lookup { key, entry: item.and_then(Item::into_entry), known: true }
+    StoreLookup { key, entry: item.and_then(Item::into_entry), is_known: true }
 }
 
 fn shelf(bytes: usize, max_body: usize) -> Shelf {

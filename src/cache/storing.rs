@@ -5,7 +5,7 @@ use std::time::{Duration, SystemTime};
 use http::{HeaderMap, StatusCode, header};
 
 use super::directives::{Directives, initial_age};
-use super::entry::Life;
+use super::entry::Lifetime;
 use super::outcome::Reason;
 use super::personal::token_header;
 use crate::base::time::Moment;
@@ -28,11 +28,11 @@ pub struct Caller {
 
 /// A response head as it arrived.
 #[derive(Clone, Copy)]
-pub struct Arrival<'a> {
+pub struct ResponseHead<'a> {
     pub status: StatusCode,
     pub headers: &'a HeaderMap,
     /// It says that the row does not exist.
-    pub null: bool,
+    pub is_null: bool,
     pub now: Moment,
     pub wall_clock: SystemTime,
     /// How long the fetch took.
@@ -40,8 +40,8 @@ pub struct Arrival<'a> {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Terms {
-    pub life: Life,
+pub struct Storable {
+    pub lifetime: Lifetime,
     /// The base key lacks the caller's credentials, and this answer depends on them.
     pub by_credential: bool,
     /// The lifetime is the route's. The upstream has not said that the response may be reused.
@@ -49,30 +49,30 @@ pub struct Terms {
 }
 
 /// `chance`, from 0 to 1, draws the jitter.
-pub fn judge(route: &Route, caller: Caller, arrival: &Arrival, chance: f64) -> Result<Terms, Reason> {
-    let Arrival { status, headers, now, .. } = *arrival;
+pub fn judge(route: &Route, caller: Caller, head: &ResponseHead, chance: f64) -> Result<Storable, Reason> {
+    let ResponseHead { status, headers, now, .. } = *head;
     if route.ttl == Some(Duration::ZERO) {
         return Err(Reason::Disabled);
     }
     check_status(route, status)?;
-    let own_ttl = route_lifetime(route, arrival);
+    let own_ttl = route_lifetime(route, head);
     let forced = route.force_ttl && own_ttl.is_some();
     let mut said = if forced { Directives::default() } else { Directives::of(headers) };
     check_permission(&said, status)?;
 
-    let age = initial_age(headers, arrival.wall_clock, arrival.delay);
-    let stated = if forced { None } else { said.lifetime(headers, arrival.wall_clock) };
+    let age = initial_age(headers, head.wall_clock, head.delay);
+    let stated = if forced { None } else { said.lifetime(headers, head.wall_clock) };
     // RFC 9111 5.2.2.4: with a lifetime and a tag it is worth keeping, to be validated on every use.
     if said.no_cache && !(stated > Some(age) && status == StatusCode::OK && headers.contains_key(header::ETAG)) {
         return Err(Reason::NoCache);
     }
     // The upstream may have read its data at any time since the request was sent.
-    let sent = now - arrival.delay;
+    let sent = now - head.delay;
     let mut expires = match (stated, own_ttl) {
-        (Some(lifetime), _) => now - age + lifetime,
+        (Some(stated), _) => now - age + stated,
         (None, Some(Duration::ZERO)) => return Err(Reason::Disabled),
         (None, Some(ttl)) => sent + ttl,
-        (None, None) if takes_ttl(status) || arrival.null => return Err(Reason::NoLifetime),
+        (None, None) if takes_ttl(status) || head.is_null => return Err(Reason::NoLifetime),
         (None, None) => return Err(Reason::Status),
     };
     if let Some(ttl) = route.ttl.filter(|_| route.force_ttl && !forced) {
@@ -89,34 +89,34 @@ pub fn judge(route: &Route, caller: Caller, arrival: &Arrival, chance: f64) -> R
         return Err(Reason::Authorization);
     }
     if said.no_cache {
-        let life = Life { keep_until: expires, ..Life::spent(now - age) };
-        return Ok(Terms { life, by_credential, is_own_lifetime });
+        let lifetime = Lifetime { keep_until: expires, ..Lifetime::spent(now - age) };
+        return Ok(Storable { lifetime, by_credential, is_own_lifetime });
     }
     let personal = caller.is_in_key || (by_credential && caller.has_credentials);
-    let (serve, cover) = stale_windows(route, &said, personal, arrival.null);
+    let (serve, cover) = stale_windows(route, &said, personal, head.is_null);
     // An answer that expired on its way is still the one that its waiters need, so the fetch's time does not count here.
     if expires + serve.max(said.stale_if_error.unwrap_or_default()) <= sent {
         return Err(Reason::Expired);
     }
     let has_validator = has_any(headers, &[header::ETAG, header::LAST_MODIFIED]);
     let grace = if has_validator { VALIDATOR_GRACE } else { Duration::ZERO };
-    let mut life = Life {
+    let mut lifetime = Lifetime {
         born: now - age,
         fresh_until: expires - expires.since(now).mul_f64(route.jitter * chance),
-        serve_until: expires + serve,
-        cover_until: expires + cover,
+        serve_stale_until: expires + serve,
+        stale_if_error_until: expires + cover,
         keep_until: expires + serve.max(cover).max(grace),
         unsettled: false,
     };
     if status.is_server_error() {
-        life = ended_at(life, now + MAX_ERROR_LIFETIME);
+        lifetime = ended_at(lifetime, now + MAX_ERROR_LIFETIME);
     }
-    Ok(Terms { life, by_credential, is_own_lifetime })
+    Ok(Storable { lifetime, by_credential, is_own_lifetime })
 }
 
-/// The same life, of no use to anybody after `end`.
-pub fn ended_at(life: Life, end: Moment) -> Life {
-    Life { unsettled: life.unsettled, ..life.unsettled(end) }
+/// The same lifetime, of no use to anybody after `end`.
+pub fn ended_at(lifetime: Lifetime, end: Moment) -> Lifetime {
+    Lifetime { unsettled: lifetime.unsettled, ..lifetime.unsettled(end) }
 }
 
 /// The statuses that a stale copy covers for.
@@ -142,11 +142,11 @@ fn takes_ttl(status: StatusCode) -> bool {
     matches!(status.as_u16(), 200 | 203 | 204 | 301 | 308)
 }
 
-fn route_lifetime(route: &Route, arrival: &Arrival) -> Option<Duration> {
-    if arrival.null {
+fn route_lifetime(route: &Route, head: &ResponseHead) -> Option<Duration> {
+    if head.is_null {
         route.null_ttl.or(route.ttl.map(|ttl| ttl.min(MAX_DEFAULT_NULL_TTL)))
     } else {
-        route.ttl.filter(|_| takes_ttl(arrival.status))
+        route.ttl.filter(|_| takes_ttl(head.status))
     }
 }
 
@@ -187,12 +187,12 @@ fn check_sharing(route: &Route, headers: &HeaderMap, is_own_lifetime: bool) -> R
 }
 
 /// How long past its lifetime an entry is served during a refresh, and how long it covers for errors.
-fn stale_windows(route: &Route, said: &Directives, personal: bool, null: bool) -> (Duration, Duration) {
+fn stale_windows(route: &Route, said: &Directives, personal: bool, is_null: bool) -> (Duration, Duration) {
     if said.must_revalidate {
         return (Duration::ZERO, Duration::ZERO);
     }
-    // A null's short life is the point of `null_ttl`, so only "forever" stretches it.
-    let serve = route.stale_while_revalidate.filter(|window| !null || *window == Duration::MAX);
+    // A null's short lifetime is the point of `null_ttl`, so only "forever" stretches it.
+    let serve = route.stale_while_revalidate.filter(|window| !is_null || *window == Duration::MAX);
     let cover = route.stale_if_error.or(Some(DEFAULT_STALE_IF_ERROR).filter(|_| !personal));
     // RFC 9111 5.2.2.10: `s-maxage` forbids serving stale, unless the response itself allows it.
     let window = |stated: Option<Duration>, own: Option<Duration>| {
@@ -216,18 +216,19 @@ mod tests {
         Route { ttl: ttl.map(Duration::from_secs), ..Route::new("/".parse().unwrap()) }
     }
 
-    fn judged(route: &Route, caller: Caller, status: u16, control: &str, chance: f64) -> Result<Terms, Reason> {
+    fn judged(route: &Route, caller: Caller, status: u16, control: &str, chance: f64) -> Result<Storable, Reason> {
         let status = StatusCode::from_u16(status).unwrap();
         let headers = &headers(&[("cache-control", control)]);
         let (now, wall_clock) = (Moment(0), SystemTime::UNIX_EPOCH);
-        let arrival = Arrival { status, headers, null: is_null(status), now, wall_clock, delay: Duration::ZERO };
-        judge(route, caller, &arrival, chance)
+        let head = ResponseHead { status, headers, is_null: is_null(status), now, wall_clock, delay: Duration::ZERO };
+        judge(route, caller, &head, chance)
     }
 
     /// The seconds until an entry stops being fresh, being served and covering.
     fn windows(route: &Route, caller: Caller, status: u16, control: &str) -> Result<[i64; 3], Reason> {
-        let life = judged(route, caller, status, control, 0.0)?.life;
-        Ok([life.fresh_until, life.serve_until, life.cover_until].map(|moment| moment.0 / 1_000_000))
+        let lifetime = judged(route, caller, status, control, 0.0)?.lifetime;
+        Ok([lifetime.fresh_until, lifetime.serve_stale_until, lifetime.stale_if_error_until]
+            .map(|moment| moment.0 / 1_000_000))
     }
 
     #[test]
@@ -265,9 +266,9 @@ mod tests {
         for (route, control) in [(route(Some(9)), ""), (route(None), "max-age=9")] {
             let headers = &headers(&[("cache-control", control)]);
             let (now, wall_clock, delay) = (Moment(0), SystemTime::UNIX_EPOCH, Duration::from_secs(4));
-            let arrival = Arrival { status: StatusCode::OK, headers, null: false, now, wall_clock, delay };
-            let life = judge(&route, ANONYMOUS, &arrival, 0.0).unwrap().life;
-            assert_eq!((life.born, life.serve_until), (now - delay, Moment(5_000_000)));
+            let head = ResponseHead { status: StatusCode::OK, headers, is_null: false, now, wall_clock, delay };
+            let lifetime = judge(&route, ANONYMOUS, &head, 0.0).unwrap().lifetime;
+            assert_eq!((lifetime.born, lifetime.serve_stale_until), (now - delay, Moment(5_000_000)));
         }
     }
 
@@ -286,10 +287,10 @@ mod tests {
 
         #[test]
         fn jitter_only_shortens(seconds in 1..1_000_000_000u32, chance in 0.0..1.0) {
-            let life = judged(&route(None), ANONYMOUS, 200, &format!("max-age={seconds}"), chance).unwrap().life;
+            let lifetime = judged(&route(None), ANONYMOUS, 200, &format!("max-age={seconds}"), chance).unwrap().lifetime;
             let stated = i64::from(seconds) * 1_000_000;
-            prop_assert!((stated * 4 / 5..=stated).contains(&life.fresh_until.0));
-            prop_assert_eq!(life.serve_until.0, stated);
+            prop_assert!((stated * 4 / 5..=stated).contains(&lifetime.fresh_until.0));
+            prop_assert_eq!(lifetime.serve_stale_until.0, stated);
         }
     }
 }

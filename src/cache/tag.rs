@@ -55,22 +55,22 @@ pub fn families(name: &str) -> impl Iterator<Item = &str> {
 
 /// A node in the tree of folded paths.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Place(Key);
+pub struct PathNode(Key);
 
-impl Place {
-    const ROOT: Place = Place(Key([1; 16]));
+impl PathNode {
+    const ROOT: PathNode = PathNode(Key([1; 16]));
 
     /// The root, each ancestor, and last the path itself.
-    pub fn lineage(segments: &[String]) -> impl Iterator<Item = Place> {
-        let below = steps(segments).take(MAX_DEPTH).scan(Place::ROOT, |place, step| {
-            *place = Place(Digest::default().part(place.0.0).part(step.as_bytes()).finish());
+    pub fn lineage(segments: &[String]) -> impl Iterator<Item = PathNode> {
+        let below = steps(segments).take(MAX_DEPTH).scan(PathNode::ROOT, |place, step| {
+            *place = PathNode(Digest::default().part(place.0.0).part(step.as_bytes()).finish());
             Some(*place)
         });
-        std::iter::once(Place::ROOT).chain(below)
+        std::iter::once(PathNode::ROOT).chain(below)
     }
 
-    pub fn of(segments: &[String]) -> Place {
-        Place::lineage(segments).last().unwrap_or(Place::ROOT)
+    pub fn of(segments: &[String]) -> PathNode {
+        PathNode::lineage(segments).last().unwrap_or(PathNode::ROOT)
     }
 
     /// Carried by the entries at exactly this path.
@@ -80,7 +80,7 @@ impl Place {
 
     /// Carried by the entries at this path and beneath it.
     pub fn subtree(self) -> Tag {
-        if self == Place::ROOT { Tag::ALL } else { Tag(self.here().0 ^ 1) }
+        if self == PathNode::ROOT { Tag::ALL } else { Tag(self.here().0 ^ 1) }
     }
 
     /// Carried by the nulls at this path and beneath it.
@@ -114,8 +114,8 @@ mod tests {
     use crate::patterns::fold::fold_path;
     use crate::seeded;
 
-    fn place(path: &str) -> Place {
-        Place::of(&fold_path(path))
+    fn place(path: &str) -> PathNode {
+        PathNode::of(&fold_path(path))
     }
 
     #[test]

@@ -17,7 +17,7 @@ use foldhash::HashMap;
 use parking_lot::RwLock;
 use tokio::sync::Notify;
 
-use super::entry::{Life, Stamp};
+use super::entry::{Lifetime, Stamp};
 use super::record::{Position, Record};
 use super::tag::Tag;
 use crate::base::time::Moment;
@@ -185,21 +185,25 @@ impl TagTable {
         if softened { Validity::Soft } else { Validity::Valid }
     }
 
-    /// Shortens the life of what a fetch brought, if a write had not yet settled when the fetch `began`.
-    pub fn settle(&self, mut life: Life, tags: &[Tag], began: Moment, now: Moment) -> Life {
+    /// Shortens the lifetime of what a fetch brought, if a write had not yet settled when the fetch `began`.
+    pub fn settle(&self, mut lifetime: Lifetime, tags: &[Tag], began: Moment, now: Moment) -> Lifetime {
         if began.0 >= self.settled_at.load(Ordering::Relaxed) {
-            return life;
+            return lifetime;
         }
         let latest = self.generations.read().latest(with_all(tags));
         if began < latest.unsure_until {
             // Such a write often means that the upstream is failing, which is when a copy is needed to cover for it.
-            let Life { cover_until, keep_until, .. } = life;
-            life = Life { cover_until, keep_until, ..life.unsettled(latest.unsure_until.min(now + UNSURE_LIFETIME)) };
+            let Lifetime { stale_if_error_until, keep_until, .. } = lifetime;
+            lifetime = Lifetime {
+                stale_if_error_until,
+                keep_until,
+                ..lifetime.unsettled(latest.unsure_until.min(now + UNSURE_LIFETIME))
+            };
         }
         if began < latest.settles {
-            life = life.unsettled(latest.settles);
+            lifetime = lifetime.unsettled(latest.settles);
         }
-        life
+        lifetime
     }
 
     /// Resolves once the current generation is full.
@@ -249,10 +253,11 @@ mod tests {
         let (table, second) = (TagTable::new(8), |seconds: i64| Moment(seconds * 1_000_000));
         table.append(&record(1, false, 5), second(0));
         table.append(&record(2, true, 10), second(0));
-        let life = Life { fresh_until: second(60), cover_until: second(90), ..Life::spent(second(0)) };
+        let lifetime =
+            Lifetime { fresh_until: second(60), stale_if_error_until: second(90), ..Lifetime::spent(second(0)) };
         let ends = |tag, began| {
-            let life = table.settle(life, &[Tag(tag)], second(began), second(began + 1));
-            [life.fresh_until, life.cover_until]
+            let lifetime = table.settle(lifetime, &[Tag(tag)], second(began), second(began + 1));
+            [lifetime.fresh_until, lifetime.stale_if_error_until]
         };
         assert_eq!(ends(1, 1), [second(5), second(5)]);
         assert_eq!(ends(2, 1), [second(3), second(90)]);

@@ -3,10 +3,11 @@
 use http::{HeaderMap, HeaderName};
 
 use super::outcome::Reason;
-use super::tag::{Place, Tag, families};
+use super::tag::{PathNode, Tag, families};
+use crate::config;
 use crate::message::fields::{has_any, members};
 use crate::patterns::fold::{fold, fold_path};
-use crate::patterns::template::{MAX_LENGTH, MAX_VALUES};
+use crate::patterns::template::{MAX_LENGTH, MAX_VALUES, Scope, Template};
 
 pub const CACHE_GROUP_INVALIDATION: HeaderName = HeaderName::from_static("cache-group-invalidation");
 const CACHE_GROUPS: HeaderName = HeaderName::from_static("cache-groups");
@@ -14,8 +15,8 @@ const PLAIN_TAG_HEADERS: [HeaderName; 3] =
     [HeaderName::from_static("surrogate-key"), HeaderName::from_static("cache-tag"), HeaderName::from_static("xkey")];
 
 /// The place of a target, however it is spelled.
-pub fn place_of(target: &str) -> Place {
-    Place::of(&fold_path(target))
+pub fn node_at(target: &str) -> PathNode {
+    PathNode::of(&fold_path(target))
 }
 
 /// The names that a response tags itself with.
@@ -54,7 +55,35 @@ pub fn of_names(names: &[String]) -> Result<Vec<Tag>, Reason> {
     Ok(folded.iter().map(|name| Tag::named(name)).chain(prefixes.into_iter().map(Tag::family)).collect())
 }
 
-/// Ends every entry with a tag that begins with `prefix`, and few others.
-pub fn beginning_with(prefix: &str) -> Tag {
-    Tag::family(families(&fold(prefix)).last().unwrap_or_default())
+/// Covers everything that a rule's templates can name, in any write.
+pub fn all_named_by(rule: &config::Write) -> impl Iterator<Item = Tag> {
+    let changed = rule.invalidates.iter().map(|template| any_value_of(template, PathNode::subtree));
+    changed.chain(rule.creates.iter().map(|template| any_value_of(template, PathNode::nulls)))
+}
+
+/// Covers everything that a template could name. For a path, `beneath` picks the tag of its fixed part.
+pub fn any_value_of(template: &Template, beneath: fn(PathNode) -> Tag) -> Tag {
+    match template.prefix() {
+        // What a bare placeholder finds may be any path.
+        "" => Tag::ALL,
+        path if path.starts_with('/') => beneath(node_at(template.fixed_path())),
+        tag => Tag::family(families(&fold(tag)).last().unwrap_or_default()),
+    }
+}
+
+/// What one of `invalidates` names: prefixes, paths or tags. `None` if it finds nothing, or too much.
+pub fn invalidated_by(template: &Template, scope: &Scope) -> Option<Vec<Tag>> {
+    let mut tags = Vec::new();
+    for target in template.expand_targets(scope).ok()? {
+        match target.strip_suffix("/*").filter(|_| template.as_str().ends_with("/*")) {
+            Some(prefix) => tags.push(node_at(prefix).subtree()),
+            None if target.starts_with('/') => tags.push(node_at(&target).here()),
+            None => {}
+        }
+    }
+    // What `{request:$.name}` finds may be a path or a tag.
+    if !template.prefix().starts_with('/') {
+        tags.extend(template.expand_tags(scope).ok()?.iter().map(|name| Tag::named(name)));
+    }
+    (!tags.is_empty()).then_some(tags)
 }

@@ -19,7 +19,7 @@ use self::config_watch::Source;
 use crate::app::App;
 use crate::config::{self, Overrides};
 use crate::message::body::Body;
-use crate::proxy::Purge;
+use crate::proxy::purge::Purge;
 
 /// Why the process ends badly.
 struct Exit {

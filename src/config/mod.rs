@@ -5,6 +5,7 @@ mod check;
 mod document;
 mod error;
 mod expand;
+mod fingerprint;
 mod hints;
 mod machine;
 mod redis;

@@ -126,7 +126,7 @@ impl Default for Cache {
     }
 }
 
-#[derive(Clone, Debug, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Deserialize)]
 #[serde(deny_unknown_fields, expecting = "a table: write [[route]], and its keys under it")]
 pub struct Route {
     #[serde(with = "text")]
@@ -174,6 +174,11 @@ pub struct Route {
 }
 
 impl Route {
+    /// It has a `ttl`, and that is not zero.
+    pub fn has_lifetime(&self) -> bool {
+        self.ttl.is_some_and(|ttl| !ttl.is_zero())
+    }
+
     pub fn has_json_rules(&self) -> bool {
         self.error_when.is_some() || self.null_when.is_some()
     }
@@ -206,7 +211,7 @@ impl Route {
     }
 }
 
-#[derive(Clone, Debug, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Deserialize)]
 #[serde(deny_unknown_fields, expecting = "a table: write [route.gate], and its keys under it")]
 pub struct Gate {
     #[serde(default, with = "text")]
@@ -226,7 +231,7 @@ pub struct Gate {
     pub id: Option<Template>,
     /// Anchored at both ends.
     #[serde(default, with = "text")]
-    pub pattern: Option<regex::Regex>,
+    pub pattern: Option<IdPattern>,
     #[serde(default = "defaults::false_positive_rate", with = "text")]
     pub false_positive_rate: f64,
     #[serde(default = "defaults::seconds::<300>", with = "text")]
@@ -239,6 +244,15 @@ pub struct Gate {
     #[serde(default, with = "text")]
     pub complete: bool,
     pub reply: Option<Reply>,
+}
+
+#[derive(Clone, Debug)]
+pub struct IdPattern(pub regex::Regex);
+
+impl PartialEq for IdPattern {
+    fn eq(&self, other: &IdPattern) -> bool {
+        self.0.as_str() == other.0.as_str()
+    }
 }
 
 /// A target may hold `{page}`, `{offset}` or `{last_id}`.
@@ -263,7 +277,7 @@ pub struct Rate {
 }
 
 /// A response written in the file.
-#[derive(Clone, Debug, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Deserialize)]
 #[serde(deny_unknown_fields, expecting = "a table such as { status = 404 }")]
 pub struct Reply {
     #[serde(default, with = "text")]
@@ -308,7 +322,7 @@ impl Write {
     }
 }
 
-#[derive(Clone, Debug, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Deserialize)]
 #[serde(deny_unknown_fields, expecting = "a table such as { rate = \"100/s\" }")]
 pub struct Limit {
     #[serde(with = "text")]

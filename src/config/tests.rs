@@ -78,7 +78,7 @@ fn a_pattern_is_anchored_and_a_table_is_a_json_body() {
     let text = format!("{}reply.body = {{ id = 9007199254740993, in = ['a'] }}", GATE.replace("[0-9]+", "a|b"));
     let gate = config(&text).routes.remove(0).gate.unwrap();
     assert_eq!(
-        ["a", "b", "ab", "a\n"].map(|id| gate.pattern.as_ref().unwrap().is_match(id)),
+        ["a", "b", "ab", "a\n"].map(|id| gate.pattern.as_ref().unwrap().0.is_match(id)),
         [true, true, false, false]
     );
     assert_eq!(gate.reply.unwrap().body.unwrap(), r#"{"id":9007199254740993,"in":["a"]}"#);

@@ -8,7 +8,7 @@ use http::{HeaderMap, HeaderName, HeaderValue, Method, StatusCode};
 use regex::Regex;
 use serde::de::{Deserialize, Deserializer, Error};
 
-use super::settings::Rate;
+use super::settings::{IdPattern, Rate};
 use super::text::{Field, FromText, Member};
 use crate::json::{JsonPath, JsonRule};
 use crate::patterns::path::Pattern;
@@ -148,12 +148,12 @@ pub fn methods<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Vec<Method>
     }
 }
 
-impl FromText for Regex {
+impl FromText for IdPattern {
     const EXPECTED: &str = "a regular expression such as '[1-9][0-9]*'";
 
-    fn from_text(text: &str) -> Result<Regex, String> {
+    fn from_text(text: &str) -> Result<IdPattern, String> {
         // Alone first, or `a)|(b` would slip out of the anchors.
-        Regex::new(text).and_then(|_| Regex::new(&format!("^(?:{text})$"))).map_err(|error| {
+        Regex::new(text).and_then(|_| Regex::new(&format!("^(?:{text})$"))).map(IdPattern).map_err(|error| {
             let report = error.to_string();
             let cause = report.lines().last().unwrap_or_default().trim_start_matches("error: ");
             format!("{}: {cause}", Self::mismatch(text))

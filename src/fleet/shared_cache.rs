@@ -1,287 +1,202 @@
-//! What Redis adds to a read: the sync check, a second place to look, and one fetch for all instances.
+//! What Redis adds to the cache: the invalidation log, a second place to look, and one fetch for all instances.
 
 use std::sync::Arc;
 use std::time::Duration;
-
-use bytes::Bytes;
-use http::request::Parts;
 
 use super::leases::{Contest, Lease, Turn};
 use super::log::Log;
 use super::redis::shelf::{Shelf, Stored};
 use super::redis::{Redis, entries};
-use crate::admission::token_bucket::Budget;
 use crate::base::digest::Key;
 use crate::base::time::Moment;
 use crate::cache::entry::Entry;
-use crate::cache::flights::{Permit, Role};
-use crate::cache::hints::Hint;
-use crate::cache::lookup::{Found, Miss};
-use crate::cache::outcome::{Detail, Fate, Outcome};
-use crate::cache::record::{Position, Record};
-use crate::cache::respond::Answer;
+use crate::cache::lookup::Lookup;
+use crate::cache::memory_cache::MemoryCache;
+use crate::cache::record::Position;
+use crate::cache::request::CacheRequest;
 use crate::cache::tag_table::Validity;
 use crate::config;
-use crate::gate::{Gate, Sharing, Verdict};
-use crate::proxy::Proxy;
-use crate::proxy::read::fill::{Fetched, Fill, Landed};
-use crate::proxy::read::{Read, hint_key};
-use crate::proxy::routes::Route;
-use crate::server::Peer;
 
-/// The holder's upstream may be stuck while this instance's is well.
+/// The lease holder's upstream may be stuck while this instance's is well.
 const LONGEST_WAIT: Duration = Duration::from_secs(10);
-/// A signpost, an entry that is dead, one that a write outdates, and one that must then fit.
-const MAX_TURNS: usize = 4;
+/// At most four Redis lookups: Vary index, expired entry, invalidated entry, last try.
+const MAX_LOOKUPS: usize = 4;
 /// The same entry seems this much younger or older, at most, from one transfer to the next.
 const TRANSFER_ERROR: Duration = Duration::from_millis(50);
-/// An entry that is born invalid is of use only to those who wait for it.
+/// An entry that a write has already ended is kept this long, for the instances that wait for it.
 const FOR_WAITERS: Duration = Duration::from_secs(1);
 
-const OUTAGE_READS: config::Rate = config::Rate { count: 20, per: Duration::from_secs(1) };
-
 pub struct Fleet {
-    pub redis: Redis,
-    pub log: Log,
-    pub sharing: Sharing,
+    redis: Redis,
+    log: Log,
+    store: Shelf,
     outage_ttl: Duration,
-    /// The reads that go to the upstream although memory has a copy, while Redis is out of reach.
-    pub outage_reads: Budget,
 }
 
-pub enum Consulted {
-    /// Another instance's entry, and whether it had to be waited for.
-    Entry(Arc<Entry>, bool),
+pub enum GetOrLease {
+    /// Another instance has fetched it.
+    Got { entry: Arc<Entry>, has_waited: bool },
+    /// This instance fetches. With a lease, the others wait for it.
     Fetch(Option<Lease>),
+}
+
+/// What `get_or_lease` looks for.
+pub struct Wish<'a> {
+    pub request: &'a CacheRequest,
+    pub key: Key,
+    /// For a refresh: only an entry that is newer than this will do.
+    pub replaces: Option<&'a Entry>,
+    pub wait_until: Option<Moment>,
 }
 
 impl Fleet {
     pub fn new(redis: &Redis, settings: &config::Redis) -> Fleet {
         let log = Log::new(redis.clone(), settings);
-        let sharing = Sharing { shelf: Shelf::new(redis), heard: log.heard() };
-        Fleet {
-            redis: redis.clone(),
-            log,
-            sharing,
-            outage_ttl: settings.outage_ttl,
-            outage_reads: Budget::new(OUTAGE_READS),
-        }
+        Fleet { redis: redis.clone(), log, store: Shelf::new(redis), outage_ttl: settings.outage_ttl }
     }
 
-    /// Whether an entry is too old to trust without Redis. Each key loses up to a fifth, so they do not end together.
+    pub fn log(&self) -> &Log {
+        &self.log
+    }
+
+    pub fn store(&self) -> &Shelf {
+        &self.store
+    }
+
+    /// The greatest age of an entry while Redis is out of reach. `None` while it is not.
     #[inline]
-    pub fn distrusts(&self, entry: &Entry, now: Moment) -> bool {
-        self.log.is_cut_off() && now >= entry.life.born + self.outage_ttl / 1280 * (1280 - u32::from(entry.key.0[0]))
+    pub fn outage_ttl(&self) -> Option<Duration> {
+        self.log.is_cut_off().then_some(self.outage_ttl)
     }
 
-    fn shelf(&self) -> Option<&Shelf> {
-        (!self.log.is_cut_off()).then_some(&self.sharing.shelf)
-    }
-
-    fn unpack(&self, stored: &Stored, key: Key) -> Option<Arc<Entry>> {
-        entries::unpack(stored, key, |cursor| self.log.position_of(cursor)).map(Arc::new)
-    }
-}
-
-impl Proxy {
-    /// Applies the fleet's log for as long as the process lives.
-    pub async fn follow_fleet(&self) {
-        let Some(fleet) = &self.fleet else { return };
-        let doubt = |why| self.gates().iter().for_each(|gate| gate.doubt(why));
-        let apply = |record: &Record| self.apply(&self.check_seals(record));
-        // A look at nothing opens the connection that the first miss will need.
-        tokio::join!(fleet.log.follow(apply, doubt), fleet.sharing.shelf.get(Key::default()));
-    }
-
-    /// Resolves once every write that the fleet has answered is known here, or Redis is out of reach.
-    pub async fn catch_up(&self) {
-        if let Some(fleet) = &self.fleet {
-            fleet.log.catch_up(Moment::now()).await;
+    /// Gets an entry from Redis into memory, or else the right to fetch it for all instances.
+    pub async fn get_or_lease(&self, cache: &MemoryCache, wish: Wish<'_>) -> GetOrLease {
+        let Wish { request, key, replaces, wait_until } = wish;
+        if self.log.is_cut_off() {
+            return GetOrLease::Fetch(None);
         }
-    }
-
-    /// A gate can take another instance's filter only once it has the ids in the log.
-    pub async fn run_gate(&'static self, gate: Arc<Gate>, upstream: &'static config::Upstream) {
-        self.catch_up().await;
-        gate.run(upstream, self.fleet().map(|fleet| &fleet.sharing)).await;
-    }
-
-    pub fn fleet(&self) -> Option<&Fleet> {
-        self.fleet.as_ref()
-    }
-
-    /// A read that must wait for a poll. If memory lacks its entry, Redis is asked during the same round trip.
-    pub(crate) async fn read_once_synced(
-        &'static self,
-        fleet: &Fleet,
-        (route, head, body): (Arc<Route>, Parts, Bytes),
-        peer: Peer,
-        arrived: Moment,
-    ) -> Answer {
-        let key = route.keying.key(&head, &body);
-        let is_unstorable = || {
-            route.rules.shadow
-                || route.rules.ttl == Some(Duration::ZERO)
-                || matches!(self.hints.get(hint_key(&key), arrived), Some(Hint::Unstorable(_)))
-        };
-        if let Found::Miss(miss) = self.look_up(&key, &head.headers, arrived)
-            && route.verdict(&head) != Some(Verdict::Suspect)
-            && !is_unstorable()
-            && let Role::Lead(permit) = self.flights.join(miss.key, self.tags.position(), |_| false)
-        {
-            // In a task of its own, or a client that left would send those who wait to the upstream.
-            let looking = tokio::spawn(async move {
-                let stored = self.fleet.as_ref()?.sharing.shelf.get(miss.key).await;
-                permit.land(Landed::Again);
-                stored
-            });
-            let (stored, ()) = tokio::join!(looking, fleet.log.catch_up(arrived));
-            if let Some(entry) = stored.ok().flatten().and_then(|stored| fleet.unpack(&stored, miss.key)) {
-                let read = Read::new(self, route.clone(), head.clone(), body.clone(), &peer, key, arrived);
-                if read.fits(&entry) && read.has_room_for(&entry) && read.adopt(&entry, read.position) {
-                    return read.serve_adopted(&entry, &miss, false);
-                }
-            }
-        }
-        fleet.log.catch_up(arrived).await;
-        self.read_synced(&route, head, body, &peer, Moment::now()).response().await
-    }
-}
-
-impl Read {
-    /// The fetch of a flight's leader, unless another instance makes it: then the error is the leader's answer.
-    pub async fn fill_for_all(
-        self: Arc<Self>,
-        mut miss: Miss,
-        permit: Permit<Landed>,
-        patience: Option<Moment>,
-    ) -> Result<(Fetched, Miss), Answer> {
-        let mut lease = None;
-        if self.proxy.fleet.is_some() {
-            match Box::pin(self.consult(permit.key(), None, patience)).await {
-                Consulted::Entry(entry, waited) => {
-                    permit.land(Landed::Entry(entry.clone()));
-                    return Err(self.serve_adopted(&entry, &miss, waited));
-                }
-                Consulted::Fetch(won) => lease = won,
-            }
-            // Redis may have had a copy that covers for errors.
-            if let Found::Miss(later) = self.look_again() {
-                miss = later;
-            }
-        }
-        Ok((Fill { lease, ..Fill::new(self, &miss, true, Some(permit)) }.run().await, miss))
-    }
-
-    /// Gets a flight's entry from Redis, or the right to fetch it. `due` is the entry that it is to refresh.
-    pub async fn consult(&self, key: Key, due: Option<&Entry>, until: Option<Moment>) -> Consulted {
-        let began = self.proxy.tags.position();
-        let Some((fleet, shelf)) = self.proxy.fleet().and_then(|fleet| Some((fleet, fleet.shelf()?))) else {
-            return Consulted::Fetch(None);
-        };
-        let mut contest = Contest::new(shelf, key, until.unwrap_or(Moment::now() + LONGEST_WAIT));
-        contest.follows_signposts = key == self.key.base && due.is_none();
-        contest.began = fleet.log.cursor_at(began);
-        let is_outdated = |cursor| fleet.log.position_of(cursor).is_some_and(|position| self.is_outdated(position));
-        for _ in 0..MAX_TURNS {
+        let began = cache.position();
+        let mut contest = Contest::new(&self.store, key, wait_until.unwrap_or(Moment::now() + LONGEST_WAIT));
+        contest.follows_signposts = key == request.key.base && replaces.is_none();
+        contest.began = self.log.cursor_at(began);
+        let is_outdated = |cursor| self.log.position_of(cursor).is_some_and(|at| cache.is_outdated(request, at));
+        for _ in 0..MAX_LOOKUPS {
             let turn = contest.next(is_outdated).await;
             // A fetch from a position that is out of date would be of no use to the others.
-            fleet.log.catch_up(if contest.has_waited || due.is_some() { Moment::now() } else { self.arrived }).await;
+            let is_late = contest.has_waited || replaces.is_some();
+            self.log.catch_up(if is_late { Moment::now() } else { request.arrived }).await;
             let selector = match turn {
-                Turn::Lead(lease) => return Consulted::Fetch(Some(lease)),
+                Turn::Lead(lease) => return GetOrLease::Fetch(Some(lease)),
                 Turn::Alone => break,
-                Turn::Signpost(directions) => entries::selector(&directions),
-                Turn::Value(stored) => match fleet.unpack(&stored, contest.key) {
-                    Some(entry) if !self.fits(&entry) => Some(entry.selector.clone()),
-                    Some(entry) if !self.has_room_for(&entry) => break,
-                    Some(entry) if due.is_none_or(|due| is_later(&entry, due)) && self.adopt(&entry, began) => {
-                        return Consulted::Entry(entry, contest.has_waited);
+                Turn::Signpost(encoded) => entries::selector(&encoded),
+                Turn::Value(stored) => {
+                    let Some(entry) = self.decode(&stored, contest.key) else { continue };
+                    if request.fits(&entry) {
+                        // Without room, the answer streams from the upstream, and no slow client can hold all of it.
+                        if !cache.has_room(entry.content.charged()) {
+                            break;
+                        }
+                        if replaces.is_none_or(|old| is_newer(&entry, old)) && self.adopt(cache, request, &entry, began)
+                        {
+                            return GetOrLease::Got { entry, has_waited: contest.has_waited };
+                        }
+                        continue;
                     }
-                    _ => continue,
-                },
+                    Some(entry.selector.clone())
+                }
             };
-            contest.key = selector.map_or(contest.key, |selector| self.key.narrow(&selector, &self.head.headers));
+            if let Some(selector) = selector {
+                contest.key = request.key.narrow(&selector, &request.head.headers);
+            }
             contest.follows_signposts = false;
         }
-        Consulted::Fetch(None)
+        GetOrLease::Fetch(None)
     }
 
-    /// Without room, the answer streams from the upstream, and no slow client can hold all of it.
-    fn has_room_for(&self, entry: &Entry) -> bool {
-        self.proxy.store.has_room(entry.content.charged())
+    /// Takes a value from Redis into memory, and returns its entry if that may answer the request now.
+    pub fn take(&self, cache: &MemoryCache, request: &CacheRequest, key: Key, stored: &Stored) -> Option<Arc<Entry>> {
+        let entry = self.decode(stored, key)?;
+        let is_usable = request.fits(&entry) && cache.has_room(entry.content.charged());
+        (is_usable && self.adopt(cache, request, &entry, cache.position())).then_some(entry)
     }
 
-    /// Takes an entry into memory, if only to cover for errors. True if it may answer those who arrived by `began`.
-    fn adopt(&self, entry: &Arc<Entry>, began: Position) -> bool {
-        let fetched_from = entry.stamp.read().0;
-        let validity = self.proxy.validity(entry);
-        let is_alive = Moment::now() < entry.life.serve_until;
-        let is_better = |miss: &Miss| miss.previous.as_ref().is_none_or(|held| held.life.born < entry.life.born);
-        if (validity == Validity::Valid && is_alive)
-            || (validity != Validity::Invalid && matches!(self.look_again(), Found::Miss(miss) if is_better(&miss)))
-        {
-            self.proxy.store.insert(self.key.base, entry, self.is_personal(entry));
+    fn decode(&self, stored: &Stored, key: Key) -> Option<Arc<Entry>> {
+        entries::unpack(stored, key, |cursor| self.log.position_of(cursor)).map(Arc::new)
+    }
+
+    /// Puts an entry in memory, if only to answer in place of errors. True if it may answer those who came by `began`.
+    fn adopt(&self, cache: &MemoryCache, request: &CacheRequest, entry: &Arc<Entry>, began: Position) -> bool {
+        let (fetched_from, now) = (entry.stamp.read().0, Moment::now());
+        let (validity, is_alive) = (cache.validity(entry), now < entry.lifetime.serve_stale_until);
+        let beats_memory = || match cache.look_up(&request.key, &request.head.headers, now, self.outage_ttl()) {
+            Lookup::Miss(miss) => miss.previous.is_none_or(|held| held.lifetime.born < entry.lifetime.born),
+            Lookup::Fresh(_) | Lookup::Stale(_) => false,
+        };
+        if (validity == Validity::Valid && is_alive) || (validity != Validity::Invalid && beats_memory()) {
+            cache.insert(&request.key, entry);
         }
         is_alive && (validity == Validity::Valid || fetched_from >= began)
     }
 
-    fn serve_adopted(self: &Arc<Self>, entry: &Arc<Entry>, miss: &Miss, waited: bool) -> Answer {
-        let (now, detail) = (Moment::now(), Some(Detail::Redis));
-        if self.proxy.is_due(entry, &self.route, &self.head, &self.body, now) {
-            self.begin_refresh(entry.clone());
+    /// Sends an entry to Redis in the background. `fetched_from` is where the log stood when its fetch began.
+    /// False if the entry is of no use there.
+    pub fn share(
+        &'static self,
+        cache: &MemoryCache,
+        base: Key,
+        entry: &Arc<Entry>,
+        fetched_from: Position,
+        lease: Option<Lease>,
+    ) -> bool {
+        let useful_until = entry.lifetime.serve_stale_until.max(entry.lifetime.stale_if_error_until);
+        let mut ttl = useful_until.since(Moment::now());
+        let Some(cursor) = self.log.cursor_at(fetched_from) else { return false };
+        if !entry.lifetime.is_reusable() || ttl.is_zero() {
+            return false;
         }
-        let collapsed = Outcome::Forwarded { cause: miss.cause, status: None, fate: Fate::Collapsed, detail };
-        self.serve(entry, if waited { collapsed } else { Outcome::Hit { ttl: entry.life.ttl(now), detail } })
-    }
-}
-
-fn is_later(entry: &Entry, due: &Entry) -> bool {
-    entry.life.fresh_until > (due.life.fresh_until + TRANSFER_ERROR).max(Moment::now())
-}
-
-impl Fill {
-    /// A shadow route's copies stay in this process.
-    fn fleet(&self) -> Option<&'static Fleet> {
-        self.read.proxy.fleet().filter(|_| !self.read.route.rules.shadow)
-    }
-
-    /// Sends an entry to Redis, off the request's path. It takes the place of the previous one.
-    pub fn share(&mut self, entry: &Arc<Entry>) {
-        let Some(fleet) = self.fleet() else { return };
-        self.read.proxy.remember_login(&self.read.route, &self.read.head.headers, entry);
-        let life = entry.life.serve_until.max(entry.life.cover_until).since(Moment::now());
-        let began = fleet.log.cursor_at(self.position).filter(|_| entry.life.is_reusable() && !life.is_zero());
-        let Some(began) = began else { return self.withdraw() };
-        if self.previous.as_ref().is_some_and(|previous| previous.key != entry.key) {
-            self.withdraw();
+        if cache.validity(entry) != Validity::Valid {
+            ttl = ttl.min(FOR_WAITERS);
         }
-        let life = if self.read.proxy.validity(entry) == Validity::Valid { life } else { life.min(FOR_WAITERS) };
-        let (shelf, entry, base, lease) = (&fleet.sharing.shelf, entry.clone(), self.read.key.base, self.lease.take());
+        let entry = entry.clone();
         tokio::spawn(async move {
-            let parcel = entries::pack(&entry, began, life);
-            let Some(_room) = shelf.reserve(&parcel) else { return };
-            let (own, other) = match lease {
+            let value = entries::pack(&entry, cursor, ttl);
+            let Some(_room) = self.store.reserve(&value) else { return };
+            let (own_lease, other_lease) = match lease {
                 Some(lease) if lease.key == entry.key => (Some(lease), None),
                 other => (None, other),
             };
-            let stored = match own {
-                Some(lease) => lease.fulfil(&parcel).await,
-                None => shelf.put(entry.key, None, &parcel).await,
+            let is_stored = match own_lease {
+                Some(lease) => lease.fulfil(&value).await,
+                None => self.store.put(entry.key, None, &value).await,
             };
-            if stored && entry.key != base {
-                shelf.post(base, &entries::directions(&entry.selector), life).await;
+            if is_stored && entry.key != base {
+                self.store.post(base, &entries::directions(&entry.selector), ttl).await;
             }
-            if let Some(lease) = other.filter(|lease| stored && lease.key == base) {
+            if let Some(lease) = other_lease.filter(|lease| is_stored && lease.key == base) {
                 lease.release().await;
             }
         });
+        true
     }
 
-    /// What a fetch has ended must not come back from Redis.
-    pub fn withdraw(&self) {
-        if let Some((shelf, previous)) = self.fleet().and_then(Fleet::shelf).zip(self.previous.as_ref()) {
-            let key = previous.key;
-            tokio::spawn(shelf.remove(key));
+    /// Removes an entry that a fetch has ended, so that it cannot come back from Redis.
+    pub fn withdraw(&'static self, key: Key) {
+        if !self.log.is_cut_off() {
+            tokio::spawn(self.store.remove(key));
         }
     }
+
+    /// Lets any instance know that a 401 to this login has an entry to end.
+    pub fn remember_login(&'static self, login: Key, until: Moment) {
+        tokio::spawn(self.redis.remember_login(login, until.since(Moment::now())));
+    }
+
+    /// True if some instance has an entry for the login.
+    pub async fn forget_login(&self, login: Key) -> bool {
+        !self.log.is_cut_off() && self.redis.forget_login(login).await
+    }
+}
+
+fn is_newer(entry: &Entry, old: &Entry) -> bool {
+    entry.lifetime.fresh_until > (old.lifetime.fresh_until + TRANSFER_ERROR).max(Moment::now())
 }

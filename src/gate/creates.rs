@@ -2,10 +2,10 @@
 
 use http::{HeaderMap, Method, Uri};
 
-use super::gated_route::Gated;
+use super::gated_route::GatedRoute;
 use super::{Verdict, is_text};
 use crate::cache::record::{Created, Record};
-use crate::cache::tagging::place_of;
+use crate::cache::tagging::node_at;
 use crate::message::target::escaped;
 
 /// What a write that was not refused says about the rows that it may have made.
@@ -34,18 +34,18 @@ pub enum Declared<'a> {
 
 impl Creation<'_> {
     /// Adds the new rows to a record, and doubt for each gate that may have a row that the write does not name.
-    pub fn add_to(&self, record: &mut Record, gates: &[Gated]) {
+    pub fn add_to(&self, record: &mut Record, gates: &[GatedRoute]) {
         for path in self.declared_paths() {
             add_row(record, gates, path, self.headers);
         }
         if self.is_created {
-            record.tags.extend(self.locations.iter().map(|location| place_of(location).nulls()));
+            record.tags.extend(self.locations.iter().map(|location| node_at(location).nulls()));
         }
         for gated in gates {
             self.teach(record, gated);
             if self.may_have_made_a_row(gated) && !self.names_a_row(gated) {
                 record.created.push(Created { gate: gated.name().to_owned(), print: None });
-                record.tags.extend(gated.collection_of(self.uri.path()).map(|path| place_of(&path).nulls()));
+                record.tags.extend(gated.collection_of(self.uri.path()).map(|path| node_at(&path).nulls()));
             }
         }
     }
@@ -62,7 +62,7 @@ impl Creation<'_> {
     }
 
     /// Learning a value that is no id only lets its requests through, so the gate learns whatever may be one.
-    fn teach(&self, record: &mut Record, gated: &Gated) {
+    fn teach(&self, record: &mut Record, gated: &GatedRoute) {
         for location in self.locations {
             gated.ids_within(location, self.headers).iter().for_each(|id| learn(record, gated, id));
         }
@@ -83,12 +83,12 @@ impl Creation<'_> {
             // An update or a search answers with rows that the gate has already.
             for id in ids.iter().filter(|id| is_at_collection || gated.gate.verdict(id) != Verdict::Present) {
                 learn(record, gated, id);
-                record.tags.push(place_of(if gated.id_is_in_path { &row } else { &collection }).nulls());
+                record.tags.push(node_at(if gated.id_is_in_path { &row } else { &collection }).nulls());
             }
         }
     }
 
-    fn may_have_made_a_row(&self, gated: &Gated) -> bool {
+    fn may_have_made_a_row(&self, gated: &GatedRoute) -> bool {
         let is_declared = match self.declared {
             Declared::NoRule => false,
             Declared::Paths(paths) => paths.iter().any(|path| gated.covers(path)),
@@ -98,7 +98,7 @@ impl Creation<'_> {
         is_declared || is_located || (gated.covers(self.uri.path()) && !self.updates_a_known_row(gated))
     }
 
-    fn updates_a_known_row(&self, gated: &Gated) -> bool {
+    fn updates_a_known_row(&self, gated: &GatedRoute) -> bool {
         // Where the id is not in the path, a row and its collection have the same one.
         if self.is_created || (self.method == Method::POST && gated.is_collection(self.uri.path())) {
             return false;
@@ -108,7 +108,7 @@ impl Creation<'_> {
         !ids.is_empty() && ids.iter().all(is_known)
     }
 
-    fn names_a_row(&self, gated: &Gated) -> bool {
+    fn names_a_row(&self, gated: &GatedRoute) -> bool {
         let is_declared = self.declared_paths().iter().any(|path| !gated.ids_within(path, self.headers).is_empty());
         let mut named: Vec<String> = self.locations.iter().flat_map(|it| gated.ids_at(it, self.headers)).collect();
         if !gated.is_row(self.uri.path()) {
@@ -124,14 +124,14 @@ impl Creation<'_> {
 }
 
 /// A new row is known to be at `target`.
-pub fn add_row(record: &mut Record, gates: &[Gated], target: &str, headers: &HeaderMap) {
-    record.tags.push(place_of(target).nulls());
+pub fn add_row(record: &mut Record, gates: &[GatedRoute], target: &str, headers: &HeaderMap) {
+    record.tags.push(node_at(target).nulls());
     for gated in gates {
         gated.ids_within(target, headers).iter().for_each(|id| learn(record, gated, id));
     }
 }
 
-fn learn(record: &mut Record, gated: &Gated, id: &str) {
+fn learn(record: &mut Record, gated: &GatedRoute, id: &str) {
     for print in gated.gate.prints(id) {
         record.created.push(Created { gate: gated.name().to_owned(), print: Some(print) });
     }

@@ -6,35 +6,35 @@ use http::HeaderMap;
 use serde_json::Value;
 
 use super::{Gate, is_text, splits};
-use crate::base::digest::Key;
+use crate::config;
 use crate::json::{Document, JsonPath, elements, scalar_text};
 use crate::message::fields::is_json;
 use crate::patterns::fold::fold;
 use crate::patterns::path::{Pattern, Segment};
 use crate::patterns::template::{Scope, Source, Template};
-use crate::proxy::routes::Route;
 
 /// A gate, with the shape of the paths that name its rows.
-pub struct Gated {
+#[derive(Clone)]
+pub struct GatedRoute {
     pub gate: Arc<Gate>,
-    pub(crate) id: Template,
+    pub(super) id: Template,
     /// The route's folded pattern. The first `row_length` segments name a row: for `/shops/{id}/reviews`, two.
-    path: Pattern,
+    pub(super) path: Pattern,
     row_length: usize,
     /// The segments before the first part of the id: for `/repos/{org}/{name}`, one.
     root_length: usize,
-    pub(crate) id_is_in_path: bool,
+    pub(super) id_is_in_path: bool,
     /// The members of a response that are likely to hold the id, beside `id` itself.
     id_names: Vec<String>,
     /// The same on every instance that finds the same ids in a write.
-    pub(crate) seal: u64,
+    pub seal: u64,
 }
 
-impl Gated {
-    pub fn of(route: &Route) -> Option<Gated> {
-        let settings = route.rules.gate.as_ref()?;
+impl GatedRoute {
+    pub fn new(route: &config::Route, gate: Arc<Gate>) -> Option<GatedRoute> {
+        let settings = route.gate.as_ref()?;
         let id = settings.id.clone()?;
-        let path = route.rules.path.folded();
+        let path = route.path.folded();
         let is_read = |name: &String| id.sources().any(|source| matches!(source, Source::Path(read) if read == name));
         let holds_id = |segment: &Segment| match segment {
             Segment::Literal(_) => false,
@@ -50,9 +50,8 @@ impl Gated {
         // Where an id has several parts, the source lists them joined, and a path needs only the last.
         let listed = id.sole_source().and(settings.ids.as_ref()).and_then(JsonPath::last_member);
         let id_names = listed.into_iter().chain(parameter).map(str::to_owned).collect();
-        let gate = route.gate.clone()?;
-        let seal = Key::of(format!("{path:?} {id:?} {:?}", settings.pattern)).short();
-        Some(Gated { gate, id, path, row_length, root_length, id_is_in_path: last_read.is_some(), id_names, seal })
+        let seal = settings.fingerprint_of_ids(&route.path).short();
+        Some(GatedRoute { gate, id, path, row_length, root_length, id_is_in_path: last_read.is_some(), id_names, seal })
     }
 
     pub fn name(&self) -> &str {
@@ -60,36 +59,36 @@ impl Gated {
     }
 
     /// Whether a target is at or beneath the collection.
-    pub(crate) fn covers(&self, target: &str) -> bool {
+    pub fn covers(&self, target: &str) -> bool {
         self.readings(target).any(|path| path.len() >= self.root_length)
     }
 
     /// Whether some of the gate's rows are beneath a prefix.
-    pub(crate) fn overlaps(&self, prefix: &str) -> bool {
+    pub(super) fn overlaps(&self, prefix: &str) -> bool {
         self.readings(prefix).next().is_some()
     }
 
-    pub(crate) fn is_collection(&self, target: &str) -> bool {
+    pub(super) fn is_collection(&self, target: &str) -> bool {
         self.readings(target).any(|path| path.len() == self.collection_length())
     }
 
-    pub(crate) fn is_row(&self, target: &str) -> bool {
+    pub(super) fn is_row(&self, target: &str) -> bool {
         self.readings(target).any(|path| self.has_row_length(&path))
     }
 
     /// The path of the collection that a target is at or beneath.
-    pub(crate) fn collection_of(&self, target: &str) -> Option<String> {
+    pub(super) fn collection_of(&self, target: &str) -> Option<String> {
         let path = self.readings(target).find(|path| path.len() >= self.collection_length())?;
         Some(path[..self.collection_length()].iter().map(|segment| format!("/{segment}")).collect())
     }
 
     /// The ids of the row that a target is at, in every reading.
-    pub(crate) fn ids_at(&self, target: &str, headers: &HeaderMap) -> Vec<String> {
+    pub(super) fn ids_at(&self, target: &str, headers: &HeaderMap) -> Vec<String> {
         self.ids(self.readings(target).filter(|path| self.has_row_length(path)), target, headers)
     }
 
     /// The ids of the row that a target is at or beneath, in every reading.
-    pub(crate) fn ids_within(&self, target: &str, headers: &HeaderMap) -> Vec<String> {
+    pub(super) fn ids_within(&self, target: &str, headers: &HeaderMap) -> Vec<String> {
         self.ids(self.readings(target).filter(|path| path.len() >= self.row_length), target, headers)
     }
 
@@ -127,14 +126,14 @@ impl Gated {
 }
 
 /// Whether the response to a write at `path` is worth reading for ids.
-pub fn may_hold_ids(gates: &[Gated], path: &str, response: &HeaderMap) -> bool {
+pub fn may_hold_ids(gates: &[GatedRoute], path: &str, response: &HeaderMap) -> bool {
     gates.iter().any(|gated| {
         gated.is_collection(path) || (gated.covers(path) && is_json(response) && !gated.is_numbered_row(path))
     })
 }
 
 /// The values in a write's response that may be ids: `id`, `data.id` or `data`, for one row or a list of them.
-pub fn ids_in(response: &Document, gates: &[Gated], path: &str) -> Vec<String> {
+pub fn ids_in(response: &Document, gates: &[GatedRoute], path: &str) -> Vec<String> {
     let (root, data) = (elements(response.root()), elements(&response.root()["data"]));
     let gates = gates.iter().filter(|gated| gated.covers(path));
     let names: Vec<&str> = gates.flat_map(|gated| &gated.id_names).map(String::as_str).chain(["id"]).collect();

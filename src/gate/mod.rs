@@ -33,7 +33,8 @@ pub use self::readings::{Reading, splits};
 use self::reply::Replies;
 pub use self::sharing::{Heard, Sharing};
 use self::trust::Trust;
-use crate::admission::token_bucket::Budget;
+use crate::admission::token_bucket::TokenBucket;
+use crate::base::digest::Key;
 use crate::base::time::Moment;
 use crate::config::{self, Rate};
 use crate::json::JsonRule;
@@ -55,7 +56,7 @@ pub struct Gate {
     /// The source has every row, and every create is seen. Only then is there anything to doubt.
     is_complete: bool,
     ration: Ration,
-    new_origins: Budget,
+    new_origins: TokenBucket,
     checks: Arc<Semaphore>,
     waiters: Semaphore,
     replies: Replies,
@@ -63,7 +64,9 @@ pub struct Gate {
     nudge: watch::Sender<()>,
     tried: watch::Sender<bool>,
     born: Moment,
-    sharing: OnceLock<&'static Sharing>,
+    sharing: OnceLock<Sharing>,
+    /// Instances share a load if they agree on this.
+    fingerprint: Key,
 }
 
 /// Under one lock, so that nobody pairs an old filter with the trust that its successor earned.
@@ -137,7 +140,7 @@ impl Gate {
             state: RwLock::new(state),
             is_complete: settings.source.is_some() && (settings.complete || never_verifies),
             ration: Ration::new(if never_verifies { UNLISTABLE } else { settings.verify }),
-            new_origins: Budget::new(NEW_ORIGINS),
+            new_origins: TokenBucket::new(NEW_ORIGINS),
             checks: Arc::new(Semaphore::new(MAX_CHECKS)),
             waiters: Semaphore::new(MAX_WAITERS),
             replies: Replies::new(settings.reply.as_ref(), settings.verify),
@@ -145,6 +148,7 @@ impl Gate {
             tried: watch::Sender::new(settings.source.is_none()),
             born: Moment::now(),
             sharing: OnceLock::new(),
+            fingerprint: settings.fingerprint_of_load(route),
             settings,
         }))
     }
@@ -254,12 +258,12 @@ impl Gate {
 
     /// While Redis is out of reach, other instances may be creating ids that this one cannot hear of.
     fn is_doubted(&self, trust: &Trust) -> bool {
-        let is_cut_off = |sharing: &&Sharing| sharing.heard.borrow().is_none();
+        let is_cut_off = |sharing: &Sharing| sharing.heard.borrow().is_none();
         self.is_complete && (trust.is_doubted() || self.sharing.get().is_some_and(is_cut_off))
     }
 
     fn read(&self, id: &str) -> Id {
-        Id::read(id, self.settings.pattern.as_ref())
+        Id::read(id, self.settings.pattern.as_ref().map(|pattern| &pattern.0))
     }
 
     fn judge(&self, known: &Known, id: &Id) -> Verdict {

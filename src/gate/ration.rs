@@ -4,7 +4,7 @@ use std::sync::atomic::{AtomicI64, Ordering};
 use std::time::Duration;
 
 use super::refusals::Refusals;
-use crate::admission::token_bucket::Budget;
+use crate::admission::token_bucket::TokenBucket;
 use crate::base::time::Moment;
 use crate::config::Rate;
 
@@ -17,9 +17,9 @@ pub enum Claim {
 pub struct Ration {
     period: Duration,
     /// Every check that finds no row is paid from this, but only a first claim needs room in it.
-    all: Budget,
+    all: TokenBucket,
     /// The same rate, counting retries alone. What they take, first claims go without.
-    retries: Budget,
+    retries: TokenBucket,
     refusals: Refusals,
     /// A `Moment`, kept to within half a period so that a flood seldom writes it.
     last_refusal: AtomicI64,
@@ -29,8 +29,8 @@ impl Ration {
     pub fn new(rate: Rate) -> Ration {
         Ration {
             period: rate.per,
-            all: Budget::new(rate),
-            retries: Budget::new(rate),
+            all: TokenBucket::new(rate),
+            retries: TokenBucket::new(rate),
             refusals: Refusals::default(),
             last_refusal: AtomicI64::new(Moment::LONG_AGO.0),
         }

@@ -24,7 +24,7 @@ pub struct Load {
 
 impl Gate {
     /// Loads and reloads until nobody else holds the gate.
-    pub async fn run(self: Arc<Self>, upstream: &'static config::Upstream, sharing: Option<&'static Sharing>) {
+    pub async fn run(self: Arc<Self>, upstream: &'static config::Upstream, sharing: Option<Sharing>) {
         sharing.into_iter().for_each(|sharing| _ = self.sharing.set(sharing));
         let (mut nudged, weak) = (self.nudge.subscribe(), Arc::downgrade(&self));
         drop(self);

@@ -9,7 +9,7 @@ use crate::base::time::Moment;
 use crate::config;
 use crate::message::body::Body;
 use crate::message::cors::{Asker, Grants};
-use crate::message::problem::Problem;
+use crate::message::problem::{Problem, Refuser};
 
 const MAX_RETRY_AFTER: Duration = Duration::from_secs(60);
 
@@ -27,14 +27,15 @@ struct Prepared {
 
 impl Replies {
     pub fn new(reply: Option<&config::Reply>, verify: config::Rate) -> Replies {
-        let absent = Problem::own(StatusCode::NOT_FOUND, "gate", "There is nothing with this id.");
+        let absent = Problem::own(StatusCode::NOT_FOUND, Refuser::Gate, "There is nothing with this id.");
         let absent = match reply {
             Some(reply) => reply.in_place_of(absent, StatusCode::NOT_FOUND),
             None => absent.response(),
         };
         // By then the budget has room for a retry.
         let wait = verify.per.checked_div(verify.count).unwrap_or_default().min(MAX_RETRY_AFTER);
-        let unsure = Problem::own(StatusCode::TOO_MANY_REQUESTS, "gate", "Too many unknown ids.").retry_after(wait);
+        let unsure =
+            Problem::own(StatusCode::TOO_MANY_REQUESTS, Refuser::Gate, "Too many unknown ids.").retry_after(wait);
         Replies { absent: absent.into(), unsure: unsure.response().into(), grants: Grants::default() }
     }
 

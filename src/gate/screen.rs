@@ -4,17 +4,14 @@ use std::ops::Deref;
 use std::sync::Arc;
 
 use http::request::Parts;
-use http::{HeaderMap, Response, StatusCode};
+use http::{HeaderMap, Response};
 
-use super::{Admission, Gate, Reading, Verdict, splits};
-use crate::cache::outcome::{Detail, Fate, Outcome};
-use crate::cache::respond::{Answer, Row};
+use super::gated_route::GatedRoute;
+use super::{Admission, Check, Gate, Reading, Verdict, splits};
 use crate::message::body::Body;
 use crate::patterns::fold::{fold, splits_one_way};
-use crate::patterns::path::{Pattern, Segment};
+use crate::patterns::path::{Parameters, Pattern, Segment, segments};
 use crate::patterns::template::{PastLimits, Scope};
-use crate::proxy::routes::Route;
-use crate::routes::tree::segments;
 
 /// A request whose id the gate's filter lacks.
 pub struct Suspect {
@@ -40,83 +37,51 @@ impl Deref for Readings {
     }
 }
 
-impl Route {
-    /// An error is the gate's own reply.
-    pub fn screen(&self, request: &Parts) -> Result<Option<Box<Suspect>>, Box<Response<Body>>> {
-        let Some((gate, readings)) = self.gated_ids(request) else { return Ok(None) };
-        match gate.admit(&readings, &request.headers) {
-            Admission::Pass => Ok(None),
-            Admission::Refuse(reply) => Err(Box::new(reply)),
-            admission => Ok(Some(Box::new(Suspect { gate: gate.clone(), readings, admission }))),
-        }
+/// An error is the gate's own reply.
+pub fn screen(gated: &GatedRoute, request: &Parts) -> Result<Option<Box<Suspect>>, Box<Response<Body>>> {
+    let Some(readings) = ids_of(gated, request) else { return Ok(None) };
+    match gated.gate.admit(&readings, &request.headers) {
+        Admission::Pass => Ok(None),
+        Admission::Refuse(reply) => Err(Box::new(reply)),
+        admission => Ok(Some(Box::new(Suspect { gate: gated.gate.clone(), readings, admission }))),
     }
+}
 
-    /// What the gate makes of a request, with every kind of suspect as `Suspect`. Unlike `screen`, it takes no check.
-    pub fn verdict(&self, request: &Parts) -> Option<Verdict> {
-        self.exact_verdict(request).map(|verdict| if verdict.passes() { verdict } else { Verdict::Suspect })
-    }
+/// What the gate makes of a request. Unlike `screen`, it takes no check.
+pub fn verdict(gated: &GatedRoute, request: &Parts) -> Option<Verdict> {
+    ids_of(gated, request).map(|readings| gated.gate.verdict_on(&readings))
+}
 
-    pub fn exact_verdict(&self, request: &Parts) -> Option<Verdict> {
-        self.gated_ids(request).map(|(gate, readings)| gate.verdict_on(&readings))
-    }
-
-    /// `None` unless there is a gate, and the request names an id.
-    fn gated_ids(&self, request: &Parts) -> Option<(&Arc<Gate>, Readings)> {
-        let (gate, template) = (self.gate.as_ref()?, self.rules.gate.as_ref()?.id.as_ref()?);
-        let (pattern, path) = (&self.rules.path, request.uri.path());
-        let read = |parameters: &[(String, String)]| match template.expand(&Scope::new(
-            parameters,
-            request.uri.query(),
-            &request.headers,
-        )) {
+/// `None` if the request names no id.
+fn ids_of(gated: &GatedRoute, request: &Parts) -> Option<Readings> {
+    let (pattern, path) = (&gated.path, request.uri.path());
+    let read =
+        |parameters: Parameters| match gated.id.expand(&Scope::new(&parameters, request.uri.query(), &request.headers))
+        {
             Ok(ids) if ids.is_empty() => None,
             Ok(ids) => Some(ids),
             Err(PastLimits) => Some(Reading::new()),
         };
-        if splits_one_way(path) {
-            let reading = read(&pattern.capture(&segments(path).collect::<Vec<_>>()))?;
-            return Some((gate, Readings::One(reading)));
-        }
-        let matching = splits(path).into_iter().filter(|split| matches(pattern, split));
-        let readings: Vec<Reading> = matching.map(|split| read(&pattern.capture(&split))).collect::<Option<_>>()?;
-        (!readings.is_empty()).then_some((gate, Readings::Many(readings)))
+    if splits_one_way(path) {
+        return read(pattern.capture(&segments(path).collect::<Vec<_>>())).map(Readings::One);
     }
-
-    /// The gate takes its CORS headers from the upstream's own nulls.
-    pub fn show_gate(&self, request: &HeaderMap, answer: &Answer) {
-        if let (Some(gate), Row::Absent) = (&self.gate, answer.row) {
-            gate.saw_null(request, answer.response.headers());
-        }
-    }
+    let matching = splits(path).into_iter().filter(|split| matches(pattern, split));
+    let readings: Vec<Reading> = matching.map(|split| read(pattern.capture(&split))).collect::<Option<_>>()?;
+    (!readings.is_empty()).then_some(Readings::Many(readings))
 }
 
 impl Suspect {
-    /// Runs `fetch` if the gate allows it, and tells the gate what came of it.
-    pub async fn verify(self, request: &HeaderMap, fetch: impl Future<Output = Answer>) -> Answer {
+    /// Waits for its turn. `None` if the id has become known meanwhile; an error is the gate's own reply.
+    pub async fn begin_check(self, request: &HeaderMap) -> Result<Option<Check>, Response<Body>> {
         let admission = match self.admission {
             Admission::Wait => self.gate.wait(&self.readings, request).await,
             decided => decided,
         };
-        let check = match admission {
-            Admission::Refuse(reply) => return Answer::own(reply),
-            Admission::Verify(check) => check,
-            Admission::Pass | Admission::Wait => return fetch.await,
-        };
-        let mut answer = fetch.await;
-        match &mut answer.outcome {
-            Some(Outcome::Forwarded { fate: Fate::Passed | Fate::Stored, detail, .. }) => {
-                *detail = Some(Detail::GateVerify);
-                if answer.row == Row::Absent {
-                    self.gate.saw_null(request, answer.response.headers());
-                } else if answer.row == Row::Present || answer.response.status() == StatusCode::NOT_MODIFIED {
-                    check.present();
-                }
-            }
-            // Only the request that fetched has asked the upstream anything.
-            Some(Outcome::Hit { .. } | Outcome::Forwarded { fate: Fate::Collapsed, .. }) => check.unused(),
-            None => {}
+        match admission {
+            Admission::Refuse(reply) => Err(reply),
+            Admission::Verify(check) => Ok(Some(check)),
+            Admission::Pass | Admission::Wait => Ok(None),
         }
-        answer
     }
 }
 

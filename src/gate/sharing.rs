@@ -52,8 +52,7 @@ pub enum Shared {
 impl Gate {
     pub(super) async fn ask_fleet(self: &Arc<Self>, sharing: &Sharing) -> Shared {
         let Some(heard) = *sharing.heard.borrow() else { return Shared::Turn(None) };
-        let settings = format!("{} {:?} {:?}", self.route, self.settings, self.error_when);
-        let key = Digest::default().part(FORMAT).part(heard.epoch.to_le_bytes()).part(settings).finish();
+        let key = Digest::default().part(FORMAT).part(heard.epoch.to_le_bytes()).part(self.fingerprint.0).finish();
         let heard_since = if self.born > heard.told_from { self.born.max(heard.since) } else { heard.since };
         let mut contest = Contest::new(&sharing.shelf, key, Moment::now() + source::MAX_TIME);
         loop {

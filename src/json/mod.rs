@@ -117,6 +117,12 @@ impl JsonPath {
     }
 }
 
+impl PartialEq for JsonPath {
+    fn eq(&self, other: &JsonPath) -> bool {
+        self.source == other.source
+    }
+}
+
 impl FromStr for JsonPath {
     type Err = String;
 
@@ -140,10 +146,14 @@ impl fmt::Debug for JsonPath {
 }
 
 /// A filter such as `@.data == null`.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, PartialEq)]
 pub struct JsonRule(JsonPath);
 
 impl JsonRule {
+    pub fn as_str(&self) -> &str {
+        self.0.as_str()
+    }
+
     /// What `matches` needs of a body.
     pub fn wanted(&self) -> &Wanted {
         &self.0.wanted

@@ -17,7 +17,7 @@ const MAX_CLAIMS_ON_ONE: usize = 10_000;
 const MAX_NAMES: usize = 100_000;
 
 #[derive(Default)]
-pub struct Locks {
+pub struct LocalLocks {
     table: Mutex<HashMap<Key, Queue>>,
     last_token: AtomicU64,
 }
@@ -32,18 +32,18 @@ struct Queue {
 
 /// Dropping it gives up the lock, or the place in its queue.
 pub struct Claim {
-    locks: &'static Locks,
+    locks: &'static LocalLocks,
     name: Key,
     turn: Option<OwnedMutexGuard<()>>,
 }
 
 #[derive(Debug, PartialEq, Eq, Serialize)]
-pub struct Usage {
+pub struct LockUsage {
     pub held: usize,
     pub waiting: usize,
 }
 
-impl Locks {
+impl LocalLocks {
     /// `names` are sorted, so no two writes can wait for each other. `None`: too many wait already.
     pub async fn take(&'static self, names: &[Key]) -> Option<Vec<Claim>> {
         let mut claims = Vec::with_capacity(names.len());
@@ -62,9 +62,9 @@ impl Locks {
         after(self.last_token.update(Relaxed, Relaxed, after))
     }
 
-    pub fn usage(&self) -> Usage {
+    pub fn usage(&self) -> LockUsage {
         let table = self.table.lock();
-        Usage { held: table.len(), waiting: table.values().map(|queue| queue.claims - 1).sum() }
+        LockUsage { held: table.len(), waiting: table.values().map(|queue| queue.claims - 1).sum() }
     }
 
     fn claim(&'static self, name: Key) -> Option<(Claim, Arc<tokio::sync::Mutex<()>>)> {
@@ -98,22 +98,22 @@ mod tests {
 
     #[test]
     fn a_waiter_that_leaves_gives_back_all_that_it_took() {
-        let locks: &Locks = Box::leak(Box::default());
+        let locks: &LocalLocks = Box::leak(Box::default());
         let names = [Key::of("a"), Key::of("b")];
         let second = locks.take(&names[1..]).now_or_never().unwrap();
         let mut both = locks.take(&names).boxed();
         assert!((&mut both).now_or_never().is_none());
-        assert_eq!(locks.usage(), Usage { held: 2, waiting: 1 });
+        assert_eq!(locks.usage(), LockUsage { held: 2, waiting: 1 });
         drop(both);
         assert!(locks.take(&names[..1]).now_or_never().is_some());
         drop(second);
-        assert_eq!(locks.usage(), Usage { held: 0, waiting: 0 });
+        assert_eq!(locks.usage(), LockUsage { held: 0, waiting: 0 });
     }
 
     #[test]
     fn tokens_rise_faster_than_the_clock_and_past_a_restart() {
-        let locks = Locks::default();
+        let locks = LocalLocks::default();
         let tokens: Vec<u64> = (0..1000).map(|_| locks.next_token()).collect();
-        assert!(tokens.is_sorted_by(|a, b| a < b) && Locks::default().next_token() >= tokens[0]);
+        assert!(tokens.is_sorted_by(|a, b| a < b) && LocalLocks::default().next_token() >= tokens[0]);
     }
 }

@@ -7,17 +7,18 @@ use http::{HeaderMap, HeaderName, Response, StatusCode};
 use tokio::time::Instant;
 
 use super::distributed::{FleetLock, Unreachable};
-use super::local::Claim;
+use super::local::{Claim, LocalLocks, LockUsage};
 use crate::base::digest::Key;
 use crate::config;
+use crate::fleet::redis::Redis;
+use crate::fleet::redis::locks::LockNodes;
 use crate::json::Document;
 use crate::message::body::Body;
-use crate::message::problem::Problem;
+use crate::message::problem::{Problem, Refuser};
 use crate::patterns::template::{PastLimits, Scope};
-use crate::proxy::Proxy;
 use crate::upstream::Failure;
 
-pub const FENCING_TOKEN: HeaderName = HeaderName::from_static("seawall-fencing-token");
+const FENCING_TOKEN: HeaderName = HeaderName::from_static("seawall-fencing-token");
 const MAX_LOCKS_A_WRITE: usize = 100;
 /// Even a write that is not to wait needs the time to ask Redis.
 const ONE_TRY: Duration = Duration::from_millis(100);
@@ -26,37 +27,59 @@ const BUSY: &str = "Other writes held the lock for too long. This one was not se
 const NO_REDIS: &str = "The lock is kept in Redis, which is out of reach. The write was not sent.";
 
 /// Every lock of one write.
-pub struct Held {
-    pub token: u64,
+pub struct LockGuard {
+    token: u64,
     hold: Duration,
     fleet: Option<FleetLock>,
     _claims: Vec<Claim>,
 }
 
-impl Proxy {
+pub struct WriteLocks {
+    local: LocalLocks,
+    /// The Redis servers that keep a fleet's locks.
+    nodes: Option<LockNodes>,
+}
+
+impl WriteLocks {
+    pub fn new(redis: Option<(&Redis, &config::Redis)>) -> Result<WriteLocks, String> {
+        let nodes = redis.map(|(redis, settings)| LockNodes::new(redis, settings)).transpose()?;
+        Ok(WriteLocks { local: LocalLocks::default(), nodes })
+    }
+
+    pub fn usage(&self) -> LockUsage {
+        self.local.usage()
+    }
+
     /// Dropping the future gives up the wait, and whatever it has taken so far.
-    pub(crate) async fn lock(
+    pub async fn acquire(
         &'static self,
         rule: &config::Write,
         head: &Parts,
         request: Option<&Document>,
-    ) -> Result<Held, Problem> {
+    ) -> Result<LockGuard, Problem> {
         let (names, arrived) = (names(rule, head, request)?, Instant::now());
         let taking = async {
-            let claims = self.locks.take(&names).await.ok_or(BUSY)?;
-            let fleet = match &self.lock_nodes {
+            let claims = self.local.take(&names).await.ok_or(BUSY)?;
+            let fleet = match &self.nodes {
                 Some(nodes) => Some(FleetLock::take(nodes, names, arrived).await.map_err(|Unreachable| NO_REDIS)?),
                 None => None,
             };
-            let token = fleet.as_ref().map_or_else(|| self.locks.next_token(), FleetLock::token);
-            Ok(Held { token, hold: rule.lock_hold, fleet, _claims: claims })
+            let token = fleet.as_ref().map_or_else(|| self.local.next_token(), FleetLock::token);
+            Ok(LockGuard { token, hold: rule.lock_hold, fleet, _claims: claims })
         };
-        let wait = if self.lock_nodes.is_some() { rule.lock_wait.max(ONE_TRY) } else { rule.lock_wait };
-        tokio::time::timeout(wait, taking).await.unwrap_or(Err(BUSY)).map_err(unavailable)
+        let wait = if self.nodes.is_some() { rule.lock_wait.max(ONE_TRY) } else { rule.lock_wait };
+        tokio::time::timeout(wait, taking)
+            .await
+            .unwrap_or(Err(BUSY))
+            .map_err(|why| Problem::unavailable(Refuser::Lock, why))
     }
 }
 
-impl Held {
+impl LockGuard {
+    pub fn add_fencing_token(&self, request: &mut HeaderMap) {
+        request.insert(FENCING_TOKEN, self.token.into());
+    }
+
     /// Call it once the write's invalidation is published, so that the next holder can read nothing old.
     pub async fn release(mut self, may_still_commit: bool) {
         if may_still_commit {
@@ -82,7 +105,7 @@ pub fn may_still_commit(result: &Result<Response<Body>, Failure>) -> bool {
 }
 
 /// Removes a client's own token, also in the spellings that CGI-style servers take for the same name.
-pub fn remove_token(request: &mut HeaderMap) {
+pub fn remove_fencing_token(request: &mut HeaderMap) {
     let is_token = |name: &&HeaderName| {
         name.as_str().starts_with("seawall") && name.as_str().replace('_', "-") == FENCING_TOKEN.as_str()
     };
@@ -91,15 +114,11 @@ pub fn remove_token(request: &mut HeaderMap) {
     }
 }
 
-fn unavailable(detail: &str) -> Problem {
-    Problem::own(StatusCode::SERVICE_UNAVAILABLE, "lock", detail).retry_after(Duration::from_secs(1))
-}
-
 /// Folded, hashed and sorted.
 fn names(rule: &config::Write, head: &Parts, request: Option<&Document>) -> Result<Vec<Key>, Problem> {
     if !rule.path.has_usual_values(head.uri.path()) {
         let detail = format!("A typed parameter of `{}` does not have its usual form.", rule.path.as_str());
-        return Err(Problem::refusal(StatusCode::BAD_REQUEST, detail).from_part("lock"));
+        return Err(Problem::refusal(StatusCode::BAD_REQUEST, detail).by(Refuser::Lock));
     }
     let parameters = rule.path.capture_folded(head.uri.path());
     let scope = Scope { request, ..Scope::new(&parameters, head.uri.query(), &head.headers) };
@@ -114,7 +133,7 @@ fn names(rule: &config::Write, head: &Parts, request: Option<&Document>) -> Resu
             }
         };
         let detail = format!("The lock `{}` {fault}.", template.as_str());
-        return Err(Problem::refusal(StatusCode::BAD_REQUEST, detail).from_part("lock"));
+        return Err(Problem::refusal(StatusCode::BAD_REQUEST, detail).by(Refuser::Lock));
     }
     names.sort_unstable();
     names.dedup();

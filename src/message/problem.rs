@@ -12,8 +12,7 @@ pub struct Problem {
     pub status: StatusCode,
     /// An error type from RFC 9209 2.3.
     pub error: &'static str,
-    /// The part of seawall that answered, such as `gate`.
-    pub details: Option<&'static str>,
+    pub refuser: Option<Refuser>,
     /// One sentence for the person who reads the body.
     pub detail: String,
     pub retry_after: Option<Duration>,
@@ -21,9 +20,31 @@ pub struct Problem {
     pub allow: Option<&'static str>,
 }
 
+/// The part of seawall that answered in the upstream's place.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Refuser {
+    Gate,
+    Limit,
+    Breaker,
+    Overload,
+    Lock,
+}
+
+impl Refuser {
+    pub fn name(self) -> &'static str {
+        match self {
+            Refuser::Gate => "gate",
+            Refuser::Limit => "limit",
+            Refuser::Breaker => "breaker",
+            Refuser::Overload => "overload",
+            Refuser::Lock => "lock",
+        }
+    }
+}
+
 impl Problem {
     pub fn new(status: StatusCode, error: &'static str, detail: impl Into<String>) -> Problem {
-        Problem { status, error, details: None, detail: detail.into(), retry_after: None, allow: None }
+        Problem { status, error, refuser: None, detail: detail.into(), retry_after: None, allow: None }
     }
 
     /// A 4xx: the request is at fault.
@@ -35,13 +56,17 @@ impl Problem {
         Problem { allow: Some(allowed), ..Problem::refusal(StatusCode::METHOD_NOT_ALLOWED, detail) }
     }
 
-    /// A part of seawall answers in the upstream's place.
-    pub fn own(status: StatusCode, part: &'static str, detail: &str) -> Problem {
-        Problem::new(status, "proxy_internal_response", detail).from_part(part)
+    pub fn own(status: StatusCode, refuser: Refuser, detail: &str) -> Problem {
+        Problem::new(status, "proxy_internal_response", detail).by(refuser)
     }
 
-    pub fn from_part(self, details: &'static str) -> Problem {
-        Problem { details: Some(details), ..self }
+    /// A 503 that may be tried again in a second.
+    pub fn unavailable(refuser: Refuser, detail: &str) -> Problem {
+        Problem::own(StatusCode::SERVICE_UNAVAILABLE, refuser, detail).retry_after(Duration::from_secs(1))
+    }
+
+    pub fn by(self, refuser: Refuser) -> Problem {
+        Problem { refuser: Some(refuser), ..self }
     }
 
     pub fn retry_after(self, wait: Duration) -> Problem {
@@ -60,7 +85,7 @@ impl Problem {
         let headers = response.headers_mut();
         headers.insert(header::CONTENT_TYPE, HeaderValue::from_static("application/problem+json"));
         headers.insert(header::CACHE_CONTROL, HeaderValue::from_static("no-store"));
-        let details = self.details.map(|details| format!("; details=\"{details}\"")).unwrap_or_default();
+        let details = self.refuser.map(|refuser| format!("; details=\"{}\"", refuser.name())).unwrap_or_default();
         if let Ok(status) = HeaderValue::try_from(format!("seawall; error={}{details}", self.error)) {
             headers.insert(PROXY_STATUS, status);
         }

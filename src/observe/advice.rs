@@ -6,16 +6,17 @@ use std::sync::atomic::{AtomicBool, AtomicU32, Ordering};
 
 use foldhash::fast::FixedState;
 use foldhash::{HashMap, HashSet};
-use http::{HeaderName, HeaderValue, header};
+use http::request::Parts;
+use http::{HeaderMap, HeaderName, HeaderValue, header};
 use parking_lot::Mutex;
 
-use crate::cache::header_kinds::{Role, is_negotiating, role};
-use crate::cache::key::Field;
+use crate::cache::credentials::Field;
+use crate::cache::header_kinds::{HeaderKind, header_kind, is_negotiating};
+use crate::cache::key::KeyRules;
 use crate::cache::outcome::Reason;
+use crate::cache::personal::token_header;
 use crate::config;
 use crate::patterns::template::Template;
-use crate::proxy::read::Read;
-use crate::proxy::routes::Route;
 
 /// How many misses a header must have caused, by itself, before it is named.
 const MISSES_TO_BLAME: u32 = 8;
@@ -24,8 +25,10 @@ const MAX_SUSPECTS: usize = 64;
 const FOUND_NOTHING: &str =
     "a template found nothing, so the write invalidated broadly; check it against the request and response";
 
-#[derive(Default)]
 pub struct Advice {
+    route: &'static str,
+    is_configured: bool,
+    is_shared: bool,
     has_stored: AtomicBool,
     /// One bit for each `Reason`.
     reasons_told: AtomicU32,
@@ -46,51 +49,71 @@ struct Splits {
 }
 
 impl Advice {
-    pub fn not_stored(&self, read: &Read, reason: Reason) {
-        self.saw(read);
-        let route = &read.route;
+    pub fn new(route: &'static str, is_configured: bool, is_shared: bool) -> Advice {
+        Advice {
+            route,
+            is_configured,
+            is_shared,
+            has_stored: AtomicBool::new(false),
+            reasons_told: AtomicU32::new(0),
+            splits: Mutex::default(),
+            templates_told: Mutex::default(),
+            caller_told: AtomicBool::new(false),
+            token: OnceLock::new(),
+            host: OnceLock::new(),
+        }
+    }
+
+    pub fn not_stored(&self, request: &Parts, reason: Reason) {
+        self.saw(request);
         let bit = 1 << reason as u32;
-        let is_news = !self.has_stored.load(Ordering::Relaxed) && self.reasons_told.load(Ordering::Relaxed) & bit == 0;
-        let Some(fix) = is_news.then(|| fix(route, reason)).flatten() else { return };
+        if self.has_stored.load(Ordering::Relaxed) || self.reasons_told.load(Ordering::Relaxed) & bit != 0 {
+            return;
+        }
+        let Some(fix) = self.fix(reason) else { return };
         if self.reasons_told.fetch_or(bit, Ordering::Relaxed) & bit != 0 {
             return;
         }
-        let (path, name) = (route.label(), reason.name());
-        if route.configured {
-            tracing::warn!(route = path, reason = name, "this route has stored nothing: {fix}");
+        if self.is_configured {
+            tracing::warn!(route = self.route, reason = reason.name(), "this route has stored nothing: {fix}");
         } else {
-            tracing::info!(reason = name, "nothing has been stored yet: {fix}");
+            tracing::info!(reason = reason.name(), "nothing has been stored yet: {fix}");
         }
     }
 
-    pub fn saw_token(&self, route: &Route, name: &HeaderName) {
-        if self.token.get().is_none() && self.token.set(name.clone()).is_ok() {
-            tracing::info!(
-                route = route.label(),
-                header = name.as_str(),
-                "a response that carries a token is not stored"
-            );
+    pub fn saw_token(&self, response: &HeaderMap) {
+        if self.token.get().is_none()
+            && let Some(name) = token_header(response)
+            && self.token.set(name.clone()).is_ok()
+        {
+            tracing::info!(route = self.route, header = name.as_str(), "a response that carries a token is not stored");
         }
     }
 
-    /// `is_new`: nothing was held under that key before.
-    pub fn stored(&self, read: &Read, is_new: bool) {
-        self.saw(read);
+    pub fn stored(&self, request: &Parts) {
+        self.saw(request);
         if !self.has_stored.load(Ordering::Relaxed) {
             self.has_stored.store(true, Ordering::Relaxed);
         }
-        if is_new && read.route.rules.ttl.is_some() {
-            self.compare_with_last_miss(read);
-        }
+    }
+
+    /// The setting that would get such a response stored on this route.
+    pub fn fix(&self, reason: Reason) -> Option<String> {
+        let fix = reason.fix()?;
+        Some(match self.token.get() {
+            Some(name) if reason == Reason::Token => format!("{name}: {fix}"),
+            _ if !self.is_configured && reason != Reason::NoLifetime => format!("with --ttl or a route: {fix}"),
+            _ => fix.to_owned(),
+        })
     }
 
     /// Blames the fields in which two misses for one target differ, unless they came from different callers.
-    fn compare_with_last_miss(&self, read: &Read) {
+    pub fn look_for_needless_misses(&self, key_rules: &KeyRules, request: &Parts) {
         let Some(mut splits) = self.splits.try_lock() else { return };
         let hasher = FixedState::default();
-        let fields = read.route.keying.fields(&read.head.headers);
+        let fields = key_rules.fields(&request.headers);
         let hashed = |field: &Field| (hasher.hash_one((field.header, field.part)), hasher.hash_one(field.value));
-        let target = hasher.hash_one((read.head.uri.path(), read.head.uri.query()));
+        let target = hasher.hash_one((request.uri.path(), request.uri.query()));
         let miss = (target, fields.iter().map(hashed).collect());
         let last = splits.last_miss.insert(target as usize % SAMPLED_TARGETS, miss);
         let Some((_, last)) = last.filter(|(last_target, _)| *last_target == target) else { return };
@@ -102,7 +125,7 @@ impl Advice {
             return;
         }
         for field in changed.iter().filter(|field| may_be_needless(field.header)) {
-            splits.blame(&read.route, field);
+            splits.blame(self.route, field);
         }
     }
 
@@ -121,16 +144,17 @@ impl Advice {
         });
     }
 
-    pub fn differed_for_another_caller(&self, route: &Route) {
+    pub fn differed_for_another_caller(&self) {
         if !self.caller_told.load(Ordering::Relaxed) && !self.caller_told.swap(true, Ordering::Relaxed) {
-            tracing::warn!(route = route.label(), "{}", depends_on_caller(route));
+            tracing::warn!(route = self.route, "{}", depends_on_caller(self.is_shared));
         }
     }
 
     /// All that has been told since the route last changed, and still holds.
-    pub fn notes(&self, route: &Route) -> Vec<String> {
-        let mut notes = Vec::from_iter(self.caller_told.load(Ordering::Relaxed).then(|| depends_on_caller(route)));
-        let refusals = self.refusals().filter_map(|reason| Some((reason.name(), fix(route, reason)?)));
+    pub fn notes(&self) -> Vec<String> {
+        let mut notes =
+            Vec::from_iter(self.caller_told.load(Ordering::Relaxed).then(|| depends_on_caller(self.is_shared)));
+        let refusals = self.refusals().filter_map(|reason| Some((reason.name(), self.fix(reason)?)));
         notes.extend(refusals.map(|(name, fix)| format!("nothing has been stored ({name}): {fix}")));
         let splitters = self.splitting_headers().into_iter();
         notes.extend(splitters.map(|name| format!("{name} keeps changing and causes misses: {}", unsplit(&name))));
@@ -150,28 +174,17 @@ impl Advice {
         splits.blame.iter().filter(|(_, misses)| **misses >= MISSES_TO_BLAME).map(|(name, _)| name.clone()).collect()
     }
 
-    fn saw(&self, read: &Read) {
+    fn saw(&self, request: &Parts) {
         // Copied, so as not to pin the connection's buffer.
-        let host = || HeaderValue::from_bytes(read.head.headers.get(header::HOST)?.as_bytes()).ok();
+        let host = || HeaderValue::from_bytes(request.headers.get(header::HOST)?.as_bytes()).ok();
         if let Some(host) = self.host.get().is_none().then(host).flatten() {
             _ = self.host.set(host);
         }
     }
 }
 
-/// The setting that would get such a response stored on this route.
-pub fn fix(route: &Route, reason: Reason) -> Option<String> {
-    let needs_route = !route.configured && reason != Reason::NoLifetime;
-    let fix = reason.fix()?;
-    Some(match route.advice.token.get() {
-        Some(name) if reason == Reason::Token => format!("{name}: {fix}"),
-        _ if needs_route => format!("with --ttl or a route: {fix}"),
-        _ => fix.to_owned(),
-    })
-}
-
-fn depends_on_caller(route: &Route) -> String {
-    let fix = match route.rules.shared {
+fn depends_on_caller(is_shared: bool) -> String {
+    let fix = match is_shared {
         true => "remove shared = true",
         false => "add the header that tells callers apart to the route's vary",
     };
@@ -179,7 +192,7 @@ fn depends_on_caller(route: &Route) -> String {
 }
 
 fn may_be_needless(name: &HeaderName) -> bool {
-    matches!(role(name), Role::Other | Role::Credential) && !is_negotiating(name)
+    matches!(header_kind(name), HeaderKind::Other | HeaderKind::Credential) && !is_negotiating(name)
 }
 
 fn unsplit(header: &str) -> &'static str {
@@ -190,7 +203,7 @@ fn unsplit(header: &str) -> &'static str {
 }
 
 impl Splits {
-    fn blame(&mut self, route: &Route, field: &Field) {
+    fn blame(&mut self, route: &str, field: &Field) {
         let name = field.header.as_str();
         if self.blame.len() >= MAX_SUSPECTS && !self.blame.contains_key(name) {
             return;
@@ -199,7 +212,7 @@ impl Splits {
         *misses = misses.saturating_add(1);
         if *misses == MISSES_TO_BLAME {
             let fix = unsplit(name);
-            tracing::warn!(route = route.label(), header = name, "a header keeps changing and causes misses: {fix}");
+            tracing::warn!(route, header = name, "a header keeps changing and causes misses: {fix}");
         }
     }
 }

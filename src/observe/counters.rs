@@ -22,9 +22,9 @@ pub const CALLERS: [&str; 2] = ["same", "other"];
 const MAX_ROUTES: usize = 20_000;
 
 /// By label, and never dropped, so that counts outlast a reload.
-static TALLIES: RwLock<BTreeMap<&'static str, &'static Tally>> = RwLock::new(BTreeMap::new());
+static COUNTERS: RwLock<BTreeMap<&'static str, &'static RouteCounters>> = RwLock::new(BTreeMap::new());
 
-pub struct Tally {
+pub struct RouteCounters {
     pub route: &'static str,
     threads: ThreadLocal<Box<Counts<Counter>>>,
 }
@@ -61,23 +61,23 @@ impl Counter {
     }
 }
 
-impl Tally {
-    pub fn of(route: &str) -> &'static Tally {
-        if let Some(tally) = TALLIES.read().get(route) {
-            return tally;
+impl RouteCounters {
+    pub fn of(route: &str) -> &'static RouteCounters {
+        if let Some(counters) = COUNTERS.read().get(route) {
+            return counters;
         }
-        let mut tallies = TALLIES.write();
-        let route = if tallies.len() < MAX_ROUTES { route } else { "(other routes)" };
-        if !tallies.contains_key(route) {
+        let mut all = COUNTERS.write();
+        let route = if all.len() < MAX_ROUTES { route } else { "(other routes)" };
+        if !all.contains_key(route) {
             let route = String::leak(route.to_owned());
-            tallies.insert(route, Box::leak(Box::new(Tally { route, threads: ThreadLocal::new() })));
+            all.insert(route, Box::leak(Box::new(RouteCounters { route, threads: ThreadLocal::new() })));
         }
-        tallies[route]
+        all[route]
     }
 
     /// Those that have counted anything, by label.
-    pub fn used() -> Vec<&'static Tally> {
-        TALLIES.read().values().copied().filter(|tally| tally.threads.iter().next().is_some()).collect()
+    pub fn used() -> Vec<&'static RouteCounters> {
+        COUNTERS.read().values().copied().filter(|counters| counters.threads.iter().next().is_some()).collect()
     }
 
     /// This thread's counters. They must not be held across an `await`.
@@ -149,9 +149,10 @@ mod tests {
 
     #[test]
     fn no_count_is_lost_between_threads() {
-        let count = || (0..50_000).for_each(|_| Tally::of("/tally").mine().requests[Class::Hit as usize].add(1));
+        let count =
+            || (0..50_000).for_each(|_| RouteCounters::of("/counters").mine().requests[Class::Hit as usize].add(1));
         std::thread::scope(|scope| (0..4).for_each(|_| drop(scope.spawn(count))));
-        let sum = Tally::of("/tally").sum();
+        let sum = RouteCounters::of("/counters").sum();
         assert_eq!((sum.total(), hit_ratio(&sum.requests)), (200_000, Some(1.0)));
     }
 

@@ -4,4 +4,5 @@ pub mod advice;
 pub mod counters;
 pub mod metrics;
 pub mod request_log;
+pub mod shadow_report;
 pub mod suggest;

@@ -12,11 +12,10 @@ use serde::Serialize;
 
 use crate::base::digest::Key;
 use crate::base::time::Moment;
-use crate::cache::key::Keying;
+use crate::cache::key::KeyRules;
 use crate::cache::outcome::Reason;
+use crate::cache::request::CacheRequest;
 use crate::config;
-use crate::proxy::read::Read;
-use crate::proxy::routes::Routes;
 use crate::routes::request::is_probe;
 use crate::routes::tree::segments;
 
@@ -34,7 +33,7 @@ const LISTED: usize = 20;
 pub struct Suggestions {
     root: Mutex<Node>,
     /// The keys that a route with a `ttl` would make, and until when each would be fresh.
-    keying: Keying,
+    key_rules: KeyRules,
     fresh_until: LazyLock<Cache<Key, Moment>>,
 }
 
@@ -68,17 +67,17 @@ impl Suggestions {
     pub fn new(cache: &config::Cache) -> Suggestions {
         let route = config::Route { ttl: Some(TTL), ..config::Route::new("/".parse().expect("a valid pattern")) };
         let fresh_until = LazyLock::<_>::new(|| Cache::new(REMEMBERED_KEYS));
-        Suggestions { root: Mutex::default(), keying: Keying::new(&route, cache), fresh_until }
+        Suggestions { root: Mutex::default(), key_rules: KeyRules::new(&route, cache), fresh_until }
     }
 
     /// Notes a read that got a 200. `refused` is why it could not be stored as things are.
-    pub fn saw(&self, read: &Read, response: &HeaderMap, refused: Option<Reason>) {
+    pub fn saw(&self, read: &CacheRequest, response: &HeaderMap, refused: Option<Reason>) {
         let path = read.head.uri.path();
         let is_plain = matches!(read.head.method, Method::GET | Method::HEAD);
         if !is_plain || is_probe(path) || crate::message::fields::is_event_stream(response) {
             return;
         }
-        let key = self.keying.key(&read.head, &[]).base;
+        let key = self.key_rules.key(&read.head, &[]).base;
         let is_repeat = self.fresh_until.get(&key).is_some_and(|until| read.arrived < until);
         if !is_repeat {
             self.fresh_until.insert(key, read.arrived + TTL);
@@ -89,10 +88,10 @@ impl Suggestions {
         self.root.lock().learn(path, Traffic { requests: 1, repeats: is_repeat.into(), is_forbidden, sets_cookie });
     }
 
-    /// Those that would save the most calls, less the ones that have been given a route since.
-    pub fn best(&self, routes: &Routes) -> Vec<Suggestion> {
+    /// Those that would save the most calls, among the paths that still lack a route.
+    pub fn best(&self, lacks_route: impl Fn(&str) -> bool) -> Vec<Suggestion> {
         let mut found = self.root.lock().patterns();
-        found.retain(|(path, _)| routes.route_of_get(path).rules.path.is_catch_all());
+        found.retain(|(path, _)| lacks_route(path));
         found.sort_by_key(|(_, traffic)| std::cmp::Reverse((traffic.repeats, traffic.requests)));
         found.into_iter().take(LISTED).map(|(path, traffic)| traffic.suggestion(path)).collect()
     }

@@ -109,6 +109,12 @@ impl Template {
         }
     }
 
+    /// The whole segments before the first placeholder of a template for a path.
+    pub fn fixed_path(&self) -> &str {
+        let prefix = self.prefix();
+        prefix.split_once('?').or_else(|| prefix.rsplit_once('/')).map_or("", |(fixed, _)| fixed)
+    }
+
     /// Every combination of the placeholders' values, not yet folded: none if one of them finds nothing.
     pub fn expand(&self, scope: &Scope) -> Result<Vec<String>, PastLimits> {
         self.expand_within(scope, MAX_VALUES, MAX_LENGTH, identity)
@@ -257,6 +263,12 @@ impl FromStr for Template {
             return Err("a template cannot be empty; write one like `shop:{id}`".to_owned());
         }
         Ok(Template { source: source.to_owned(), pieces })
+    }
+}
+
+impl PartialEq for Template {
+    fn eq(&self, other: &Template) -> bool {
+        self.source == other.source
     }
 }
 

@@ -1,82 +1,93 @@
-//! Requests that change nothing and that the cache has no part in.
+//! Requests that change nothing, and that the cache has no part in.
 
 use std::sync::Arc;
 
 use bytes::Bytes;
 use http::request::Parts;
 
-use super::Proxy;
-use super::routes::Route;
-use crate::admission::permit::Refusal;
+use super::answer::{Answer, Existence};
+use super::forwarder::ClientRequest;
+use super::parts::Proxy;
+use super::read::verify::verified;
+use super::route::Route;
+use super::routes::BypassCause;
+use crate::admission::refusal::Refusal;
 use crate::admission::slots::Slot;
-use crate::cache::conditional::restore_etags;
 use crate::cache::outcome::{Cause, Outcome, Reason};
-use crate::cache::respond::{Answer, Row};
-use crate::locks::write_locks::remove_token;
 use crate::message::body::Body;
 use crate::server::Peer;
-use crate::upstream::{self, Retry};
+use crate::upstream::Retry;
 
-impl Proxy {
-    /// A read that the cache cannot key is no way round its route's gate and limit.
-    pub(crate) async fn bypass(
-        &'static self,
-        route: Arc<Route>,
-        head: Parts,
-        body: Body,
-        peer: Peer,
-        reason: Reason,
-        is_capped: bool,
-    ) -> Answer {
-        if route.gate.is_some() {
-            self.catch_up().await;
-        }
-        let suspect = match if route.rules.shadow { Ok(None) } else { route.screen(&head) } {
-            Ok(suspect) => suspect,
-            Err(refusal) => return Answer::own(*refusal),
-        };
-        let fetch = async {
-            let _slot = match self.admit_bypass(&route, &head, is_capped).await {
-                Ok(slot) => slot,
-                Err(refusal) => return self.refusal(route.tally, &head.headers, refusal.problem().response()),
-            };
-            self.pass(&route, &head, body, &peer, Outcome::passed(Cause::Bypass, Some(reason))).await
-        };
-        match suspect {
-            Some(suspect) => Box::pin(suspect.verify(&head.headers, fetch)).await,
-            None => fetch.await,
-        }
-    }
-
-    async fn admit_bypass(
-        &'static self,
-        route: &Route,
-        head: &Parts,
-        is_capped: bool,
-    ) -> Result<Option<Slot>, Refusal> {
-        self.charge_read(route, head, &Bytes::new()).await?;
-        if is_capped { self.take_slot(route).await } else { Ok(None) }
-    }
-
-    /// A place under the cap on fills, for a read that would be a fill if it could be stored.
-    pub(crate) async fn take_slot(&'static self, route: &Route) -> Result<Option<Slot>, Refusal> {
-        if route.rules.shadow || route.rules.ttl.is_none_or(|ttl| ttl.is_zero()) {
-            return Ok(None);
-        }
-        self.slots.take(&route.lanes.clients).await.map(Some).ok_or(Refusal::Busy)
-    }
-
-    pub(crate) async fn pass(&self, route: &Route, head: &Parts, body: Body, peer: &Peer, outcome: Outcome) -> Answer {
-        let result = self.send(route.tally, head, &|head| send_on(head, peer), body, Retry::Allowed).await;
-        let response = result.unwrap_or_else(|failure| self.failed(route.tally, &head.headers, &failure));
-        self.note_status(&head.headers, response.status()).await;
-        Answer { row: Row::unread(&route.rules, response.status()), ..Answer::new(response, outcome) }
-    }
+/// A safe method that is no read, such as OPTIONS.
+pub async fn pass(proxy: &Proxy, route: Arc<Route>, head: Parts, body: Body, peer: Peer) -> Answer {
+    send_as_it_came(proxy, &route, &head, body, &peer, Outcome::passed(Cause::Method, None)).await
 }
 
-/// Makes a client's head into the one that the upstream gets.
-pub fn send_on(head: &mut Parts, peer: &Peer) {
-    restore_etags(&mut head.headers);
-    remove_token(&mut head.headers);
-    upstream::prepare(head, peer.address.as_ref());
+/// A read that cannot be cached is no way round its route's gate and limit.
+pub async fn bypass(
+    proxy: &'static Proxy,
+    route: Arc<Route>,
+    head: Parts,
+    body: Body,
+    peer: Peer,
+    cause: BypassCause,
+) -> Answer {
+    let mut suspect = None;
+    if route.gate.is_some() && !route.rules.shadow {
+        proxy.catch_up().await;
+        suspect = match route.screen(&head) {
+            Ok(suspect) => suspect,
+            Err(refusal) => return Answer::of_gate(*refusal),
+        };
+    }
+    let reason = match cause {
+        BypassCause::Unkeyable | BypassCause::Spelling => Reason::Request,
+        BypassCause::BodyTooLarge => Reason::TooLarge,
+        BypassCause::NoRoomForBody => Reason::NoRoom,
+    };
+    let answer = async {
+        let _slot = match admit(proxy, &route, &head, cause).await {
+            Ok(slot) => slot,
+            Err(refusal) => {
+                let request = ClientRequest { counters: route.counters, head: &head, peer: &peer };
+                return proxy.forwarder.refuse(request, &refusal.problem());
+            }
+        };
+        send_as_it_came(proxy, &route, &head, body, &peer, Outcome::passed(Cause::Bypass, Some(reason))).await
+    };
+    if suspect.is_none() {
+        return answer.await;
+    }
+    Box::pin(verified(&route, &head.headers, suspect, answer)).await
+}
+
+/// Another spelling would be a fill if it could be stored. The others may be tunnels or uploads, and take no slot.
+async fn admit(
+    proxy: &'static Proxy,
+    route: &Route,
+    head: &Parts,
+    cause: BypassCause,
+) -> Result<Option<Slot>, Refusal> {
+    if let Some(limit) = route.limit() {
+        proxy.admission.charge_read(limit, head, &Bytes::new()).await?;
+    }
+    if cause == BypassCause::Spelling && route.rules.has_lifetime() && !route.rules.shadow {
+        return proxy.admission.take_slot(&route.load).await.map(Some);
+    }
+    Ok(None)
+}
+
+pub async fn send_as_it_came(
+    proxy: &Proxy,
+    route: &Route,
+    head: &Parts,
+    body: Body,
+    peer: &Peer,
+    outcome: Outcome,
+) -> Answer {
+    let request = ClientRequest { counters: route.counters, head, peer };
+    let result = proxy.forwarder.send(request, |_| {}, body, Retry::Allowed).await;
+    let response = result.unwrap_or_else(|failure| proxy.forwarder.failed(request, &failure));
+    proxy.invalidator().note_status(&head.headers, response.status()).await;
+    Answer { existence: Existence::by_status(&route.rules, response.status()), response, outcome }
 }

@@ -2,39 +2,29 @@
 
 use std::sync::Arc;
 
+use arc_swap::{ArcSwap, Guard};
 use http::Method;
 use http::request::Parts;
 use http_body::Body as _;
+use parking_lot::RwLock;
 
-use super::reload::Previous;
-use crate::admission::breaker::Breaker;
-use crate::admission::slots::Lanes;
-use crate::base::digest::Key;
-use crate::cache::key::Keying;
+use super::route::{Route, RunningRoutes};
 use crate::cache::record::Created;
 use crate::config::{self, Config};
-use crate::gate::gated_route::Gated;
-use crate::gate::{Doubt, Gate};
+use crate::gate::Doubt;
+use crate::gate::gated_route::GatedRoute;
 use crate::message::body::Body;
-use crate::message::cors::Grants;
 use crate::message::method::{self, is_safe};
-use crate::observe::advice::Advice;
-use crate::observe::counters::Tally;
 use crate::patterns::path::Pattern;
-use crate::routes::matching::{Match, Matcher, Rule};
+use crate::routes::matching::{Match, Matchable, Matcher};
 use crate::routes::request::{needs_the_upstream, overriding_method};
 use crate::upstream::DedicatedConnection;
 
-pub struct Route {
-    pub rules: config::Route,
-    pub keying: Keying,
-    pub gate: Option<Arc<Gate>>,
-    pub advice: Advice,
-    pub tally: &'static Tally,
-    pub lanes: Lanes,
-    pub breaker: Breaker,
-    /// False for the stand-in that serves requests without a route.
-    pub configured: bool,
+/// The routes in force. A reload swaps all of them at once.
+pub struct RouteTable {
+    current: ArcSwap<Routes>,
+    /// Keeps a gate from learning an id while a reload hands its ids on.
+    swapping: RwLock<()>,
 }
 
 pub struct Routes {
@@ -42,129 +32,138 @@ pub struct Routes {
     writes: Matcher<Arc<config::Write>>,
     /// Only then does a GET have to be looked for among the writes.
     has_writing_get: bool,
-    gated: Vec<Gated>,
+    pub gated: Vec<GatedRoute>,
+    /// Serves the requests that no route matches.
+    pub unrouted: Arc<Route>,
     /// A digest of what the write rules invalidate. `None` if they name nothing.
     pub seal_of_writes: Option<u64>,
     pub has_fleet_limits: bool,
     pub access_log: bool,
-    pub unrouted: Arc<Route>,
     pub upstream: config::Origin,
-    pub grants: Grants,
 }
 
-pub enum Kind<'a> {
+pub enum RequestKind<'a> {
     Read(&'a Arc<Route>),
+    /// A QUERY or POST that a route lists as a read. Its body is part of the key.
     ReadWithBody(&'a Arc<Route>),
-    Write(Option<&'a Arc<config::Write>>),
-    Bypass(Uncached<'a>),
+    /// A read that only the upstream can answer.
+    Bypass(&'a Arc<Route>, BypassCause),
     /// Another safe method.
     Pass(&'a Arc<Route>),
+    Write(Option<&'a Arc<config::Write>>),
 }
 
-/// A read that only the upstream can answer.
-pub struct Uncached<'a> {
-    pub route: &'a Arc<Route>,
-    /// It would be a fill but for the spelling of its path, so the cap on fills applies.
-    pub is_respelled: bool,
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum BypassCause {
+    /// The answer depends on something that no key holds, such as a precondition or the connection's login.
+    Unkeyable,
+    /// The upstream may take the path for another one.
+    Spelling,
+    BodyTooLarge,
+    NoRoomForBody,
 }
 
-impl Route {
-    fn new(rules: config::Route, config: &Config, previous: &Previous, configured: bool) -> Arc<Route> {
-        let keying = Keying::new(&rules, &config.cache);
-        if let Some(unchanged) = previous.route(&rules, &keying, configured) {
-            return unchanged;
+impl RouteTable {
+    pub fn new(config: &Config) -> RouteTable {
+        let routes = Routes::new(config, &RunningRoutes::default());
+        RouteTable { current: ArcSwap::from_pointee(routes), swapping: RwLock::default() }
+    }
+
+    /// Not to be held across an await; `snapshot` is for that.
+    #[inline]
+    pub fn load(&self) -> Guard<Arc<Routes>> {
+        self.current.load()
+    }
+
+    pub fn snapshot(&self) -> Arc<Routes> {
+        self.current.load_full()
+    }
+
+    /// Returns the old routes and the new.
+    pub fn replace(&self, config: &Config) -> (Arc<Routes>, Arc<Routes>) {
+        let _swapping = self.swapping.write();
+        let old = self.snapshot();
+        let new = Arc::new(Routes::new(config, &RunningRoutes::of(old.all())));
+        self.current.store(new.clone());
+        (old, new)
+    }
+
+    pub fn teach_gates(&self, created: &[Created]) {
+        let _steady = self.swapping.read();
+        let routes = self.load();
+        for row in created {
+            for gated in routes.gated.iter().filter(|gated| gated.name() == row.gate) {
+                match row.print {
+                    Some(print) => gated.gate.learn(print),
+                    None => gated.gate.doubt(Doubt::UnseenCreate),
+                }
+            }
         }
-        Arc::new(Route {
-            keying,
-            gate: previous.gate(&rules),
-            advice: Advice::default(),
-            tally: Tally::of(if configured { rules.path.as_str() } else { "(no route)" }),
-            lanes: Lanes::default(),
-            breaker: Breaker::default(),
-            rules,
-            configured,
-        })
-    }
-
-    pub fn label(&self) -> &'static str {
-        self.tally.route
-    }
-
-    fn takes(&self, method: &Method) -> bool {
-        method::is_among(&self.rules.methods, method)
-    }
-}
-
-impl Rule for Arc<Route> {
-    fn path(&self) -> &Pattern {
-        &self.rules.path
-    }
-
-    fn has_guard(&self) -> bool {
-        self.gate.is_some() || self.rules.limit.is_some()
-    }
-
-    fn spares_probes(&self) -> bool {
-        true
-    }
-}
-
-impl Rule for Arc<config::Write> {
-    fn path(&self) -> &Pattern {
-        &self.path
-    }
-
-    fn has_guard(&self) -> bool {
-        !self.lock.is_empty() || self.limit.is_some()
-    }
-
-    fn spares_probes(&self) -> bool {
-        false
     }
 }
 
 impl Routes {
-    pub fn new(config: &Config, previous: &Previous) -> Routes {
+    fn new(config: &Config, running: &RunningRoutes) -> Routes {
         let everything = "/{*path}".parse().expect("a valid pattern");
         let stand_in = config::Route { shadow: config.shadow, ..config::Route::new(everything) };
-        let reads: Vec<_> =
-            config.routes.iter().map(|rules| Route::new(rules.clone(), config, previous, true)).collect();
+        let reads: Vec<_> = config.routes.iter().map(|rules| Route::new(rules, &config.cache, true, running)).collect();
+        let naming_rules = config.writes.iter().filter(|rule| rule.templates().next().is_some());
         Routes {
-            gated: reads.iter().filter_map(|route| Gated::of(route)).collect(),
+            gated: reads.iter().filter_map(|route| route.gate.clone()).collect(),
             reads: Matcher::new(reads),
             writes: Matcher::new(config.writes.iter().cloned().map(Arc::new).collect()),
             has_writing_get: config.writes.iter().any(|rule| method::is_among(&rule.methods, &Method::GET)),
-            seal_of_writes: seal_of(&config.writes),
+            unrouted: Route::new(&stand_in, &config.cache, false, running),
+            seal_of_writes: naming_rules.map(|rule| rule.fingerprint().short()).reduce(u64::wrapping_add),
             has_fleet_limits: config.has_fleet_limits(),
             access_log: config.access_log,
-            unrouted: Route::new(stand_in, config, previous, false),
             upstream: config.upstream.url.clone(),
-            grants: Grants::default(),
         }
     }
 
     /// The one place where a request is matched. Its gate, limit, lock and tags all come from the result.
-    pub fn classify(&self, request: &Parts, body: &Body) -> Kind<'_> {
-        let (method, path) = (&request.method, request.uri.path());
-        if matches!(*method, Method::GET | Method::HEAD) {
-            if let Some(rule) = self.has_writing_get.then(|| self.write_rule(path, method)).flatten() {
-                return Kind::Write(Some(rule));
-            }
-            let found = self.read_route(path, method).unwrap_or(Match { rule: &self.unrouted, is_certain: true });
-            return if body.is_end_stream() {
-                kind_of_read(found, request, Kind::Read)
-            } else {
-                Kind::Bypass(Uncached { route: found.rule, is_respelled: false })
-            };
+    pub fn classify(&self, request: &Parts, body: &Body) -> RequestKind<'_> {
+        if matches!(request.method, Method::GET | Method::HEAD) {
+            self.classify_get(request, body)
+        } else {
+            self.classify_other(request)
         }
+    }
+
+    fn classify_get(&self, request: &Parts, body: &Body) -> RequestKind<'_> {
+        let (method, path) = (&request.method, request.uri.path());
+        if self.has_writing_get
+            && let Some(rule) = self.write_rule(path, method)
+        {
+            return RequestKind::Write(Some(rule));
+        }
+        let found = self.read_route(path, method).unwrap_or(Match { rule: &self.unrouted, is_certain: true });
+        if !body.is_end_stream() {
+            return RequestKind::Bypass(found.rule, BypassCause::Unkeyable);
+        }
+        match bypass_cause(request, &found) {
+            Some(cause) => RequestKind::Bypass(found.rule, cause),
+            None => RequestKind::Read(found.rule),
+        }
+    }
+
+    fn classify_other(&self, request: &Parts) -> RequestKind<'_> {
+        let (method, path) = (&request.method, request.uri.path());
         let overriding = overriding_method(request);
         let rule = overriding.iter().chain([method]).find_map(|method| self.write_rule(path, method));
-        match self.read_route(path, method) {
-            Some(found) if overriding.is_none() && !rule.is_some_and(|rule| outranks(rule, found.rule, method)) => {
-                kind_of_read(found, request, Kind::ReadWithBody)
-            }
-            _ if rule.is_none() && is_safe(method) => Kind::Pass(self.route_of_get(path)),
-            _ => Kind::Write(rule),
+        if let Some(found) = self.read_route(path, method)
+            && overriding.is_none()
+            && !rule.is_some_and(|rule| outranks(rule, found.rule, method))
+        {
+            return match bypass_cause(request, &found) {
+                Some(cause) => RequestKind::Bypass(found.rule, cause),
+                None => RequestKind::ReadWithBody(found.rule),
+            };
+        }
+        if rule.is_none() && is_safe(method) {
+            RequestKind::Pass(self.route_of_get(path))
+        } else {
+            RequestKind::Write(rule)
         }
     }
 
@@ -185,7 +184,7 @@ impl Routes {
     }
 
     fn read_route(&self, path: &str, method: &Method) -> Option<Match<'_, Arc<Route>>> {
-        self.reads.find(path, |route| route.takes(method))
+        self.reads.find(path, |route| method::is_among(&route.rules.methods, method))
     }
 
     fn write_rule(&self, path: &str, method: &Method) -> Option<&Arc<config::Write>> {
@@ -194,46 +193,42 @@ impl Routes {
         };
         self.writes.find(path, applies).map(|found| found.rule)
     }
-
-    pub fn gated(&self) -> &[Gated] {
-        &self.gated
-    }
-
-    pub fn teach_gates(&self, created: &[Created]) {
-        for row in created {
-            for gated in self.gated.iter().filter(|gated| gated.name() == row.gate) {
-                match row.print {
-                    Some(print) => gated.gate.learn(print),
-                    None => gated.gate.doubt(Doubt::UnseenCreate),
-                }
-            }
-        }
-    }
 }
 
-/// A digest of what a rule invalidates, and of when it does.
-pub fn fingerprint_of(rule: &config::Write) -> Key {
-    Key::of(format!("{:?}", (&rule.path, &rule.methods, &rule.invalidates, &rule.creates, &rule.rejected_when)))
-}
-
-fn seal_of(rules: &[config::Write]) -> Option<u64> {
-    let naming = rules.iter().filter(|rule| rule.templates().next().is_some());
-    naming.map(|rule| fingerprint_of(rule).short()).reduce(u64::wrapping_add)
-}
-
-fn kind_of_read<'a>(found: Match<'a, Arc<Route>>, request: &Parts, cached: fn(&'a Arc<Route>) -> Kind<'a>) -> Kind<'a> {
+fn bypass_cause(request: &Parts, found: &Match<Arc<Route>>) -> Option<BypassCause> {
     // On a connection that has logged in, no header says who is calling.
     if needs_the_upstream(&request.headers) || request.extensions.get::<DedicatedConnection>().is_some() {
-        Kind::Bypass(Uncached { route: found.rule, is_respelled: false })
-    } else if found.is_certain {
-        cached(found.rule)
-    } else {
-        Kind::Bypass(Uncached { route: found.rule, is_respelled: true })
+        return Some(BypassCause::Unkeyable);
     }
+    (!found.is_certain).then_some(BypassCause::Spelling)
 }
 
 /// Where a write rule and a route both claim a request, it is a read only if the route is the more exact.
 fn outranks(rule: &config::Write, route: &Route, method: &Method) -> bool {
     let (rule_rank, route_rank) = (rule.path.exactness(), route.rules.path.exactness());
     rule_rank > route_rank || (rule_rank == route_rank && method::is_among(&rule.methods, method))
+}
+
+impl Matchable for Arc<Route> {
+    const SPARES_PROBES: bool = true;
+
+    fn path(&self) -> &Pattern {
+        &self.rules.path
+    }
+
+    fn has_guard(&self) -> bool {
+        self.gate.is_some() || self.rules.limit.is_some()
+    }
+}
+
+impl Matchable for Arc<config::Write> {
+    const SPARES_PROBES: bool = false;
+
+    fn path(&self) -> &Pattern {
+        &self.path
+    }
+
+    fn has_guard(&self) -> bool {
+        !self.lock.is_empty() || self.limit.is_some()
+    }
 }

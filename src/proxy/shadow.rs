@@ -4,134 +4,140 @@
 //! its route's settings, `shadow` among them, so no route that serves can ever find one.
 
 use std::sync::Arc;
-use std::time::Duration;
 
 use bytes::Bytes;
 use http::response::Parts;
 use http::{HeaderMap, HeaderName, HeaderValue, Method, Response, StatusCode, header};
+use http_body::Body as _;
 
-use super::Proxy;
-use super::read::Read;
-use super::read::fill::{Fetched, Fill};
+use super::answer::Answer;
+use super::parts::Proxy;
+use super::read::commit::commit;
+use super::read::download::{CompleteResponse, Download};
+use super::read::fill::{Fill, Purpose};
+use super::read::request::Read;
 use crate::base::digest::Digest;
+use crate::base::time::Moment;
 use crate::cache::entry::Entry;
-use crate::cache::header_kinds::{Role, is_negotiating, role};
-use crate::cache::lookup::Found;
-use crate::cache::outcome::{Cause, Class, Detail, Fate, Outcome, Reason};
-use crate::cache::respond::Answer;
+use crate::cache::header_kinds::{HeaderKind, header_kind, is_negotiating};
+use crate::cache::lookup::{Lookup, Miss};
+use crate::cache::outcome::{Cause, Class, Detail, Outcome, Reason};
 use crate::cache::storing::{is_null, is_trouble, whole_status};
 use crate::cache::tag_table::Validity;
 use crate::message::body::Body;
 use crate::message::coding::{Unreadable, decode_alike, is_encoded};
 use crate::message::fields::is_event_stream;
-use crate::observe::counters::{Tally, hit_ratio};
-use crate::upstream::Failure;
 use crate::upstream::inspect::{PARSERS, gather_briefly};
+use crate::upstream::{Failure, Retry};
 
 /// In a copy: a digest of whoever fetched it. A copy made from an answer that lacked its body has none.
 const FETCHED_BY: HeaderName = HeaderName::from_static("seawall-shadow-caller");
-const REPORT_INTERVAL: Duration = Duration::from_secs(60);
 
-impl Read {
-    pub async fn shadow(self: Arc<Self>, found: Found) -> Answer {
-        let response = self.rehearse(found).await.unwrap_or_else(|failure| {
-            self.route.tally.mine().shadow[Class::Uncached as usize].add(1);
-            self.failed(&failure)
-        });
-        let detail = Some(Detail::Shadow);
-        Answer::new(response, Outcome::Forwarded { cause: Cause::Bypass, status: None, fate: Fate::Passed, detail })
+pub async fn forward(proxy: &'static Proxy, read: Arc<Read>, found: Lookup) -> Answer {
+    let response = forward_and_record(proxy, &read, found).await.unwrap_or_else(|failure| {
+        read.route.counters.mine().shadow[Class::Uncached as usize].add(1);
+        proxy.forwarder.failed(read.as_client_request(), &failure)
+    });
+    Answer::new(response, Outcome::passed(Cause::Bypass, None).with_detail(Detail::Shadow))
+}
+
+async fn forward_and_record(proxy: &'static Proxy, read: &Arc<Read>, found: Lookup) -> Result<Response<Body>, Failure> {
+    let (route, request, max_body) = (&read.route, &read.request, proxy.cache.max_body());
+    let (mut class, miss) = match found {
+        Lookup::Fresh(copy) => (Class::Hit, Miss::despite(copy)),
+        Lookup::Stale(copy) => (Class::Stale, Miss::despite(copy)),
+        Lookup::Miss(miss) => (Class::Miss, miss),
+    };
+    let mut copy = miss.previous.clone().filter(|_| class != Class::Miss);
+    let mut fill = Fill::new(read, miss, Purpose::Shadow, None);
+
+    let sent = proxy.forwarder.send(read.as_client_request(), |_| {}, request.body.clone().into(), Retry::Allowed);
+    let (head, mut body) = sent.await?.into_parts();
+    let status = whole_status(head.status);
+    let is_partial = request.head.method == Method::HEAD || status != head.status;
+    let storable = fill.judge(status, &head.headers, is_null(status));
+    let is_wanted = storable.is_ok() || route.rules.has_json_rules() || copy.is_some();
+    if is_wanted && !is_partial && !is_event_stream(&head.headers) {
+        body = gather_briefly(body, max_body).await?;
+    }
+    let whole_body = body.whole().filter(|bytes| !is_partial && bytes.len() <= max_body);
+
+    // A fetch that was under way on arrival has ended, and this request would have waited for it.
+    if class == Class::Miss
+        && let Lookup::Fresh(entry) | Lookup::Stale(entry) =
+            proxy.look_up(&request.key, &request.head.headers, Moment::now())
+    {
+        (class, copy) = (Class::Collapsed, Some(entry));
+    }
+    if let Some((copy, real_body)) = copy.zip(whole_body.clone()) {
+        compare(proxy, read, &copy, &head, real_body).await;
     }
 
-    async fn rehearse(self: &Arc<Self>, found: Found) -> Result<Response<Body>, Failure> {
-        let fill = Fill::shadow(self.clone(), &found);
-        let sent = self.send(|_| {}).await?;
-        let (head, mut body) = sent.into_parts();
-        let status = whole_status(head.status);
-        let is_partial = self.head.method == Method::HEAD || status != head.status;
-        let terms = fill.judge(status, &head.headers, is_null(status));
-        let is_wanted = terms.is_ok() || self.route.rules.has_json_rules() || !matches!(found, Found::Miss(_));
-        if is_wanted && !is_partial && !is_event_stream(&head.headers) {
-            body = gather_briefly(body, self.proxy.max_body).await?;
+    let mut not_stored = None;
+    if matches!(class, Class::Miss | Class::Stale) {
+        let mut head = head.clone();
+        head.status = status;
+        head.headers.remove(FETCHED_BY);
+        if whole_body.is_some() {
+            head.headers.insert(FETCHED_BY, caller(&request.head.headers));
         }
-        let whole = body.whole().filter(|bytes| !is_partial && bytes.len() <= self.proxy.max_body);
-
-        let (mut class, copy) = match found {
-            Found::Fresh(copy) => (Class::Hit, Some(copy)),
-            Found::Stale(copy) => (Class::Stale, Some(copy)),
-            // A fetch that was under way on arrival has ended, and this request would have waited for it.
-            Found::Miss(_) => match self.look_again() {
-                Found::Fresh(copy) | Found::Stale(copy) => (Class::Collapsed, Some(copy)),
-                Found::Miss(_) => (Class::Miss, None),
-            },
+        let download = match whole_body.or(is_partial.then(Bytes::new)) {
+            Some(body) if !status.is_server_error() || storable.is_ok() => {
+                Download::Complete(CompleteResponse { head, body, storable, is_revalidated: false })
+            }
+            _ => {
+                let why_not_whole =
+                    if body.size_hint().lower() > max_body as u64 { Reason::TooLarge } else { Reason::Slow };
+                Download::Unread { head, body: Body::empty(), reason: storable.err().unwrap_or(why_not_whole) }
+            }
         };
-        if let Some((copy, real)) = copy.zip(whole.clone()) {
-            self.compare(copy, &head, real).await;
-        }
-        let mut refused = None;
-        if matches!(class, Class::Miss | Class::Stale) {
-            let mut copy = head.clone();
-            copy.status = status;
-            copy.headers.remove(FETCHED_BY);
-            copy.headers.extend(whole.is_some().then(|| (FETCHED_BY, self.caller())));
-            let fetched = match whole.or(is_partial.then(Bytes::new)) {
-                Some(bytes) if !status.is_server_error() || terms.is_ok() => fill.keep(copy, bytes, terms).await,
-                _ => fill.pass(copy, Body::empty(), terms.err().unwrap_or_else(|| self.why_not_whole(&body))),
-            };
-            refused = match fetched {
-                Fetched::Entry { refused, .. } => refused,
-                Fetched::Own { reason, .. } => Some(reason),
-                _ => None,
-            };
-        }
-        if let Some(reason) = refused.filter(|_| class == Class::Miss) {
-            self.route.tally.mine().not_stored[reason as usize].add(1);
-            class = Class::Uncached;
-        }
-        self.route.tally.mine().shadow[class as usize].add(1);
-        // A catch-all says no more about a path than no route does.
-        let lacks_route = if self.route.configured { self.route.rules.path.is_catch_all() } else { refused.is_some() };
-        if lacks_route && status == StatusCode::OK {
-            self.proxy.suggestions.saw(self, &head.headers, refused);
-        }
-        Ok(Response::from_parts(head, body))
+        not_stored = commit(proxy, &mut fill, download).await.result.not_stored();
     }
+    if let Some(reason) = not_stored.filter(|_| class == Class::Miss) {
+        route.counters.mine().not_stored[reason as usize].add(1);
+        class = Class::Uncached;
+    }
+    route.counters.mine().shadow[class as usize].add(1);
+    // A catch-all says no more about a path than no route does.
+    let lacks_route = if route.is_configured { route.rules.path.is_catch_all() } else { not_stored.is_some() };
+    if lacks_route && status == StatusCode::OK {
+        proxy.suggestions.saw(request, &head.headers, not_stored);
+    }
+    Ok(Response::from_parts(head, body))
+}
 
-    fn why_not_whole(&self, body: &Body) -> Reason {
-        let is_large = http_body::Body::size_hint(body).lower() > self.proxy.max_body as u64;
-        if is_large { Reason::TooLarge } else { Reason::Slow }
+/// An error says nothing about the copy, and nor does an answer that a write has overtaken.
+async fn compare(proxy: &Proxy, read: &Read, copy: &Entry, real: &Parts, body: Bytes) {
+    if real.status.is_server_error() || is_trouble(real.status) || proxy.cache.validity(copy) != Validity::Valid {
+        return;
     }
+    let Some(fetched_by) = copy.content.header(&FETCHED_BY) else { return };
+    let Some(has_same_content) = is_same_content(copy, &real.headers, body).await else { return };
+    let is_another = fetched_by != caller(&read.request.head.headers).as_bytes();
+    let location = real.headers.get(header::LOCATION).map(HeaderValue::as_bytes);
+    let is_same = copy.status == real.status && copy.content.header(&header::LOCATION) == location && has_same_content;
+    let counts = read.route.counters.mine();
+    counts.compared[usize::from(is_another)].add(1);
+    counts.differed[usize::from(is_another)].add(u64::from(!is_same));
+    if is_another && !is_same {
+        read.route.advice.differed_for_another_caller();
+    }
+}
 
-    /// An error says nothing about the copy, and nor does an answer that a write has overtaken.
-    async fn compare(&self, copy: Arc<Entry>, real: &Parts, body: Bytes) {
-        let is_error = real.status.is_server_error() || is_trouble(real.status);
-        let is_fair = !is_error && self.proxy.validity(&copy) == Validity::Valid;
-        let Some(fetched_by) = copy.content.header(&FETCHED_BY).filter(|_| is_fair) else { return };
-        let is_another = fetched_by != self.caller().as_bytes();
-        let location = real.headers.get(header::LOCATION).map(HeaderValue::as_bytes);
-        let Some(has_same_content) = is_same_content(&copy, &real.headers, body).await else { return };
-        let is_same =
-            copy.status == real.status && copy.content.header(&header::LOCATION) == location && has_same_content;
-        let counts = self.route.tally.mine();
-        counts.compared[usize::from(is_another)].add(1);
-        counts.differed[usize::from(is_another)].add(u64::from(!is_same));
-        if is_another && !is_same {
-            self.route.advice.differed_for_another_caller(&self.route);
-        }
+/// A digest of every header that could name a caller, whatever the route makes of it: the route is what is on trial.
+fn caller(request: &HeaderMap) -> HeaderValue {
+    let may_name_caller = |name: &HeaderName| {
+        matches!(header_kind(name), HeaderKind::Credential | HeaderKind::Other)
+            && name != "referer"
+            && !is_negotiating(name)
+    };
+    let mut fields: Vec<_> = request.iter().filter(|(name, _)| may_name_caller(name)).collect();
+    fields.sort_by_key(|(name, _)| name.as_str());
+    let mut digest = Digest::default();
+    for (name, value) in fields {
+        digest.part(name).part(value);
     }
-
-    /// Every header that could name a caller, whatever the route makes of it: the route is what is on trial.
-    fn caller(&self) -> HeaderValue {
-        let may_name = |name: &HeaderName| {
-            matches!(role(name), Role::Credential | Role::Other) && name != "referer" && !is_negotiating(name)
-        };
-        let mut fields: Vec<_> = self.head.headers.iter().filter(|(name, _)| may_name(name)).collect();
-        fields.sort_by_key(|(name, _)| name.as_str());
-        let mut digest = Digest::default();
-        for (name, value) in fields {
-            digest.part(name).part(value);
-        }
-        digest.finish().short().into()
-    }
+    digest.finish().short().into()
 }
 
 /// `None` if there is no room to decode them.
@@ -149,42 +155,5 @@ async fn is_same_content(copy: &Entry, headers: &HeaderMap, body: Bytes) -> Opti
     match tokio::task::spawn_blocking(compare).await.ok()? {
         Err(Unreadable::NoRoom(_)) => None,
         compared => Some(compared == Ok(true)),
-    }
-}
-
-impl Proxy {
-    /// Logs the findings now and then, if there are new ones.
-    pub async fn keep_reporting_shadow(&self) {
-        let mut reported = 0;
-        loop {
-            tokio::time::sleep(REPORT_INTERVAL).await;
-            let seen = Tally::used().iter().flat_map(|tally| tally.sum().shadow).sum();
-            if std::mem::replace(&mut reported, seen) != seen {
-                self.report_shadow();
-            }
-        }
-    }
-
-    pub fn report_shadow(&self) {
-        let routes = self.routes.load();
-        let mut shadowed: Vec<_> = routes.all().filter(|route| route.rules.shadow).map(|route| route.tally).collect();
-        shadowed.sort_by_key(|tally| tally.route);
-        shadowed.dedup_by_key(|tally| tally.route);
-        for tally in shadowed {
-            let counts = tally.sum();
-            let Some(ratio) = hit_ratio(&counts.shadow) else { continue };
-            tracing::info!(
-                route = tally.route,
-                requests = counts.shadow.iter().sum::<u64>(),
-                hit_ratio = (ratio * 1000.0).round() / 1000.0,
-                compared = counts.compared.iter().sum::<u64>(),
-                differed = counts.differed.iter().sum::<u64>(),
-                differed_for_another_caller = counts.differed[1],
-                "shadow report"
-            );
-        }
-        for suggestion in self.suggestions.best(&routes) {
-            tracing::info!(requests = suggestion.requests, toml = suggestion.toml, "shadow suggests a route");
-        }
     }
 }

@@ -2,17 +2,27 @@
 
 use std::time::Duration;
 
+use bytes::Bytes;
 use futures_util::future::join_all;
 use http::request::Parts;
-use http::{Request, header};
+use http::{Request, StatusCode, header};
 use tokio::sync::Semaphore;
 use tokio::task::JoinSet;
 
-use super::{Proxy, Warmth};
+use super::parts::Proxy;
+use super::read::refresh;
+use super::read::request::{Read, Warming};
+use super::routes::RequestKind;
 use crate::admission::backoff::jittered;
 use crate::base::time::Moment;
 use crate::cache::hot_keys::Schedule;
+use crate::cache::lookup::Lookup;
+use crate::cache::request::CacheRequest;
 use crate::config::Warm;
+use crate::message::body::{Body, Gatherer};
+use crate::message::fields::CACHE_STATUS;
+use crate::server::Peer;
+use crate::upstream::STALL_LIMIT;
 
 /// How soon an entry that a write or a purge has ended is fetched again.
 const CHECK_INTERVAL: Duration = Duration::from_secs(1);
@@ -27,6 +37,15 @@ struct Keeper {
     request: Parts,
     schedule: Schedule,
     failures: u32,
+}
+
+enum Warmth {
+    /// It should be refreshed at this moment.
+    Stored(Moment),
+    /// The status and `Cache-Status` of an answer that left no entry.
+    Cold(StatusCode, String),
+    /// A write rule lists GET, the route is in shadow mode, or a header keeps the request from the cache.
+    NoRead,
 }
 
 /// Resolves once each entry has been tried. They are then kept fresh until the result is dropped.
@@ -49,7 +68,7 @@ impl Keeper {
     /// Returns the time until the next look.
     async fn tend(&mut self) -> Duration {
         let _turn = TURNS.acquire().await;
-        let (why, longest) = match self.proxy.warm(self.request.clone(), &mut self.schedule).await {
+        let (why, longest) = match self.warm().await {
             Warmth::Stored(due) => {
                 self.failures = 0;
                 return due.since(Moment::now()).clamp(SHORTEST_REST, CHECK_INTERVAL);
@@ -67,11 +86,45 @@ impl Keeper {
         self.failures = self.failures.saturating_add(1);
         jittered(rest)
     }
+
+    /// Fetches the entry if it is missing, and refreshes it if it is due.
+    async fn warm(&mut self) -> Warmth {
+        let (proxy, head, routes) = (self.proxy, &self.request, self.proxy.routes.snapshot());
+        let route = match routes.classify(head, &Body::empty()) {
+            RequestKind::Read(route) if !route.rules.shadow => route,
+            _ => return Warmth::NoRead,
+        };
+        let (key, now, peer) = (route.key_rules.key(head, &[]), Moment::now(), Peer::default());
+        let mut cold = Warmth::Stored(now);
+        match proxy.look_up(&key, &head.headers, now) {
+            Lookup::Fresh(entry) | Lookup::Stale(entry) => {
+                let url = route.url_hash(&head.uri, &[]);
+                if self.schedule.begins(&entry.lifetime, now) && refresh::claim(proxy, route, &entry, url, now) {
+                    let request = CacheRequest::new(head.clone(), Bytes::new(), key, now, proxy.cache.position());
+                    refresh::run(proxy, Read::new(route, request, &peer), entry).await;
+                }
+            }
+            Lookup::Miss(_) => {
+                let answer = proxy.read(route, head.clone(), Bytes::new(), &peer, now).response().await;
+                let (answer, body) = answer.into_response().into_parts();
+                // A slow body is stored only if somebody reads it.
+                _ = tokio::time::timeout(STALL_LIMIT, Gatherer::new(body).gather(proxy.cache.max_body())).await;
+                let said = answer.headers.get_all(CACHE_STATUS).iter().next_back().and_then(|said| said.to_str().ok());
+                cold = Warmth::Cold(answer.status, said.unwrap_or_default().to_owned());
+            }
+        }
+        let now = Moment::now();
+        match proxy.look_up(&key, &head.headers, now) {
+            Lookup::Fresh(entry) | Lookup::Stale(entry) => Warmth::Stored(self.schedule.time(&entry.lifetime, now)),
+            Lookup::Miss(_) => cold,
+        }
+    }
 }
 
 fn request(entry: &Warm) -> Parts {
     let (mut head, ()) = Request::new(()).into_parts();
     (head.uri, head.headers) = (entry.url.target.clone(), entry.headers.clone());
     head.headers.entry(header::HOST).or_insert(entry.url.host.clone());
+    head.extensions.insert(Warming);
     head
 }

@@ -8,14 +8,15 @@ use super::tree::Tree;
 use crate::patterns::fold::{fold, fold_path, fold_segments, is_plainly_folded, splits_one_way};
 use crate::patterns::path::{Pattern, segments};
 
-pub trait Rule {
+/// A route or a write rule.
+pub trait Matchable {
+    /// As a catch-all, it leaves health checks alone.
+    const SPARES_PROBES: bool;
+
     fn path(&self) -> &Pattern;
 
     /// It has a gate, a limit or a lock, which no spelling of its path may escape.
     fn has_guard(&self) -> bool;
-
-    /// As a catch-all, it leaves health checks alone.
-    fn spares_probes(&self) -> bool;
 }
 
 pub struct Matcher<T> {
@@ -35,7 +36,7 @@ pub struct Match<'a, T> {
     pub is_certain: bool,
 }
 
-impl<T: Rule> Matcher<T> {
+impl<T: Matchable> Matcher<T> {
     pub fn new(rules: Vec<T>) -> Matcher<T> {
         let (mut as_written, mut folded) = (Tree::default(), Tree::default());
         let paths: Vec<Pattern> = rules.iter().map(|rule| rule.path().folded()).collect();
@@ -66,7 +67,7 @@ impl<T: Rule> Matcher<T> {
             || self.has_only_folded_paths && is_plainly_folded(path.as_bytes());
         let (index, is_agreed) = if has_one_reading { (as_sent?, true) } else { self.agree(path, as_sent, &applies)? };
         let rule = &self.rules[index];
-        if rule.spares_probes() && rule.path().is_catch_all() {
+        if T::SPARES_PROBES && rule.path().is_catch_all() {
             let is_spared = if has_one_reading { is_probe(path) } else { is_probe(&fold_path(path).join("/")) };
             if is_spared {
                 return None;
@@ -105,17 +106,15 @@ mod tests {
     use super::*;
     use crate::seeded;
 
-    impl Rule for Pattern {
+    impl Matchable for Pattern {
+        const SPARES_PROBES: bool = true;
+
         fn path(&self) -> &Pattern {
             self
         }
 
         fn has_guard(&self) -> bool {
             self.as_str().contains("gated")
-        }
-
-        fn spares_probes(&self) -> bool {
-            true
         }
     }
 

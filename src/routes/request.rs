@@ -1,7 +1,7 @@
 //! What a request's path and headers say about how it may be routed.
 
 use http::request::Parts;
-use http::{HeaderMap, Method, header};
+use http::{HeaderMap, HeaderName, Method, header};
 
 use super::tree::segments;
 use crate::message::fields::{has_any, lines, members, split_pair};
@@ -37,4 +37,17 @@ pub fn is_probe(path: &str) -> bool {
         || is_among(PROBES, first)
         || is_among(PROBES, last)
         || (is_among(PLAIN_PROBES, last) && segments(path).count() <= 2)
+}
+
+/// A header that `Connection` names never reaches the upstream, so it must not reach a key either:
+/// `Connection: Accept-Language` would store the default language under another's name.
+pub fn drop_connection_options(request: &mut HeaderMap) {
+    if lines(request, header::CONNECTION).all(|value| value == "keep-alive" || value == "close") {
+        return;
+    }
+    let named: Vec<HeaderName> = members(request, header::CONNECTION).flat_map(HeaderName::from_bytes).collect();
+    let needed = [header::HOST, header::UPGRADE, header::TE, header::CONTENT_LENGTH, header::TRANSFER_ENCODING];
+    for name in named.iter().filter(|name| !needed.contains(name) && *name != header::CONNECTION) {
+        request.remove(name);
+    }
 }

@@ -11,7 +11,7 @@ use http::{Request, Version};
 use http_body::{Frame, SizeHint};
 
 use super::activity::{Activity, Open};
-use super::lane::Place;
+use super::lane::PathNode;
 use crate::message::body::{Body, BodyError};
 use crate::message::fields;
 use crate::net::Charge;
@@ -28,14 +28,14 @@ pub struct Outgoing {
     body: Body,
     open: Open,
     pub charge: Charge,
-    _place: Option<Place>,
+    _place: Option<PathNode>,
     /// It must not run ahead of hyper's writes.
     is_paced: bool,
     error: Option<BodyError>,
 }
 
 impl Outgoing {
-    pub fn new(body: Body, open: Open, charge: Charge, place: Option<Place>, is_http1: bool) -> Outgoing {
+    pub fn new(body: Body, open: Open, charge: Charge, place: Option<PathNode>, is_http1: bool) -> Outgoing {
         Outgoing {
             is_paced: is_http1 && matches!(body, Body::Stream(_)),
             body,

@@ -13,7 +13,7 @@ use http_body::Body as _;
 use super::activity::{Activity, Open};
 use super::admit::admit;
 use super::bodies::{Incoming, Outgoing, with_body};
-use super::lane::Place;
+use super::lane::PathNode;
 use super::room::{self, Demand};
 use super::{Reply, max_forwards};
 use crate::message::body::Body;
@@ -24,7 +24,7 @@ use crate::upstream::DedicatedConnection;
 pub struct Exchange {
     pending: Option<(Reply, Open)>,
     charge: Charge,
-    place: Option<Place>,
+    place: Option<PathNode>,
     version: Version,
     refused: bool,
     /// A read loses nothing if its answer is held back for want of memory, and then refused.

@@ -37,21 +37,21 @@ impl Kind {
     }
 
     /// Threads that race may each take one too many.
-    pub fn take_place(self) -> Option<Place> {
+    pub fn take_place(self) -> Option<PathNode> {
         if !self.has_place() {
             return None;
         }
         TAKEN.fetch_add(1, Relaxed);
         TAKEN_BY_KIND[self.0].fetch_add(1, Relaxed);
-        Some(Place(self))
+        Some(PathNode(self))
     }
 }
 
-pub struct Place(Kind);
+pub struct PathNode(Kind);
 
-impl Drop for Place {
+impl Drop for PathNode {
     fn drop(&mut self) {
-        let Place(Kind(kind)) = *self;
+        let PathNode(Kind(kind)) = *self;
         TAKEN.fetch_sub(1, Relaxed);
         TAKEN_BY_KIND[kind].fetch_sub(1, Relaxed);
     }

@@ -3,17 +3,17 @@
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::time::Duration;
 
-use http::{Request, Response, StatusCode, Version};
+use http::{Request, Response, Version};
 use http_body::Body as _;
 use hyper::upgrade::OnUpgrade;
 
 use super::Reply;
 use super::activity::Activity;
-use super::lane::{Kind, Place};
+use super::lane::{Kind, PathNode};
 use crate::base::memory::{BUDGET, SMALL};
 use crate::message::body::Body;
 use crate::message::fields;
-use crate::message::problem::Problem;
+use crate::message::problem::{Problem, Refuser};
 use crate::net::{Charge, Need, is_memory_short};
 
 pub const PATIENCE: Duration = Duration::from_secs(10);
@@ -71,7 +71,7 @@ impl Demand {
         Demand { bytes, need, kind: (!is_bulk && is_memory_short()).then(kind) }
     }
 
-    pub fn take_place(self) -> Option<Place> {
+    pub fn take_place(self) -> Option<PathNode> {
         self.kind?.take_place()
     }
 
@@ -111,7 +111,7 @@ pub fn charge_for(response: &Response<Body>, charge: &mut Charge) {
 pub fn refusal() -> Problem {
     tracing::warn!("refusing requests for want of memory; raise cache.memory");
     let detail = "There is no memory for this request at the moment.";
-    Problem::own(StatusCode::SERVICE_UNAVAILABLE, "overload", detail).retry_after(Duration::from_secs(1))
+    Problem::unavailable(Refuser::Overload, detail)
 }
 
 struct Waiter(usize);

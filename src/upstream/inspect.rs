@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use bytes::Bytes;
-use http::{HeaderMap, StatusCode, header};
+use http::{HeaderMap, header};
 use tokio::sync::Semaphore;
 use tokio::time::{Instant, timeout, timeout_at};
 
@@ -12,9 +12,10 @@ use crate::base::memory::{BUDGET, Reservation};
 use crate::json::{Document, Wanted};
 use crate::message::body::{Body, Gathered, Gatherer};
 use crate::message::coding::{Unreadable, is_encoded};
-use crate::message::problem::Problem;
-use crate::proxy::read::fill::BODY_PATIENCE;
+use crate::message::problem::{Problem, Refuser};
 
+/// A body that is still arriving after this long goes to its caller as it comes.
+pub const SLOW_BODY_AFTER: Duration = Duration::from_secs(1);
 /// How long a request waits for room in the memory budget.
 pub const ROOM_WAIT: Duration = Duration::from_secs(5);
 /// Parsing this much takes about as long as ten hits.
@@ -24,7 +25,7 @@ pub static PARSERS: Semaphore = Semaphore::const_new(4);
 
 pub fn no_room() -> Problem {
     let detail = "There is no memory to read this request's body now. The request was not sent.";
-    Problem::own(StatusCode::SERVICE_UNAVAILABLE, "overload", detail).retry_after(Duration::from_secs(1))
+    Problem::unavailable(Refuser::Overload, detail)
 }
 
 /// A client's body, which is whole only if the end is `Complete`. While it waits for room, it reads no further.
@@ -49,7 +50,7 @@ pub async fn gather_briefly(body: Body, limit: usize) -> Result<Body, Failure> {
         return Ok(body);
     }
     let mut gatherer = Gatherer::within_budget(body);
-    match timeout(BODY_PATIENCE, gatherer.gather(limit)).await {
+    match timeout(SLOW_BODY_AFTER, gatherer.gather(limit)).await {
         Ok(Err(error)) => Err(Failure::from_body_error(error)),
         _ => Ok(gatherer.into_body(0)),
     }

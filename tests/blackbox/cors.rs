@@ -5,11 +5,11 @@ use crate::harness::*;
 const APP: &str = "https://app.test";
 const OTHER: &str = "https://other.test";
 
-/// Allows `APP`, except beneath `/private` and on the host `other.test`. Its 500s lack CORS headers, as many do.
+/// Allows `APP`, except beneath `/private` and on the host `other.test`. Its errors lack CORS headers, as many do.
 fn api(call: Call) -> Reply {
     let is_open = !call.path().starts_with("/private") && call.header("host") != Some("other.test");
     match call.header("origin") {
-        _ if call.path().ends_with("broken") => Reply::status(500),
+        _ if call.path().ends_with("broken") => Reply::status(503),
         _ if call.path().ends_with("dead") => Reply::hang_up(),
         Some(APP) if is_open && !call.path().ends_with("revoked") => Reply::ok("")
             .header("access-control-allow-origin", APP)

@@ -8,7 +8,7 @@ use super::log::Cursor;
 use super::shelf::{Parcel, Stored};
 use super::wire::{Reader, Writer};
 use crate::base::digest::Key;
-use crate::cache::entry::{Content, Entry, Life, Selector, Stamp};
+use crate::cache::entry::{Content, Entry, Lifetime, Selector, Stamp};
 use crate::cache::record::Position;
 
 /// Fewer than a header table can hold, and more than an upstream may send.
@@ -18,9 +18,10 @@ const MAX_HEADERS: u64 = 10_000;
 pub fn pack(entry: &Entry, began: Cursor, life: Duration) -> Parcel {
     let body = entry.content.body();
     Parcel::with_payload(body.len(), life, |out, now| {
-        let Life { born, fresh_until, serve_until, cover_until, keep_until, unsettled } = entry.life;
-        out.number(began.epoch).number(began.sequence).flags([entry.null, entry.compressible, unsettled]);
-        for moment in [born, fresh_until, serve_until, cover_until, keep_until] {
+        let Lifetime { born, fresh_until, serve_stale_until, stale_if_error_until, keep_until, unsettled } =
+            entry.lifetime;
+        out.number(began.epoch).number(began.sequence).flags([entry.is_null, entry.compressible, unsettled]);
+        for moment in [born, fresh_until, serve_stale_until, stale_if_error_until, keep_until] {
             out.moment(moment, now);
         }
         out.bytes(directions(&entry.selector)).tags(&entry.tags).number(entry.status.as_u16().into());
@@ -38,11 +39,11 @@ pub fn unpack(stored: &Stored, key: Key, locate: impl FnOnce(Cursor) -> Option<P
     let position = locate(Cursor { epoch: from.number()?, sequence: from.number()? })?;
     let [null, compressible, unsettled] = from.flags()?;
     let mut moment = || from.moment(written);
-    let life = Life {
+    let life = Lifetime {
         born: moment()?,
         fresh_until: moment()?,
-        serve_until: moment()?,
-        cover_until: moment()?,
+        serve_stale_until: moment()?,
+        stale_if_error_until: moment()?,
         keep_until: moment()?,
         unsettled,
     };
@@ -58,8 +59,8 @@ pub fn unpack(stored: &Stored, key: Key, locate: impl FnOnce(Cursor) -> Option<P
         selector,
         status,
         content: Content::new(&headers, from.bytes()?),
-        life,
-        null,
+        lifetime: life,
+        is_null: null,
         compressible,
         tags,
         stamp: Stamp::new(position),
@@ -103,8 +104,12 @@ mod tests {
             selector: Selector::new(vec![http::header::ACCEPT], true),
             status: StatusCode::GONE,
             content: Content::new(&fields, b"{}"),
-            life: Life { fresh_until: now + SECOND * 100, serve_until: Moment::NEVER, ..Life::spent(now) },
-            null: true,
+            lifetime: Lifetime {
+                fresh_until: now + SECOND * 100,
+                serve_stale_until: Moment::NEVER,
+                ..Lifetime::spent(now)
+            },
+            is_null: true,
             compressible: false,
             tags: vec![Tag(7)].into(),
             stamp: Stamp::new(Position(1)),
@@ -114,11 +119,17 @@ mod tests {
         let began = Cursor { epoch: u64::MAX, sequence: 3 };
         let stored = pack(&sent, began, SECOND * 500).aged(SECOND * 90);
         let got = unpack(&stored, sent.key, |cursor| (cursor == began).then_some(Position(9))).unwrap();
-        assert_eq!((&got.selector, got.status, got.null, &got.tags), (&sent.selector, sent.status, true, &sent.tags));
+        assert_eq!(
+            (&got.selector, got.status, got.is_null, &got.tags),
+            (&sent.selector, sent.status, true, &sent.tags)
+        );
         assert_eq!((got.content.headers().collect::<HeaderMap>(), got.content.body()), (fields, "{}".into()));
-        assert_eq!((got.stamp.read().0, got.life.fresh_until.since(got.life.born)), (Position(9), SECOND * 100));
-        assert!((SECOND * 89..=SECOND * 91).contains(&now.since(got.life.born)));
-        assert!(got.life.serve_until > now + SECOND * 1_000_000);
+        assert_eq!(
+            (got.stamp.read().0, got.lifetime.fresh_until.since(got.lifetime.born)),
+            (Position(9), SECOND * 100)
+        );
+        assert!((SECOND * 89..=SECOND * 91).contains(&now.since(got.lifetime.born)));
+        assert!(got.lifetime.serve_stale_until > now + SECOND * 1_000_000);
     }
 
     proptest! {

@@ -50,7 +50,7 @@ pub struct Reader {
 
 impl Reader {
     pub fn new(settings: &config::Gate, error_when: Option<&JsonRule>) -> Reader {
-        let harvest = Harvest::new(settings.pattern.clone(), settings.total.is_some());
+        let harvest = Harvest::new(settings.pattern.clone().map(|pattern| pattern.0), settings.total.is_some());
         let parameter = match settings.id.as_ref().and_then(Template::sole_source) {
             Some(Source::Path(name) | Source::Query(name)) => Some(name.clone()),
             _ => None,

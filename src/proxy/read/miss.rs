@@ -1,223 +1,172 @@
-//! From a miss to an answer: the gate's verdict, then one fetch for all who want the key.
+//! A miss, from the plan to the answer.
 
+use std::pin::Pin;
 use std::sync::Arc;
 use std::time::Duration;
 
-use http::{Method, Response, StatusCode, header};
+use http::{Method, StatusCode, header};
 
-use super::Read;
-use super::fill::{Fetched, Fill, Landed};
-use crate::admission::permit::{Presence, Refusal};
-use crate::base::detach::{IfThereIsRoom, boxed, to_the_end};
-use crate::base::digest::Key;
-use crate::base::time::Moment;
-use crate::cache::entry::{Entry, Stamp};
-use crate::cache::flights::{Flight, Permit, Role};
+use super::commit::commit;
+use super::fetch::fetch;
+use super::fill::{Fill, Purpose};
+use super::plan::{Extent, FetchPlan, Situation};
+use super::refresh;
+use super::request::Read;
+use super::result::{Fetch, FetchResult};
+use super::serve::{serve_refused, serve_stale, serve_with};
+use super::verify::verified;
+use super::wait::{LeadOrWait, lead_or_wait};
+use crate::admission::permit::Conduct;
+use crate::base::detach::to_the_end;
 use crate::cache::hints::Hint;
-use crate::cache::lookup::{Found, Miss};
-use crate::cache::new_entry::path_tags;
+use crate::cache::lookup::Miss;
 use crate::cache::outcome::{Detail, Fate, Outcome, Reason};
-use crate::cache::record::Position;
-use crate::cache::respond::{Answer, Fields, tailored};
-use crate::cache::storing::is_trouble;
-use crate::cache::tag_table::Validity;
+use crate::cache::respond::{HeaderSource, tailored};
 use crate::gate::screen::Suspect;
-use crate::message::body::Body;
+use crate::proxy::answer::Answer;
+use crate::proxy::parts::Proxy;
+use crate::proxy::pass::send_as_it_came;
 
-/// One to learn what the answer depends on, one that a write outdates, and one that must then fit.
-const MAX_FLIGHTS_JOINED: usize = 3;
-/// A key that nothing is known of may be a long poll.
-const PATIENCE_WITH_STRANGERS: Duration = Duration::from_secs(1);
+/// How long a request waits on another's fetch if its key may be a long poll.
+const UNKNOWN_KEY_WAIT: Duration = Duration::from_secs(1);
 
-enum Waited {
-    Answered(Answer),
-    /// Look again, and then join the flight for this key, if one is given.
-    Again(Option<Key>),
-    Released,
+impl Proxy {
+    async fn miss(&'static self, read: Arc<Read>, mut miss: Miss) -> Answer {
+        // 1. Decide whether to share a fetch. If so, lead it or wait for it.
+        let situation = situation(self, &read, &miss);
+        let mut wait_until = None;
+        let (extent, leader) = match FetchPlan::choose(&situation) {
+            FetchPlan::Uncached(reason) => return Box::pin(forward_uncached(self, &read, &miss, reason)).await,
+            FetchPlan::Alone(extent) => (extent, None),
+            FetchPlan::Shared { if_alone, may_be_long_poll } => {
+                wait_until = may_be_long_poll.then(|| read.request.arrived + UNKNOWN_KEY_WAIT);
+                match lead_or_wait(self, &read, &mut miss, wait_until).await {
+                    LeadOrWait::Answered(answer) => return answer,
+                    LeadOrWait::Lead(leader) => (Extent::Whole, Some(leader)),
+                    LeadOrWait::Alone => (if_alone, None),
+                }
+            }
+        };
+        let mut fill = Fill::new(&read, miss, Purpose::Client(extent), leader);
+
+        // 2. In a fleet, take another instance's entry, or the lease to fetch it for all.
+        let fetched = if let Some(from_redis) = fill.get_or_lease(self, wait_until).await {
+            from_redis.into()
+        } else {
+            // 3. Pass the breaker, the rate limit and the cap on fills.
+            match fill.admit(self, &read, situation.takes_slot(extent)).await {
+                Err(refusal) => FetchResult::Refused(refusal).into(),
+                Ok(permit) => {
+                    // 4. Fetch, and store the answer in memory and in Redis.
+                    let download = fetch(self, &mut fill, &permit).await;
+                    let fetched = commit(self, &mut fill, download).await;
+                    permit.report(fetched.result.conduct());
+                    fetched
+                }
+            }
+        };
+
+        // 5. Wake those who wait, and answer this request.
+        fill.finish(&fetched.result);
+        answer(self, &fill, fetched).await
+    }
+
+    /// Runs a miss so that it outlives its client while others wait for it, and tells the gate what it found.
+    pub(in crate::proxy) fn answer_miss(
+        &'static self,
+        read: Arc<Read>,
+        miss: Miss,
+        suspect: Option<Box<Suspect>>,
+    ) -> Pin<Box<dyn Future<Output = Answer> + Send>> {
+        let answer = to_the_end(read.clone(), || self.miss(read.clone(), miss));
+        if read.route.gate.is_none() {
+            return Box::pin(answer);
+        }
+        Box::pin(async move { verified(&read.route, &read.request.head.headers, suspect, answer).await })
+    }
 }
 
-impl Read {
-    pub async fn answer_miss(self: Arc<Self>, miss: Miss, suspect: Option<Box<Suspect>>) -> Answer {
-        if let Some(suspect) = suspect {
-            return Box::pin(async { suspect.verify(&self.head.headers, self.fetch_once(miss)).await }).await;
-        }
-        let answer = self.fetch_once(miss).await;
-        self.route.show_gate(&self.head.headers, &answer);
-        answer
+fn situation(proxy: &Proxy, read: &Read, miss: &Miss) -> Situation {
+    let hint = if miss.previous.is_none() { proxy.cache.hint(&read.request.key, read.request.arrived) } else { None };
+    let is_checked_for_each_use = miss.previous.as_ref().is_some_and(|entry| !entry.lifetime.is_reusable());
+    Situation {
+        has_route: read.route.is_configured,
+        ttl: read.route.rules.ttl,
+        hint,
+        is_known: miss.is_known,
+        is_partial: read.request.is_partial(),
+        may_be_signed_as_sent: read.may_be_signed_as_sent(),
+        loses_credentials: read.loses_credentials(),
+        must_go_as_sent: matches!(hint, Some(Hint::Unstorable(reason)) if read.must_go_as_sent(reason)),
+        cannot_wait: miss.is_outage_check || is_checked_for_each_use || read.wants_events(),
     }
+}
 
-    async fn fetch_once(self: &Arc<Self>, mut miss: Miss) -> Answer {
-        let hint = self.proxy.hints.get(self.hint_key(), self.arrived).filter(|_| miss.previous.is_none());
-        let expected = miss.known || hint == Some(Hint::Storable) || self.route.rules.ttl.is_some();
-        let disabled = self.route.rules.ttl == Some(Duration::ZERO);
-        match hint {
-            Some(Hint::Unstorable(reason)) if self.must_go_as_sent(reason) => return self.bypass(&miss, reason).await,
-            _ if disabled && self.loses_credentials() => return self.bypass(&miss, Reason::Disabled).await,
-            _ if expected && !disabled && self.may_be_signed_as_sent() => {
-                return self.bypass(&miss, Reason::Partial).await;
-            }
-            Some(Hint::Unstorable(_)) => return self.fetch_alone(miss, false).await,
-            _ if disabled || (!expected && self.is_partial()) => return self.fetch_alone(miss, false).await,
-            _ if self.wants_events() || miss.previous.as_ref().is_some_and(|entry| !entry.life.is_reusable()) => {
-                return self.fetch_alone(miss, expected).await;
-            }
-            _ => {}
-        }
-        let patience = (!expected && !self.route.configured).then_some(self.arrived + PATIENCE_WITH_STRANGERS);
-        let mut key = miss.key;
-        for _ in 0..MAX_FLIGHTS_JOINED {
-            let waited = match self.proxy.flights.join(key, self.proxy.tags.position(), |at| self.is_outdated(at)) {
-                Role::Lead(permit) => self.lead(permit, patience).await,
-                Role::Follow(flight) => self.follow(&flight, &miss, patience).await,
-                Role::Alone => break,
+/// Turns the result of a request's own fetch into its answer.
+async fn answer(proxy: &'static Proxy, fill: &Fill, Fetch { result, response }: Fetch) -> Answer {
+    let (read, cause) = (&fill.read, fill.miss.cause);
+    if result.is_error()
+        && let Some(copy) = fill.miss.stale_if_error()
+    {
+        let status = matches!(result, FetchResult::Unstorable { .. }).then(|| response.status());
+        return serve_stale(proxy, read, copy, Outcome::Forwarded { cause, status, fate: Fate::Passed, detail: None });
+    }
+    match result {
+        FetchResult::Fetched { entry, not_stored, is_revalidated } => {
+            let (fate, detail) = match not_stored {
+                None => (Fate::Stored, entry.is_null.then_some(Detail::Null)),
+                Some(reason) => (Fate::Passed, Some(Detail::NotStored(reason))),
             };
-            let next = match waited {
-                Waited::Answered(answer) => return answer,
-                Waited::Again(next) => next,
-                Waited::Released => break,
-            };
-            miss = match self.look_again() {
-                Found::Fresh(entry) | Found::Stale(entry) => {
-                    return self.serve(&entry, Outcome::hit(&entry, Moment::now()));
-                }
-                Found::Miss(miss) => miss,
-            };
-            key = next.unwrap_or(miss.key);
+            let status = is_revalidated.then_some(StatusCode::NOT_MODIFIED);
+            let headers = HeaderSource::Ready(response.into_parts().0.headers);
+            serve_with(proxy, read, &entry, headers, Outcome::Forwarded { cause, status, fate, detail })
         }
-        self.fetch_alone(miss, expected).await
-    }
-
-    async fn lead(self: &Arc<Self>, permit: Permit<Landed>, patience: Option<Moment>) -> Waited {
-        // Another flight may have landed between the lookup and the permit.
-        match self.look_again() {
-            Found::Miss(miss) if miss.key == permit.key() || !miss.known => {
-                let presence = Presence(&self.left);
-                let fetched = to_the_end(IfThereIsRoom, || self.clone().fill_for_all(miss, permit, patience)).await;
-                std::mem::forget(presence);
-                Waited::Answered(match fetched {
-                    Ok((fetched, miss)) => self.conclude(fetched, &miss).await,
-                    Err(from_another) => from_another,
-                })
-            }
-            _ => {
-                permit.land(Landed::Again);
-                Waited::Again(None)
-            }
+        FetchResult::FromRedis { entry, has_waited } => {
+            refresh::serve_from_redis(proxy, read, &entry, has_waited.then_some(cause))
         }
-    }
-
-    async fn follow(&self, flight: &Flight<Landed>, miss: &Miss, patience: Option<Moment>) -> Waited {
-        let landed = match patience {
-            Some(until) => tokio::time::timeout(until.since(Moment::now()), flight.landed()).await.unwrap_or(None),
-            None => flight.landed().await,
-        };
-        let collapsed = |detail| Outcome::Forwarded { cause: miss.cause, status: None, fate: Fate::Collapsed, detail };
-        let share = |entry: &Arc<Entry>| match self.fits(entry) {
-            true => Waited::Answered(self.serve(entry, collapsed(entry.null.then_some(Detail::Null)))),
-            false => Waited::Again(Some(self.key.narrow(&entry.selector, &self.head.headers))),
-        };
-        match (landed, miss.cover()) {
-            (Some(Landed::Entry(entry)), _) if !entry.life.is_reusable() => Waited::Released,
-            (Some(Landed::Entry(entry)), _) if self.fits(entry) && !self.may_take(entry, flight) => {
-                Waited::Again(Some(entry.key))
-            }
-            (Some(Landed::Entry(entry)), _) => share(entry),
-            (Some(Landed::Trouble(_) | Landed::Failed(..)), Some(cover)) => {
-                Waited::Answered(self.serve(cover, collapsed(Some(Detail::Stale))).unconfirmed())
-            }
-            (Some(Landed::Trouble(Some(error))), None) => share(error),
-            (Some(Landed::Failed(failure, credentials)), None) if *credentials == self.key.credentials => {
-                Waited::Answered(Answer::new(self.failed(failure), collapsed(None)))
-            }
-            (Some(Landed::Shed), _) => Waited::Answered(self.degrade(Refusal::Busy, miss)),
-            (Some(Landed::Again), _) => Waited::Again(None),
-            _ => Waited::Released,
+        FetchResult::Unstorable { status, reason, .. } if needs_its_own_request(fill, status, reason) => {
+            drop(response);
+            Box::pin(send_with_credentials(proxy, read, &fill.miss, reason)).await
         }
-    }
-
-    /// A result is judged by this request's arrival, not by the present, or constant writes would starve it.
-    fn may_take(&self, entry: &Entry, flight: &Flight<Landed>) -> bool {
-        let current = self.position <= flight.position || self.proxy.validity(entry) == Validity::Valid;
-        current && (!entry.life.unsettled || self.arrived < entry.life.serve_until)
-    }
-
-    /// Whether a write to this path has come since a flight began.
-    pub fn is_outdated(&self, began: Position) -> bool {
-        let tags = || path_tags(self.lineage(), false).collect::<Vec<_>>();
-        began < self.position && self.proxy.tags.check(&tags(), &Stamp::new(began)) != Validity::Valid
-    }
-
-    fn wants_events(&self) -> bool {
-        let mut accepted = self.head.headers.get_all(header::ACCEPT).iter();
-        accepted.any(|line| memchr::memmem::find(line.as_bytes(), b"text/event-stream").is_some())
-    }
-
-    pub fn look_again(&self) -> Found {
-        self.proxy.look_up(&self.key, &self.head.headers, Moment::now())
-    }
-
-    /// Nobody waits on this fetch, so it ends with its client.
-    pub async fn fetch_alone(self: &Arc<Self>, miss: Miss, whole: bool) -> Answer {
-        let whole = (whole || self.loses_credentials()) && !self.may_be_signed_as_sent();
-        // Boxed, or every miss would carry a fill's state, and copy it at each move.
-        let fetched = boxed(|| Fill::new(self.clone(), &miss, whole, None).run()).await;
-        self.conclude(fetched, &miss).await
-    }
-
-    /// Sends the request as it came, credentials and all, and stores nothing.
-    pub async fn pass(&self, miss: &Miss, reason: Reason) -> Answer {
-        let outcome = Outcome::passed(miss.cause, Some(reason));
-        Box::pin(self.proxy.pass(&self.route, &self.head, self.body.clone().into(), &self.peer, outcome)).await
-    }
-
-    /// Turns the result of this request's own fetch into its answer.
-    async fn conclude(&self, fetched: Fetched, miss: &Miss) -> Answer {
-        let forwarded = |status, fate, detail| Outcome::Forwarded { cause: miss.cause, status, fate, detail };
-        let covered = |status| {
-            let outcome = forwarded(status, Fate::Passed, Some(Detail::Stale));
-            miss.cover().map(|cover| self.serve(cover, outcome).unconfirmed())
-        };
-        match fetched {
-            Fetched::Refused(refusal) => self.degrade(refusal, miss),
-            Fetched::Failed(failure) => {
-                covered(None).unwrap_or_else(|| Answer::new(self.failed(&failure), Outcome::passed(miss.cause, None)))
-            }
-            Fetched::Entry { entry, headers, refused, revalidated } => {
-                let status = revalidated.then_some(StatusCode::NOT_MODIFIED);
-                let outcome = match refused {
-                    None => forwarded(status, Fate::Stored, entry.null.then_some(Detail::Null)),
-                    Some(reason) => forwarded(status, Fate::Passed, Some(Detail::NotStored(reason))),
-                };
-                self.serve_with(Fields::Ready(headers), &entry, outcome)
-            }
-            Fetched::Own { response, reason, row, whole } => {
-                let status = response.status();
-                let troubled = is_trouble(status) || reason == Reason::ErrorWhen;
-                if let Some(answer) = troubled.then(|| covered(Some(status))).flatten() {
-                    return answer;
-                }
-                if self.needs_its_own_request(&response, reason, whole) {
-                    drop(response);
-                    return self.pass(miss, reason).await;
-                }
-                let response = if whole { tailored(response, &self.head) } else { response };
-                Answer { row, ..Answer::new(response, Outcome::passed(miss.cause, Some(reason))) }
-            }
+        FetchResult::Unstorable { reason, existence, .. } => {
+            let response =
+                if fill.extent() == Extent::Whole { tailored(response, &read.request.head) } else { response };
+            Answer { response, outcome: Outcome::passed(cause, Some(reason)), existence }
         }
+        FetchResult::Failed { failure, .. } => {
+            Answer::new(proxy.forwarder.failed(read.as_client_request(), &failure), Outcome::passed(cause, None))
+        }
+        FetchResult::Refused(refusal) => serve_refused(proxy, read, &fill.miss, refusal),
     }
+}
 
-    /// Whether an answer that was not stored may have been another without the fill's omissions.
-    fn must_go_as_sent(&self, reason: Reason) -> bool {
-        self.loses_credentials() || (reason == Reason::LoginRequired && self.may_lose_access())
-    }
+/// A fill leaves out credentials and ranges. That is harmless only while its answer is everybody's.
+fn needs_its_own_request(fill: &Fill, status: StatusCode, reason: Reason) -> bool {
+    let (read, head) = (&fill.read, &fill.read.request.head);
+    // A slow body goes out unread, and `error_when` might have found it asking for a login.
+    let is_everybodys = status.is_server_error() || (reason == Reason::Slow && read.route.rules.error_when.is_none());
+    let has_lost_range = || {
+        fill.extent() == Extent::Whole
+            && status == StatusCode::OK
+            && head.method == Method::GET
+            && head.headers.contains_key(header::RANGE)
+    };
+    ((read.must_go_as_sent(reason) && !is_everybodys) || has_lost_range()) && !read.client_left.initialized()
+}
 
-    /// A fill leaves out credentials and ranges. That is harmless only while its answer is everybody's.
-    fn needs_its_own_request(&self, response: &Response<Body>, reason: Reason, whole: bool) -> bool {
-        let status = response.status();
-        let wants_range = || self.head.method == Method::GET && self.head.headers.contains_key(header::RANGE);
-        // A slow body goes out unread, and `error_when` might have found it asking for a login.
-        let is_everybodys = reason == Reason::Slow && self.route.rules.error_when.is_none();
-        (self.must_go_as_sent(reason) && !status.is_server_error() && !is_everybodys)
-            || (whole && wants_range() && status == StatusCode::OK)
-    }
+/// For a request that is known to be no fill. It takes a slot only if it is sent in place of one.
+async fn forward_uncached(proxy: &'static Proxy, read: &Read, miss: &Miss, reason: Reason) -> Answer {
+    let takes_slot = reason == Reason::Partial && read.route.rules.has_lifetime();
+    let permit = match proxy.admission.acquire(read.as_permit_request(), takes_slot, std::future::pending).await {
+        Ok(permit) => permit,
+        Err(refusal) => return serve_refused(proxy, read, miss, refusal),
+    };
+    let answer = send_with_credentials(proxy, read, miss, reason).await;
+    permit.report(Conduct::Answered(answer.response.status()));
+    answer
+}
+
+async fn send_with_credentials(proxy: &Proxy, read: &Read, miss: &Miss, reason: Reason) -> Answer {
+    let (request, outcome) = (&read.request, Outcome::passed(miss.cause, Some(reason)));
+    send_as_it_came(proxy, &read.route, &request.head, request.body.clone().into(), &read.peer, outcome).await
 }

@@ -1,4 +1,4 @@
-//! A slow body: it streams to its caller as it comes, and is still stored if it ends in time.
+//! A slow body streams to its caller as it comes, and is still stored if it ends in time.
 
 use std::pin::Pin;
 use std::task::{Context, Poll, ready};
@@ -10,102 +10,109 @@ use http::header;
 use http::response::Parts;
 use http_body::Frame;
 use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender, unbounded_channel};
+use tokio::time::sleep;
 
-use super::fill::{Fetched, Fill};
+use super::commit::commit;
+use super::download::Download;
+use super::fill::{Fill, Purpose};
 use crate::base::memory::{BUDGET, Reservation};
 use crate::base::time::Moment;
-use crate::cache::outcome::Reason;
-use crate::cache::respond::Row;
-use crate::cache::storing::Terms;
+use crate::cache::storing::Storable;
 use crate::message::body::{Body, BodyError, Gathered, Gatherer};
-use crate::upstream::Failure;
+use crate::proxy::parts::Proxy;
+use crate::upstream::{Failure, STALL_LIMIT};
 
-/// A piece's place in the channel.
-const PIECE_OVERHEAD: usize = 128;
+/// What a chunk costs in the channel, besides its bytes.
+const CHUNK_OVERHEAD: usize = 128;
 
 /// The channel holds all that has been gathered, so a caller that does not read delays nobody.
-enum Piece {
-    Data(Bytes, Reservation),
+enum Relayed {
+    Chunk(Bytes, Reservation),
     /// All that remains. A channel that closes without it means a cut-off body.
     Rest(Body),
 }
 
-impl Fill {
-    pub fn trickle(self, head: Parts, gatherer: Gatherer, terms: Terms) -> Fetched {
-        let is_finite = head.headers.contains_key(header::CONTENT_LENGTH);
-        let (sender, pieces) = unbounded_channel();
-        let row = Row::unread(&self.read.route.rules, head.status);
-        let fetched = self.own(head.clone(), Body::stream(Trickle { pieces, rest: None }), Reason::Slow, row);
-        tokio::spawn(self.relay(head, gatherer, terms, sender, is_finite));
-        fetched
-    }
+pub fn relay(proxy: &'static Proxy, fill: Fill, head: Parts, gatherer: Gatherer, storable: Storable) -> Download {
+    let (caller, receiver) = unbounded_channel();
+    tokio::spawn(read_on(proxy, fill, head.clone(), gatherer, storable, caller));
+    Download::Slow { head, body: Body::stream(RelayedBody { receiver, rest: None }) }
+}
 
-    async fn relay(
-        mut self,
-        head: Parts,
-        mut gatherer: Gatherer,
-        terms: Terms,
-        caller: UnboundedSender<Piece>,
-        is_finite: bool,
-    ) {
-        // Once nobody waits for it, a body is read on only for its caller, or for as long as a refresh may take.
-        let orphaned = async {
-            caller.closed().await;
-            tokio::time::sleep(self.previous.as_ref().map_or_else(Default::default, |_| crate::upstream::STALL_LIMIT))
-                .await;
-        };
-        // One without a length may never end, so nobody waits for it. A refresh keeps others from starting while
-        // nobody has to wait.
-        let release = async {
-            let mut wait = Duration::ZERO;
-            if is_finite {
-                wait = self.read.proxy.timeout.saturating_sub(Moment::now().since(self.began));
-            }
-            if let Some(stale) = self.previous.as_ref().filter(|_| self.is_refresh) {
-                wait = wait.max(stale.life.serve_until.since(Moment::now()));
-            }
-            tokio::time::sleep(wait).await;
-            (self.permit, self.lease) = (None, None);
-        };
-        let mut sent = 0;
-        let reading = async {
-            loop {
-                let new = &gatherer.bytes()[sent..];
-                let Some(room) = BUDGET.try_reserve_spare(new.len() + PIECE_OVERHEAD) else {
-                    return Ok(Gathered::NoRoom);
-                };
-                _ = caller.send(Piece::Data(Bytes::copy_from_slice(new), room));
-                sent = gatherer.bytes().len();
-                if let Some(end) = gatherer.step(self.read.proxy.max_body).await? {
-                    return Ok(end);
-                }
-            }
-        };
-        let end = tokio::select! {
-            end = reading => end,
-            _ = join(orphaned, release) => return,
-        };
-        match end {
-            Ok(Gathered::Complete) => {
-                // Stored first, so that the caller's next request finds it.
-                self.finish(head, gatherer.into_body(0), Gathered::Complete, Ok(terms)).await;
-                _ = caller.send(Piece::Rest(Body::empty()));
-            }
-            Ok(end) => {
-                _ = caller.send(Piece::Rest(gatherer.into_body(sent)));
-                self.finish(head, Body::empty(), end, Ok(terms)).await;
-            }
-            Err(error) => drop(self.fail(Failure::from_body_error(error))),
+async fn read_on(
+    proxy: &'static Proxy,
+    mut fill: Fill,
+    head: Parts,
+    mut gatherer: Gatherer,
+    storable: Storable,
+    caller: UnboundedSender<Relayed>,
+) {
+    // Once nobody waits for it, a body is read on only for its caller, or for as long as a refresh may take.
+    let time_without_caller = if fill.miss.previous.is_some() { STALL_LIMIT } else { Duration::ZERO };
+    let caller_gone = async {
+        caller.closed().await;
+        sleep(time_without_caller).await;
+    };
+    let wait = time_that_others_wait(proxy, &fill, &head);
+    let waiters_released = async {
+        sleep(wait).await;
+        (fill.leader, fill.lease) = (None, None);
+    };
+    let mut sent = 0;
+    let end = tokio::select! {
+        end = copy_to(&caller, &mut gatherer, &mut sent, proxy.cache.max_body()) => end,
+        _ = join(caller_gone, waiters_released) => return,
+    };
+    let (download, rest) = match end {
+        Ok(Gathered::Complete) => {
+            (Download::gathered(head, gatherer.into_body(0), Gathered::Complete, Ok(storable)), Some(Body::empty()))
+        }
+        Ok(end) => (Download::gathered(head, Body::empty(), end, Ok(storable)), Some(gatherer.into_body(sent))),
+        Err(error) => (Download::Failed(Failure::from_body_error(error)), None),
+    };
+    // The body ends for its caller only once it is stored, so that the caller's next request finds it.
+    let result = commit(proxy, &mut fill, download).await.result;
+    fill.finish(&result);
+    if let Some(rest) = rest {
+        _ = caller.send(Relayed::Rest(rest));
+    }
+}
+
+/// A body without a length may never end, so nobody waits for it. A refresh keeps others from starting for as long as
+/// the old entry answers.
+fn time_that_others_wait(proxy: &Proxy, fill: &Fill, head: &Parts) -> Duration {
+    let mut until = fill.began;
+    if head.headers.contains_key(header::CONTENT_LENGTH) {
+        until = fill.began + proxy.forwarder.timeout();
+    }
+    if let Some(stale) = fill.miss.previous.as_ref().filter(|_| fill.purpose == Purpose::Refresh) {
+        until = until.max(stale.lifetime.serve_stale_until);
+    }
+    until.since(Moment::now())
+}
+
+async fn copy_to(
+    caller: &UnboundedSender<Relayed>,
+    gatherer: &mut Gatherer,
+    sent: &mut usize,
+    max_body: usize,
+) -> Result<Gathered, BodyError> {
+    loop {
+        let new = &gatherer.bytes()[*sent..];
+        let Some(room) = BUDGET.try_reserve_spare(new.len() + CHUNK_OVERHEAD) else { return Ok(Gathered::NoRoom) };
+        _ = caller.send(Relayed::Chunk(Bytes::copy_from_slice(new), room));
+        *sent = gatherer.bytes().len();
+        if let Some(end) = gatherer.step(max_body).await? {
+            return Ok(end);
         }
     }
 }
 
-struct Trickle {
-    pieces: UnboundedReceiver<Piece>,
+struct RelayedBody {
+    receiver: UnboundedReceiver<Relayed>,
     rest: Option<Body>,
 }
 
-impl http_body::Body for Trickle {
+impl http_body::Body for RelayedBody {
     type Data = Bytes;
     type Error = BodyError;
 
@@ -114,10 +121,10 @@ impl http_body::Body for Trickle {
             if let Some(rest) = &mut self.rest {
                 return Pin::new(rest).poll_frame(cx);
             }
-            match ready!(self.pieces.poll_recv(cx)) {
-                Some(Piece::Data(data, _)) if data.is_empty() => {}
-                Some(Piece::Data(data, _room)) => return Poll::Ready(Some(Ok(Frame::data(data)))),
-                Some(Piece::Rest(rest)) => self.rest = Some(rest),
+            match ready!(self.receiver.poll_recv(cx)) {
+                Some(Relayed::Chunk(data, _)) if data.is_empty() => {}
+                Some(Relayed::Chunk(data, _room)) => return Poll::Ready(Some(Ok(Frame::data(data)))),
+                Some(Relayed::Rest(rest)) => self.rest = Some(rest),
                 None => return Poll::Ready(Some(Err("the upstream's body was cut off".into()))),
             }
         }

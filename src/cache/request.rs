@@ -1,0 +1,51 @@
+//! A read that the memory could not answer at once, as the cache and the fleet see it.
+
+use std::sync::OnceLock;
+
+use bytes::Bytes;
+use http::Method;
+use http::request::Parts;
+
+use super::conditional::PARTIAL_HEADERS;
+use super::entry::Entry;
+use super::key::RequestKey;
+use super::record::Position;
+use super::tag::{PathNode, Tag};
+use crate::base::time::Moment;
+use crate::message::fields::has_any;
+use crate::patterns::fold::fold_path;
+
+pub struct CacheRequest {
+    pub head: Parts,
+    pub body: Bytes,
+    pub key: RequestKey,
+    pub arrived: Moment,
+    /// Where the invalidation log stood on arrival. Nothing older may answer the request.
+    pub position: Position,
+    /// The root, each ancestor, and the path itself.
+    lineage: OnceLock<Vec<PathNode>>,
+}
+
+impl CacheRequest {
+    pub fn new(head: Parts, body: Bytes, key: RequestKey, arrived: Moment, position: Position) -> CacheRequest {
+        CacheRequest { head, body, key, arrived, position, lineage: OnceLock::new() }
+    }
+
+    /// Whether the upstream could answer the request, as sent, with less than the whole body.
+    pub fn is_partial(&self) -> bool {
+        self.head.method == Method::HEAD || has_any(&self.head.headers, &PARTIAL_HEADERS)
+    }
+
+    /// Whether the entry is this request's variant.
+    pub fn fits(&self, entry: &Entry) -> bool {
+        self.key.narrow(&entry.selector, &self.head.headers) == entry.key
+    }
+
+    /// The tags that the request's entry has from its path alone.
+    pub fn path_tags(&self, is_null: bool) -> impl Iterator<Item = Tag> {
+        let lineage = self.lineage.get_or_init(|| PathNode::lineage(&fold_path(self.head.uri.path())).collect());
+        let subtrees = lineage.iter().skip(1).map(|node| node.subtree());
+        let nulls = lineage.iter().filter(move |_| is_null).map(|node| node.nulls());
+        subtrees.chain(nulls).chain(lineage.last().map(|node| node.here()))
+    }
+}

@@ -1,0 +1,112 @@
+//! Digests of settings. Cache keys hold them, so they must not change unless the settings or their meaning do.
+
+use std::time::Duration;
+
+use http::Method;
+
+use super::settings::{Cache, Gate, GateSource, Route, Write};
+use crate::base::digest::{Digest, Key};
+use crate::json::{JsonPath, JsonRule};
+use crate::patterns::path::Pattern;
+use crate::patterns::template::Template;
+
+/// Raise it when an entry that an earlier release stored must not be used.
+const ENTRY_RULES_VERSION: u8 = 2;
+
+impl Route {
+    /// Of all that decides what is stored for this route.
+    pub fn fingerprint(&self, cache: &Cache) -> Key {
+        // Taken apart in full, so that a new key does not compile until it is put in or left out.
+        #[rustfmt::skip]
+        let Route {
+            path, methods, ttl, force_ttl, jitter, stale_while_revalidate, stale_if_error, null_ttl, error_when,
+            null_when, shared, forward_credentials, drop_set_cookie, vary, ignore_headers, ignore_query, tags, shadow,
+            fallback: _, gate: _, limit: _,
+        } = self;
+        let Cache {
+            session_cookies,
+            ignore_cookies,
+            credential_headers,
+            version,
+            memory: _,
+            max_body: _,
+            tracked_tags: _,
+        } = cache;
+
+        let mut digest = Digest::default();
+        digest.part([ENTRY_RULES_VERSION]).part(path.as_str()).list(methods.iter().map(Method::as_str));
+        for duration in [ttl, stale_while_revalidate, stale_if_error, null_ttl] {
+            digest.list(duration.iter().map(Duration::as_nanos).map(u128::to_le_bytes));
+        }
+        digest.part([force_ttl, shared, forward_credentials, drop_set_cookie, shadow].map(|flag| u8::from(*flag)));
+        digest.part(jitter.to_le_bytes());
+        digest.list(error_when.iter().map(JsonRule::as_str)).list(null_when.iter().map(JsonRule::as_str));
+        digest.list(vary).list(ignore_headers).list(ignore_query).list(tags.iter().map(Template::as_str));
+        digest.list(session_cookies).list(ignore_cookies).list(credential_headers).part(version);
+        digest.finish()
+    }
+}
+
+impl Gate {
+    /// Of how an id is read from a request, and folded.
+    pub fn fingerprint_of_ids(&self, path: &Pattern) -> Key {
+        let mut digest = Digest::default();
+        digest.part(path.as_str()).list(self.id.iter().map(Template::as_str));
+        digest.list(self.pattern.iter().map(|pattern| pattern.0.as_str())).finish()
+    }
+
+    /// Of all that decides which ids a load finds.
+    pub fn fingerprint_of_load(&self, route: &Route) -> Key {
+        let mut digest = Digest::default();
+        digest.part(self.fingerprint_of_ids(&route.path).0).list(route.error_when.iter().map(JsonRule::as_str));
+        digest.part(match &self.source {
+            Some(GateSource::Upstream { target }) => target.clone(),
+            Some(GateSource::Url { origin, target }) => format!("{origin}{target}"),
+            Some(GateSource::File(path)) => format!("file:{}", path.display()),
+            Some(GateSource::Set(name)) => format!("redis:{name}"),
+            None => String::new(),
+        });
+        for path in [&self.ids, &self.next, &self.total] {
+            digest.list(path.iter().map(JsonPath::as_str));
+        }
+        // The values of the headers are secrets.
+        digest.list(self.headers.keys()).part(self.first_page.to_le_bytes());
+        digest.part(self.false_positive_rate.to_le_bytes()).part(self.reload.as_nanos().to_le_bytes()).finish()
+    }
+}
+
+impl Write {
+    /// Of what the rule's templates invalidate, and of when they do.
+    pub fn fingerprint(&self) -> Key {
+        let mut digest = Digest::default();
+        digest.part(self.path.as_str()).list(self.methods.iter().map(Method::as_str));
+        digest.list(self.invalidates.iter().map(Template::as_str)).list(self.creates.iter().map(Template::as_str));
+        digest.list(self.rejected_when.iter().map(JsonRule::as_str)).finish()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use crate::config::parse;
+
+    fn fingerprint(settings: &str) -> String {
+        let config = parse(&format!("upstream.url = 'http://app'\n[[route]]\npath = '/a/{{id}}'\n{settings}")).unwrap();
+        config.routes[0].fingerprint(&config.cache).to_string()
+    }
+
+    /// If this fails, every fleet starts cold at its next upgrade.
+    #[test]
+    fn the_fingerprint_is_the_same_in_every_build() {
+        assert_eq!(fingerprint("ttl = '5m'\nshared = true\ntags = ['a:{id}']"), "c1ebbd301591f3aa9ff5e7da09f46f59");
+    }
+
+    #[test]
+    fn only_what_decides_an_entry_counts() {
+        let plain = fingerprint("");
+        assert_eq!(fingerprint("limit.rate = '1/s'\n[cache]\nmemory = '1GiB'"), plain);
+        let others =
+            ["ttl = '0s'", "null_ttl = '0s'", "vary = ['a']", "ignore_headers = ['a']", "[cache]\nversion = '2'"];
+        let distinct: std::collections::HashSet<_> = others.map(fingerprint).into_iter().chain([plain]).collect();
+        assert_eq!(distinct.len(), others.len() + 1);
+    }
+}

@@ -1,0 +1,68 @@
+//! The work that goes on beside the requests.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use super::parts::Proxy;
+use crate::base::digest::Key;
+use crate::config;
+use crate::fleet::shared_cache::Fleet;
+use crate::gate::{Gate, Sharing};
+use crate::observe::counters::RouteCounters;
+use crate::observe::shadow_report;
+use crate::observe::suggest::Suggestion;
+
+const SHADOW_REPORT_INTERVAL: Duration = Duration::from_secs(60);
+
+/// Starts all of it on the caller's runtime, for as long as the process lives.
+pub fn start(proxy: &'static Proxy, upstream: &'static config::Upstream) {
+    tokio::spawn(proxy.cache.keep_sweeping());
+    tokio::spawn(proxy.admission.keep_counting_instances(|| proxy.routes.load().has_fleet_limits));
+    tokio::spawn(keep_reporting_shadow(proxy));
+    if let Some(fleet) = &proxy.fleet {
+        tokio::spawn(follow_log(proxy, fleet));
+    }
+    for gated in &proxy.routes.load().gated {
+        tokio::spawn(keep_gate_loaded(proxy, gated.gate.clone(), upstream));
+    }
+}
+
+async fn follow_log(proxy: &Proxy, fleet: &Fleet) {
+    let apply = |record: &_| proxy.invalidator().apply_from_log(record);
+    let doubt = |why| proxy.routes.load().gated.iter().for_each(|gated| gated.gate.doubt(why));
+    // Asking for nothing opens the connection that the first miss will need.
+    tokio::join!(fleet.log().follow(apply, doubt), fleet.store().get(Key::default()));
+}
+
+pub(super) async fn keep_gate_loaded(proxy: &'static Proxy, gate: Arc<Gate>, upstream: &'static config::Upstream) {
+    // A gate can take another instance's filter only once it has the ids in the log.
+    proxy.catch_up().await;
+    let sharing =
+        proxy.fleet.as_ref().map(|fleet| Sharing { shelf: fleet.store().clone(), heard: fleet.log().heard() });
+    gate.run(upstream, sharing).await;
+}
+
+/// Logs what shadow mode has found, whenever there is something new.
+async fn keep_reporting_shadow(proxy: &Proxy) {
+    let mut reported = 0;
+    loop {
+        tokio::time::sleep(SHADOW_REPORT_INTERVAL).await;
+        let seen = RouteCounters::used().iter().flat_map(|counters| counters.sum().shadow).sum();
+        if seen != reported {
+            report_shadow(proxy);
+            reported = seen;
+        }
+    }
+}
+
+pub fn report_shadow(proxy: &Proxy) {
+    let routes = proxy.routes.snapshot();
+    let shadowed = routes.all().filter(|route| route.rules.shadow).map(|route| route.counters);
+    shadow_report::log(shadowed.collect(), &suggestions(proxy));
+}
+
+/// The routes that would save the most calls, less those that have been added since.
+pub fn suggestions(proxy: &Proxy) -> Vec<Suggestion> {
+    let routes = proxy.routes.snapshot();
+    proxy.suggestions.best(|path| routes.route_of_get(path).rules.path.is_catch_all())
+}

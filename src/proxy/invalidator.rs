@@ -1,0 +1,91 @@
+//! Makes an invalidation known: to the gates, the cache and the fleet.
+//!
+//! A write does what its own instance's settings say, and another instance may have settings that say more. So each
+//! record in the fleet's log bears a seal for each of its writer's gates, and one for its write rules.
+
+use http::{HeaderMap, StatusCode};
+
+use super::routes::RouteTable;
+use crate::cache::memory_cache::MemoryCache;
+use crate::cache::record::{Created, Position, Record};
+use crate::cache::tagging::all_named_by;
+use crate::fleet::shared_cache::Fleet;
+use crate::gate::Doubt;
+
+#[derive(Clone, Copy)]
+pub struct Invalidator<'a> {
+    pub routes: &'a RouteTable,
+    pub cache: &'a MemoryCache,
+    pub fleet: Option<&'a Fleet>,
+}
+
+impl Invalidator<'_> {
+    /// Once this returns, no later read gets what the record names, from any instance.
+    pub async fn publish(self, mut record: Record) {
+        if record.tags.is_empty() && record.created.is_empty() {
+            return;
+        }
+        self.apply(&record);
+        // The record comes back through the log and is applied once more, which gives it its place among the fleet's.
+        if let Some(fleet) = self.fleet {
+            self.seal(&mut record);
+            fleet.log().publish(record).await;
+        }
+    }
+
+    /// Applies a record from the fleet's log, with all that this instance's settings could have added to it.
+    pub fn apply_from_log(self, record: &Record) -> Position {
+        // This record stands for a gap in the log, which brings its own doubt.
+        if *record == Record::everything() {
+            return self.apply(record);
+        }
+        let routes = self.routes.load();
+        let lacks = |seal| !record.created.contains(&Created::seal(seal));
+        for gated in routes.gated.iter().filter(|gated| lacks(gated.seal)) {
+            gated.gate.doubt(Doubt::Stranger);
+        }
+        if !routes.seal_of_writes.is_some_and(lacks) {
+            return self.apply(record);
+        }
+        let mut widened = record.clone();
+        widened.tags.extend(routes.write_rules().iter().flat_map(|rule| all_named_by(rule)));
+        self.apply(&widened)
+    }
+
+    /// A 401 shows that a login has ended, and with it goes what is stored for that caller.
+    pub async fn note_status(self, request: &HeaderMap, status: StatusCode) {
+        if status == StatusCode::UNAUTHORIZED {
+            Box::pin(self.end_login(request)).await;
+        }
+    }
+
+    async fn end_login(self, request: &HeaderMap) {
+        let routes = self.routes.snapshot();
+        let key_rules = &routes.unrouted.key_rules;
+        let Some(login) = key_rules.credentials.login(request) else { return };
+        let mut tags = key_rules.credentials.write_tags(&key_rules.fields(request));
+        tags.retain(|tag| tag.is_credential());
+        let record = Record { tags, ..Record::default() };
+        self.apply(&record);
+        // Only a login with entries is worth a record, so a flood of 401s costs the log nothing.
+        if let Some(fleet) = self.fleet
+            && fleet.forget_login(login).await
+        {
+            self.publish(record).await;
+        }
+    }
+
+    fn apply(self, record: &Record) -> Position {
+        // The gates first: a read that finds the null gone must not find the id absent.
+        if !record.created.is_empty() {
+            self.routes.teach_gates(&record.created);
+        }
+        self.cache.invalidate(record)
+    }
+
+    fn seal(self, record: &mut Record) {
+        let routes = self.routes.load();
+        let seals = routes.gated.iter().map(|gated| gated.seal).chain(routes.seal_of_writes);
+        record.created.extend(seals.map(Created::seal));
+    }
+}

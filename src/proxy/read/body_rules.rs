@@ -1,0 +1,70 @@
+//! What a route's `error_when`, `null_when` and `tags` make of a response's body.
+
+use std::sync::Arc;
+
+use http::{HeaderMap, header};
+
+use super::download::CompleteResponse;
+use super::request::Read;
+use crate::base::memory::BUDGET;
+use crate::cache::outcome::Reason;
+use crate::json::{Document, JsonRule, Wanted};
+use crate::message::coding::Unreadable;
+use crate::message::fields::is_json;
+use crate::patterns::template::{PastLimits, Scope, Template};
+use crate::upstream::inspect::inspect;
+
+pub struct BodyFindings {
+    pub is_null: bool,
+    pub tag_names: Result<Vec<String>, Reason>,
+}
+
+/// An error is the reason why the body may not be stored.
+pub async fn apply(read: &Arc<Read>, response: &CompleteResponse) -> Result<BodyFindings, Reason> {
+    let (rules, CompleteResponse { head, body, is_revalidated, .. }) = (&read.route.rules, response);
+    // A real 404 or 500 means what its status says, whatever its body holds.
+    let has_content = head.status.is_success() && !body.is_empty();
+    // A server that fails halfway may still end its message properly, and then only the JSON shows the cut.
+    let may_be_cut = !is_revalidated && !head.headers.contains_key(header::CONTENT_LENGTH) && is_json(&head.headers);
+    let may_hide_an_error = rules.error_when.is_some() && is_json(&head.headers);
+    let must_be_json = may_be_cut || may_hide_an_error || rules.tags.iter().any(Template::reads_response);
+    let has_filters = rules.error_when.is_some() || rules.null_when.is_some();
+    if !has_content || !(must_be_json || has_filters) {
+        return findings(read, None);
+    }
+    let filters = rules.error_when.iter().chain(&rules.null_when).map(JsonRule::wanted);
+    let wanted: Wanted = filters.chain(rules.tags.iter().flat_map(Template::wanted_of_response)).collect();
+    let owned_read = read.clone();
+    match inspect(&head.headers, body, &wanted, move |document| findings(&owned_read, Some(&document))).await {
+        Ok(findings) => findings,
+        Err(Unreadable::NotJson) if !must_be_json => findings(read, None),
+        Err(why) => Err(why.into()),
+    }
+}
+
+fn findings(read: &Read, body: Option<&Document>) -> Result<BodyFindings, Reason> {
+    let matches = |rule: &Option<JsonRule>| rule.as_ref().zip(body).is_some_and(|(rule, body)| rule.matches(body));
+    if matches(&read.route.rules.error_when) {
+        return Err(Reason::ErrorWhen);
+    }
+    Ok(BodyFindings { is_null: matches(&read.route.rules.null_when), tag_names: tag_names(read, body) })
+}
+
+fn tag_names(read: &Read, response: Option<&Document>) -> Result<Vec<String>, Reason> {
+    let (rules, request, mut names) = (&read.route.rules, &read.request, Vec::new());
+    if rules.tags.is_empty() {
+        return Ok(names);
+    }
+    let mut request_body = None;
+    if !request.body.is_empty() && rules.tags.iter().any(Template::reads_request) {
+        let wanted = rules.tags.iter().flat_map(Template::wanted_of_request).collect();
+        request_body = Some(Document::read(&HeaderMap::new(), &request.body, &wanted, BUDGET.empty())?);
+    }
+    let parameters = rules.path.capture_for_tags(request.head.uri.path());
+    let scope = Scope::new(&parameters, request.head.uri.query(), &request.head.headers);
+    let scope = Scope { request: request_body.as_ref(), response, ..scope };
+    for template in &rules.tags {
+        names.extend(template.expand_tags(&scope).map_err(|PastLimits| Reason::TooManyTags)?);
+    }
+    Ok(names)
+}

@@ -1,0 +1,117 @@
+//! A route at run time: its settings, and the state that each part keeps for it.
+
+use std::collections::HashMap;
+use std::hash::BuildHasher as _;
+use std::sync::Arc;
+
+use http::request::Parts;
+use http::{Response, Uri};
+
+use crate::admission::permit::RouteLoad;
+use crate::admission::rate_limit::RateLimit;
+use crate::cache::key::KeyRules;
+use crate::config;
+use crate::gate::Gate;
+use crate::gate::gated_route::GatedRoute;
+use crate::gate::screen::{Suspect, screen};
+use crate::message::body::Body;
+use crate::observe::advice::Advice;
+use crate::observe::counters::RouteCounters;
+
+pub struct Route {
+    pub rules: config::Route,
+    pub key_rules: KeyRules,
+    pub gate: Option<GatedRoute>,
+    pub load: RouteLoad,
+    pub counters: &'static RouteCounters,
+    pub advice: Advice,
+    /// False for the stand-in that serves requests without a route.
+    pub is_configured: bool,
+}
+
+/// The routes that a reload replaces, by path. At the start there are none.
+#[derive(Default)]
+pub struct RunningRoutes<'a>(HashMap<&'a str, Vec<&'a Arc<Route>>>);
+
+impl Route {
+    /// Keeps all that it can of the running routes.
+    pub fn new(
+        rules: &config::Route,
+        cache: &config::Cache,
+        is_configured: bool,
+        running: &RunningRoutes,
+    ) -> Arc<Route> {
+        let key_rules = KeyRules::new(rules, cache);
+        let is_unchanged = |old: &&Arc<Route>| {
+            old.rules == *rules && old.key_rules.tag() == key_rules.tag() && old.is_configured == is_configured
+        };
+        if let Some(unchanged) = running.at(rules).find(is_unchanged) {
+            return unchanged.clone();
+        }
+        let counters = RouteCounters::of(if is_configured { rules.path.as_str() } else { "(no route)" });
+        Arc::new(Route {
+            rules: rules.clone(),
+            key_rules,
+            gate: running.gate_for(rules).and_then(|gate| GatedRoute::new(rules, gate)),
+            load: RouteLoad::new(counters.route, is_configured),
+            counters,
+            advice: Advice::new(counters.route, is_configured, rules.shared),
+            is_configured,
+        })
+    }
+
+    pub fn label(&self) -> &'static str {
+        self.counters.route
+    }
+
+    /// What the gate, if there is one, makes of a request. An error is the gate's own reply.
+    pub fn screen(&self, request: &Parts) -> Result<Option<Box<Suspect>>, Box<Response<Body>>> {
+        self.gate.as_ref().map_or(Ok(None), |gated| screen(gated, request))
+    }
+
+    pub fn limit(&self) -> Option<RateLimit<'_>> {
+        let config::Route { limit, path, methods, .. } = &self.rules;
+        Some(RateLimit { settings: limit.as_ref()?, path, methods })
+    }
+
+    /// What the breaker tells requests apart by: the same for every caller.
+    pub fn url_hash(&self, uri: &Uri, body: &[u8]) -> u64 {
+        let hash = |query: &str| foldhash::quality::FixedState::default().hash_one((uri.path(), query, body));
+        match uri.query() {
+            Some(query) if !self.rules.ignore_query.is_empty() => hash(&self.key_rules.omissions.kept_query(query)),
+            query => hash(query.unwrap_or_default()),
+        }
+    }
+}
+
+impl<'a> RunningRoutes<'a> {
+    pub fn of(routes: impl Iterator<Item = &'a Arc<Route>>) -> RunningRoutes<'a> {
+        let mut running = RunningRoutes::default();
+        for route in routes {
+            running.0.entry(route.rules.path.as_str()).or_default().push(route);
+        }
+        running
+    }
+
+    fn at(&self, rules: &config::Route) -> impl Iterator<Item = &'a Arc<Route>> {
+        self.0.get(rules.path.as_str()).into_iter().flatten().copied()
+    }
+
+    /// The running gate if its settings are the same. A new gate takes over the ids that the old ones have learned.
+    fn gate_for(&self, rules: &config::Route) -> Option<Arc<Gate>> {
+        let has_same_gate = |old: &&Arc<Route>| {
+            let old = &old.rules;
+            old.gate == rules.gate && old.error_when == rules.error_when && old.methods == rules.methods
+        };
+        if let Some(old) = self.at(rules).find(has_same_gate) {
+            return old.gate.as_ref().map(|gated| gated.gate.clone());
+        }
+        let gate = Gate::new(rules)?;
+        for old in self.0.values().flatten().filter(|old| old.rules.path.overlaps(&rules.path)) {
+            if let Some(gated) = &old.gate {
+                gate.inherit(&gated.gate);
+            }
+        }
+        Some(gate)
+    }
+}

@@ -1,0 +1,156 @@
+//! Where a request enters: it is sorted by its kind, and a hit is answered on the spot.
+
+use std::sync::Arc;
+
+use bytes::Bytes;
+use futures_util::FutureExt as _;
+use http::Request;
+use http::request::Parts;
+
+use super::answer::Answer;
+use super::parts::Proxy;
+use super::pass::{bypass, pass};
+use super::read::prefetch::prefetch;
+use super::read::refresh;
+use super::read::request::Read;
+use super::read::serve::serve_hit;
+use super::route::Route;
+use super::routes::{BypassCause, RequestKind};
+use super::shadow;
+use crate::base::time::Moment;
+use crate::cache::lookup::{Lookup, Miss};
+use crate::cache::outcome::Outcome;
+use crate::cache::request::CacheRequest;
+use crate::cache::respond::HeaderSource;
+use crate::message::body::{Body, Gathered};
+use crate::message::problem::Problem;
+use crate::observe::counters::RouteCounters;
+use crate::observe::request_log::RequestLog;
+use crate::routes::request::drop_connection_options;
+use crate::server::{Peer, Reply, Service};
+use crate::upstream::inspect::gather_upload;
+
+impl Service for Proxy {
+    fn call(&'static self, request: Request<Body>, peer: &Peer) -> Reply {
+        let (mut head, body) = request.into_parts();
+        drop_connection_options(&mut head.headers);
+        let routes = self.routes.load();
+        let kind = routes.classify(&head, &body);
+        let counters = match kind {
+            RequestKind::Read(route) | RequestKind::ReadWithBody(route) => route.counters,
+            RequestKind::Bypass(route, _) | RequestKind::Pass(route) => route.counters,
+            RequestKind::Write(Some(rule)) => RouteCounters::of(rule.path.as_str()),
+            RequestKind::Write(None) => routes.route_of_get(head.uri.path()).counters,
+        };
+        let log = RequestLog::begin(counters, routes.access_log, &head, peer);
+        let reply = match kind {
+            RequestKind::Read(route) => self.read(route, head, Bytes::new(), peer, log.arrived),
+            RequestKind::ReadWithBody(route) => later(self.read_with_body(route.clone(), head, body, peer.clone())),
+            RequestKind::Bypass(route, cause) => later(bypass(self, route.clone(), head, body, peer.clone(), cause)),
+            RequestKind::Pass(route) => later(pass(self, route.clone(), head, body, peer.clone())),
+            RequestKind::Write(rule) => {
+                later(self.write(counters, Arc::clone(&routes), rule.cloned(), head, body, peer.clone()))
+            }
+        };
+        logged(log, reply)
+    }
+
+    fn refuse(&self, request: &Parts, problem: &Problem, peer: &Peer) -> Reply {
+        let routes = self.routes.load();
+        let counters = routes.route_of_get(request.uri.path()).counters;
+        logged(RequestLog::begin(counters, routes.access_log, request, peer), Reply::Now(Answer::problem(problem)))
+    }
+}
+
+impl Proxy {
+    /// In a fleet, memory may be trusted only after a recent look at the log.
+    pub(super) fn read(
+        &'static self,
+        route: &Arc<Route>,
+        head: Parts,
+        body: Bytes,
+        peer: &Peer,
+        now: Moment,
+    ) -> Reply<Answer> {
+        if self.fleet.as_ref().is_none_or(|fleet| fleet.log().is_current(now)) {
+            return self.read_from_memory(route, head, body, peer, now);
+        }
+        let (route, peer) = (route.clone(), peer.clone());
+        later(async move {
+            if let Some(answer) = prefetch(self, &route, &head, &body, &peer, now).await {
+                return answer;
+            }
+            self.read_from_memory(&route, head, body, &peer, Moment::now()).response().await
+        })
+    }
+
+    /// A hit is answered right here, with no task and no await. Anything else goes on as a `Read`.
+    fn read_from_memory(
+        &'static self,
+        route: &Arc<Route>,
+        head: Parts,
+        body: Bytes,
+        peer: &Peer,
+        now: Moment,
+    ) -> Reply<Answer> {
+        let key = route.key_rules.key(&head, &body);
+        let go_on = |head, body| Read::new(route, CacheRequest::new(head, body, key, now, self.cache.position()), peer);
+        let entry = match self.look_up(&key, &head.headers, now) {
+            found if route.rules.shadow => return later(shadow::forward(self, go_on(head, body), found)),
+            Lookup::Fresh(entry) | Lookup::Stale(entry) => entry,
+            Lookup::Miss(miss) => {
+                return match route.screen(&head) {
+                    Ok(suspect) => Reply::Later(self.answer_miss(go_on(head, body), miss, suspect)),
+                    Err(refusal) => Reply::Now(Answer::of_gate(*refusal)),
+                };
+            }
+        };
+        // While writes may go unheard, light traffic asks the upstream, and only the rest gets the copy.
+        let is_in_outage = self.outage_ttl().is_some();
+        if is_in_outage && self.outage_reads.try_spend(now).is_ok() {
+            let miss = Miss { is_outage_check: true, ..Miss::despite(entry) };
+            return Reply::Later(self.answer_miss(go_on(head, body), miss, None));
+        }
+        if refresh::is_due(self, route, &entry, &head, &body, now) {
+            let read = go_on(head, body);
+            refresh::spawn(self, &read, &entry);
+            return Reply::Now(serve_hit(self, &read, &entry));
+        }
+        let representation = self.cache.select(&entry, &head);
+        // The request's header table is done with, and saves the response an allocation.
+        let response = representation.response(HeaderSource::Spare(head.headers), now);
+        Reply::Now(Answer::new(response, Outcome::hit(&entry, now).stale_if(is_in_outage)))
+    }
+
+    async fn read_with_body(&'static self, route: Arc<Route>, head: Parts, body: Body, peer: Peer) -> Answer {
+        match gather_upload(body, self.cache.max_body()).await {
+            Ok((Body::Whole(body), Gathered::Complete)) => {
+                self.read(&route, head, body, &peer, Moment::now()).response().await
+            }
+            Ok((body, Gathered::NoRoom)) => bypass(self, route, head, body, peer, BypassCause::NoRoomForBody).await,
+            Ok((body, _)) => bypass(self, route, head, body, peer, BypassCause::BodyTooLarge).await,
+            Err(problem) => Answer::problem(&problem),
+        }
+    }
+}
+
+fn later(answer: impl Future<Output = Answer> + Send + 'static) -> Reply<Answer> {
+    Reply::Later(Box::pin(answer))
+}
+
+#[inline]
+fn logged(log: RequestLog, reply: Reply<Answer>) -> Reply {
+    match reply {
+        Reply::Now(answer) => {
+            log.answered_at_once(answer.outcome, answer.response.status());
+            Reply::Now(answer.into_response())
+        }
+        Reply::Later(answer) => {
+            let mut waiting = log.waiting();
+            Reply::Later(Box::pin(answer.map(move |answer| {
+                waiting.answered(answer.outcome, answer.response.status());
+                answer.into_response()
+            })))
+        }
+    }
+}

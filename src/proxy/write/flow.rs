@@ -1,0 +1,168 @@
+//! A write, from its lock to its answer.
+
+use std::sync::Arc;
+
+use http::request::Parts;
+use http::{HeaderMap, Response, StatusCode};
+
+use super::effects::WriteEffects;
+use super::reach::WriteOutcome;
+use crate::admission::abandoned::WritePermit;
+use crate::admission::rate_limit::RateLimit;
+use crate::admission::refusal::Refusal;
+use crate::base::detach::to_the_end;
+use crate::cache::outcome::Outcome;
+use crate::config;
+use crate::locks::write_locks::{LockGuard, may_still_commit};
+use crate::message::body::{Body, Gathered};
+use crate::message::coding::Unreadable;
+use crate::message::fields::is_event_stream;
+use crate::message::problem::{Problem, Refuser};
+use crate::observe::counters::RouteCounters;
+use crate::proxy::answer::Answer;
+use crate::proxy::forwarder::ClientRequest;
+use crate::proxy::parts::Proxy;
+use crate::proxy::routes::Routes;
+use crate::server::Peer;
+use crate::upstream::inspect::{gather_briefly, gather_upload, inspect, no_room, read_upload};
+use crate::upstream::{Failure, Retry};
+
+type Sent = Result<Response<Body>, Failure>;
+
+impl Proxy {
+    pub(in crate::proxy) async fn write(
+        &'static self,
+        counters: &'static RouteCounters,
+        routes: Arc<Routes>,
+        rule: Option<Arc<config::Write>>,
+        head: Parts,
+        body: Body,
+        peer: Peer,
+    ) -> Answer {
+        // 1. Read what the rule needs of the body, pass the rate limit, and take the locks.
+        let mut effects = WriteEffects::new(routes, rule, &head);
+        let (body, permit, lock) = match admit(self, &mut effects, &head, body, &peer).await {
+            Ok(admitted) => admitted,
+            Err(problem) => {
+                return self.forwarder.refuse(ClientRequest { counters, head: &head, peer: &peer }, &problem);
+            }
+        };
+        // From here on, the write runs to its end even if its client leaves.
+        let in_flight = self.writes.begin();
+        let response = to_the_end(permit, || async move {
+            // 2. Send it, once.
+            let request = ClientRequest { counters, head: &head, peer: &peer };
+            let add_token = |head: &mut Parts| lock.iter().for_each(|lock| lock.add_fencing_token(&mut head.headers));
+            let sent = self.forwarder.send(request, add_token, body, Retry::Never).await;
+            let may_still_commit = may_still_commit(&sent);
+
+            // 3. Invalidate what it may have changed, on every instance.
+            if let Ok(response) = &sent {
+                self.invalidator().note_status(&head.headers, response.status()).await;
+            }
+            let sent = invalidate(self, effects, sent).await;
+
+            // 4. Only now may the next write have the locks, and the client its answer.
+            if let Some(lock) = lock {
+                lock.release(may_still_commit).await;
+            }
+            drop(in_flight);
+            sent.unwrap_or_else(|failure| self.forwarder.failed(request, &failure))
+        });
+        Answer::new(response.await, Outcome::Written)
+    }
+}
+
+async fn admit(
+    proxy: &'static Proxy,
+    effects: &mut WriteEffects,
+    head: &Parts,
+    mut body: Body,
+    peer: &Peer,
+) -> Result<(Body, WritePermit, Option<LockGuard>), Problem> {
+    let rule = effects.rule().cloned();
+    let locking_rule = rule.as_deref().filter(|rule| !rule.lock.is_empty());
+    // With its body read, a slow upload holds no lock, and a waiter's hanging up is noticed.
+    if effects.reads_request() || locking_rule.is_some() {
+        body = Box::pin(read_request(proxy, effects, &head.headers, body)).await?;
+    }
+    let permit = proxy.writes.admit(peer).await?;
+    // The limit comes before the lock, so that a caller who is over it takes no place in the lock's queue.
+    if let Some(config::Write { limit: Some(settings), path, methods, .. }) = rule.as_deref() {
+        let charging =
+            proxy.admission.charge_write(RateLimit { settings, path, methods }, head, effects.request.as_ref());
+        Box::pin(charging).await.map_err(Refusal::problem)?;
+    }
+    let mut lock = None;
+    if let Some(rule) = locking_rule {
+        lock = Some(Box::pin(proxy.locks.acquire(rule, head, effects.request.as_ref())).await?);
+    }
+    Ok((body, permit, lock))
+}
+
+/// A write whose body cannot be read is still sent, and invalidates broadly, unless the body names its lock or limit.
+async fn read_request(
+    proxy: &Proxy,
+    effects: &mut WriteEffects,
+    headers: &HeaderMap,
+    body: Body,
+) -> Result<Body, Problem> {
+    let (body, end) = gather_upload(body, proxy.cache.max_body()).await?;
+    if !effects.reads_request() {
+        return Ok(body);
+    }
+    let read = match (&body, end) {
+        (Body::Whole(bytes), Gathered::Complete) => read_upload(headers, bytes, &effects.wanted_of_request()).await,
+        (_, Gathered::NoRoom) => Err(Unreadable::NoRoom(0)),
+        (_, Gathered::TooLarge) => Err(Unreadable::TooLarge),
+        _ => Err(Unreadable::NotJson),
+    };
+    match read {
+        Ok(document) => effects.request = Some(document),
+        Err(Unreadable::NoRoom(_)) if effects.is_guarded_by_request() => return Err(no_room()),
+        Err(Unreadable::TooLarge) if effects.is_locked_by_request() => {
+            let detail = "The body is too large to be read for the name of its lock.";
+            return Err(Problem::refusal(StatusCode::PAYLOAD_TOO_LARGE, detail).by(Refuser::Lock));
+        }
+        Err(_) => {}
+    }
+    Ok(body)
+}
+
+/// Routes that a reload brought meanwhile have their say too: they may hold what was read, or loaded into a gate,
+/// before the upstream committed.
+async fn invalidate(proxy: &Proxy, effects: WriteEffects, mut sent: Sent) -> Sent {
+    let mut next = Some(effects);
+    while let Some(effects) = next.map(Arc::new) {
+        sent = invalidate_once(proxy, &effects, sent).await;
+        next = effects.after_reload(proxy.routes.snapshot());
+    }
+    sent
+}
+
+async fn invalidate_once(proxy: &Proxy, effects: &Arc<WriteEffects>, sent: Sent) -> Sent {
+    let (head, body) = match sent {
+        Ok(response) => response.into_parts(),
+        Err(failure) => {
+            if failure.maybe_delivered() {
+                let record = effects.record(WriteOutcome::Unknown, &HeaderMap::new(), effects.findings(None));
+                proxy.invalidator().publish(record).await;
+            }
+            return Err(failure);
+        }
+    };
+    let Some(outcome) = WriteOutcome::of(head.status) else { return Ok(Response::from_parts(head, body)) };
+    let reads_body =
+        head.status.is_success() && effects.reads_response(&head.headers) && !is_event_stream(&head.headers);
+    let body = if reads_body { gather_briefly(body, proxy.cache.max_body()).await } else { Ok(body) };
+    let mut findings = None;
+    if reads_body && let Ok(Body::Whole(bytes)) = &body {
+        let (reader, wanted) = (effects.clone(), effects.wanted_of_response());
+        findings = inspect(&head.headers, bytes, &wanted, move |document| reader.findings(Some(&document))).await.ok();
+    }
+    let findings = findings.unwrap_or_else(|| effects.findings(None));
+    if !findings.is_rejected {
+        proxy.invalidator().publish(effects.record(outcome, &head.headers, findings)).await;
+    }
+    body.map(|body| Response::from_parts(head, body))
+}
