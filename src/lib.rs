@@ -7,6 +7,7 @@ pub mod base;
 pub mod cache;
 pub mod cli;
 pub mod config;
+pub mod database;
 pub mod fleet;
 pub mod gate;
 pub mod json;
