@@ -2,8 +2,8 @@
 
 use std::fmt;
 
-/// Any difference between two readings ends all that depends on the database. So it holds nothing that changes by
-/// itself, such as a count of rows, and its order is stable.
+/// A difference between two readings invalidates entries. So it holds nothing that changes by itself, such as a count
+/// of rows, and its order is stable.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Catalogue {
     /// Views too, so that a message can say why they are not followed.
@@ -11,7 +11,7 @@ pub struct Catalogue {
 }
 
 /// As the database spells it. In MySQL, the schema is the database.
-#[derive(Clone, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, serde::Deserialize)]
 pub struct TableName {
     pub schema: String,
     pub name: String,
@@ -23,6 +23,8 @@ pub struct Table {
     pub columns: Vec<Column>,
     /// Why its changes are not in the stream, such as "it is a view". `None` if they are.
     pub not_followed: Option<String>,
+    /// The tables that hold its rows too, at any remove, because it is a partition of them or inherits from them.
+    pub parents: Vec<TableName>,
     /// Foreign keys by which a change here changes another table, where the stream does not report that.
     pub cascades: Vec<Cascade>,
     /// Changes when the table is replaced or rewritten without a word in the stream. 0 if the stream always tells.

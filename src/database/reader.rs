@@ -1,0 +1,217 @@
+//! Reads one stream until it fails.
+//!
+//! A commit can reach the stream before queries see it, and a fill in between would store the old row. So each change is
+//! invalidated twice: at once, and again when the server confirms that it is visible.
+//!
+//! ```text
+//! read_events --> fresh --> invalidate --> unconfirmed --> confirm --> the barrier may pass
+//! ```
+//!
+//! Each step takes all that has gathered for it, so a busy database makes larger records and not more of them.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use parking_lot::Mutex;
+use tokio::sync::Notify;
+use tokio::time::sleep;
+
+use super::Database;
+use super::changes::Changes;
+use super::driver::{Commit, Error, Event, LogPosition, Stream};
+use super::lag::Lag;
+use super::queries::within;
+use super::state::Progress;
+use super::translate::Translator;
+use crate::model::time::Moment;
+
+/// Opening a stream can wait for the app's open transactions.
+const OPEN_TIMEOUT: Duration = Duration::from_secs(120);
+/// A silent stream counts as down long before this, but it may still catch up, which costs no entry.
+const GIVE_UP_AFTER: Duration = Duration::from_secs(30);
+const PAUSE_WHEN_BUSY: Duration = Duration::from_millis(1);
+/// Between questions about a commit that is not visible yet, as while a synchronous standby is absent.
+const LONGEST_RECHECK: Duration = Duration::from_millis(50);
+const MAX_COMMITS: usize = 10_000;
+
+struct Reader<'a> {
+    database: &'a Database,
+    fresh: Queue,
+    unconfirmed: Queue,
+}
+
+#[derive(Default)]
+struct Batch {
+    changes: Changes,
+    /// Those that made the changes.
+    commits: Vec<Commit>,
+    position: LogPosition,
+    /// The moment up to which it holds every commit, and the lag then.
+    timing: Option<(Moment, Duration)>,
+}
+
+#[derive(Default)]
+struct Queue {
+    batch: Mutex<Batch>,
+    filled: Notify,
+}
+
+/// Opens a stream and follows it. Returns why it ended.
+pub async fn read(database: &Database) -> Error {
+    let stream = match open(database).await {
+        Ok(stream) => stream,
+        Err(error) => return error,
+    };
+    let reader = Reader { database, fresh: Queue::default(), unconfirmed: Queue::default() };
+    tokio::select! {
+        Err(error) = reader.read_events(stream) => error,
+        error = database.tables.failure() => error,
+        never = reader.invalidate() => never,
+        never = reader.confirm() => never,
+    }
+}
+
+/// A stream never resumes an earlier one, so anything may have changed before it.
+async fn open(database: &Database) -> Result<Box<dyn Stream>, Error> {
+    let stream = within(OPEN_TIMEOUT, database.driver.stream()).await?;
+    database.refresh_catalogue().await?;
+    let mut changes = Changes::default();
+    database.interests().everything(&mut changes);
+    let is_first = database.state.current_at() == Moment::LONG_AGO;
+    database.log.append(changes.record(if is_first { Duration::ZERO } else { database.settings.settle }));
+    tracing::info!(database = %database.settings.url, "following the database");
+    Ok(stream)
+}
+
+impl Reader<'_> {
+    async fn read_events(&self, mut stream: Box<dyn Stream>) -> Result<(), Error> {
+        let database = self.database;
+        let (mut translator, mut lag, mut changes) = (database.translator(), Lag::default(), Changes::default());
+        loop {
+            // Events that are already buffered would never let the other steps run.
+            tokio::task::consume_budget().await;
+            let event = within(GIVE_UP_AFTER, stream.next()).await?;
+            if is_news_to_catalogue(&event, &translator) {
+                database.refresh_catalogue().await?;
+            }
+            if !translator.is_for(&database.tables.index(), &database.interests()) {
+                translator = database.translator();
+            }
+            match event {
+                Event::Rows(relation, rows) => translator.rows(&relation, &rows, &mut changes),
+                Event::Table(name) => translator.table(&name, &mut changes),
+                Event::Everything => translator.everything(&mut changes),
+                Event::Commit(commit) => {
+                    let (changes, now) = (std::mem::take(&mut changes), Moment::now());
+                    let commits = if changes.is_empty() { Vec::new() } else { vec![commit] };
+                    let timing = Some((now, lag.commit(commit.time, now)));
+                    self.fresh.add(Batch { changes, commits, position: commit.position, timing });
+                }
+                Event::Keepalive(position) => {
+                    let timing = Some((Moment::now(), lag.keepalive()));
+                    self.fresh.add(Batch { position, timing, ..Batch::default() });
+                }
+            }
+        }
+    }
+
+    async fn invalidate(&self) -> Error {
+        let (database, mut last_record) = (self.database, Moment::LONG_AGO);
+        loop {
+            self.fresh.filled.notified().await;
+            let (mut batch, now) = (self.fresh.take(), Moment::now());
+            let mut is_busy = false;
+            if !batch.changes.is_empty() {
+                database.append(&batch.changes);
+                database.note_activity(batch.changes.tables().map(Arc::as_ref), now);
+                batch.changes.forget_ids();
+                is_busy = now.since(std::mem::replace(&mut last_record, now)) < 2 * PAUSE_WHEN_BUSY;
+            }
+            if let Some((arrived, lag)) = batch.timing {
+                let passed = database.state.progress().map(|progress| progress.passed).unwrap_or_default();
+                database.state.advance(Progress { passed, current_at: arrived - lag, lag });
+            }
+            self.unconfirmed.add(batch);
+            if is_busy {
+                sleep(PAUSE_WHEN_BUSY).await;
+            }
+        }
+    }
+
+    async fn confirm(&self) -> Error {
+        let (database, mut held, mut pause) = (self.database, Batch::default(), Duration::ZERO);
+        loop {
+            if held.commits.is_empty() {
+                self.unconfirmed.filled.notified().await;
+            }
+            held.merge(self.unconfirmed.take());
+            let waiting = held.commits.len();
+            self.drop_visible(&mut held.commits).await;
+            if held.commits.len() < waiting {
+                database.append(&held.changes);
+            }
+            if held.commits.is_empty() {
+                self.pass(std::mem::take(&mut held).position);
+                pause = Duration::ZERO;
+            } else {
+                sleep(pause).await;
+                pause = (pause * 2).clamp(PAUSE_WHEN_BUSY, LONGEST_RECHECK);
+            }
+        }
+    }
+
+    async fn drop_visible(&self, commits: &mut Vec<Commit>) {
+        if commits.is_empty() {
+            return;
+        }
+        match self.database.queries.run(&commits[..], |session, commits| session.visible(commits)).await {
+            Ok(visible) => {
+                let mut visible = visible.into_iter();
+                commits.retain(|_| visible.next() == Some(false));
+            }
+            // If it lasts, the catalogue's poll fails too, and that ends the stream.
+            Err(_) => {
+                sleep(LONGEST_RECHECK).await;
+                commits.clear();
+            }
+        }
+    }
+
+    fn pass(&self, position: LogPosition) {
+        let state = &self.database.state;
+        if let Some(progress) = state.progress().filter(|progress| progress.passed < position) {
+            state.advance(Progress { passed: position, ..progress });
+        }
+    }
+}
+
+fn is_news_to_catalogue(event: &Event, translator: &Translator) -> bool {
+    match event {
+        Event::Rows(relation, _) => !translator.knows(&relation.table),
+        Event::Table(name) => !translator.knows(name),
+        Event::Everything => true,
+        Event::Commit(_) | Event::Keepalive(_) => false,
+    }
+}
+
+impl Batch {
+    fn merge(&mut self, later: Batch) {
+        self.changes.merge(later.changes);
+        // Commits become visible nearly in order, so the earliest and the latest stand for those between.
+        self.commits.truncate(MAX_COMMITS);
+        self.commits.extend(later.commits);
+        self.position = self.position.max(later.position);
+        self.timing = later.timing.or(self.timing);
+    }
+}
+
+impl Queue {
+    fn add(&self, batch: Batch) {
+        self.batch.lock().merge(batch);
+        self.filled.notify_one();
+    }
+
+    fn take(&self) -> Batch {
+        std::mem::take(&mut self.batch.lock())
+    }
+}

@@ -1,0 +1,85 @@
+//! One reader for a fleet. It holds a lease, puts the changes in the fleet's log, and leaves a heartbeat beside the lease
+//! that says how far the log has got. The others take that for their own progress.
+
+use std::time::Duration;
+
+use async_trait::async_trait;
+use tokio::time::{sleep, timeout};
+
+use super::Database;
+use super::driver::KEEPALIVE_INTERVAL;
+use super::state::Progress;
+use crate::model::digest::Key;
+use crate::model::time::Moment;
+
+const POLL_FOR_A_WRITE: Duration = Duration::from_millis(1);
+
+/// What the database needs of the fleet. Instances with the same `group` share a reader.
+#[async_trait]
+pub trait Relay: Send + Sync {
+    /// `None` if Redis is out of reach.
+    async fn exchange(&self, group: Key, request: LeaseRequest) -> Option<Lease>;
+
+    /// Resolves once every record so far is in the fleet's log.
+    async fn flush(&self);
+
+    /// Resolves once this instance has applied all that is in the fleet's log now.
+    async fn catch_up(&self);
+}
+
+#[derive(Clone, Copy)]
+pub enum LeaseRequest {
+    Look,
+    /// Takes the lease if it is free, or renews it, and leaves this heartbeat.
+    Hold(Option<Progress>),
+    Release,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Lease {
+    Free,
+    Mine,
+    /// With the holder's heartbeat, unless it has no stream yet.
+    Taken(Option<Progress>),
+}
+
+/// Goes by the reader's heartbeat, until this instance gets the lease. It does not try for that before `not_before`.
+pub async fn listen(database: &Database, relay: &dyn Relay, group: Key, not_before: Moment) {
+    let state = &database.state;
+    loop {
+        let request = if Moment::now() < not_before { LeaseRequest::Look } else { LeaseRequest::Hold(None) };
+        match relay.exchange(group, request).await {
+            Some(Lease::Mine) if Moment::now() >= not_before => return state.stop(),
+            Some(Lease::Taken(Some(progress))) => {
+                // The log holds what was missed meanwhile, and that must be applied before entries are trusted again.
+                if !state.is_up(Moment::now()) {
+                    relay.catch_up().await;
+                }
+                state.advance(progress);
+            }
+            Some(_) => state.stop(),
+            None => _ = state.fail("Redis is out of reach, and with it the fleet's reader"),
+        }
+        if database.barrier.has_waiters() {
+            sleep(POLL_FOR_A_WRITE).await;
+        } else {
+            _ = timeout(KEEPALIVE_INTERVAL, database.barrier.new_waiter()).await;
+        }
+    }
+}
+
+/// Renews the lease and the heartbeat, until another instance has the lease. Without Redis the reader reads on.
+pub async fn hold(database: &Database, relay: &dyn Relay, group: Key) {
+    let (mut progress, mut in_log) = (database.state.subscribe(), None);
+    loop {
+        let latest = *progress.borrow_and_update();
+        if timeout(KEEPALIVE_INTERVAL, relay.flush()).await.is_ok() {
+            in_log = latest;
+        }
+        match relay.exchange(group, LeaseRequest::Hold(in_log)).await {
+            Some(Lease::Taken(_)) => return,
+            Some(_) => _ = timeout(KEEPALIVE_INTERVAL, progress.changed()).await,
+            None => sleep(KEEPALIVE_INTERVAL).await,
+        }
+    }
+}
