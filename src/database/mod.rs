@@ -5,14 +5,15 @@
 
 mod activity;
 mod barrier;
-mod catalogue;
+pub mod catalogue;
 mod changes;
 mod check;
 mod depends;
-mod driver;
+pub mod driver;
 mod follow;
 mod interests;
 mod lag;
+pub mod mysql;
 pub mod names;
 mod postgres;
 mod queries;

@@ -30,6 +30,7 @@ mod logins;
 mod logs;
 mod memory;
 mod metrics;
+mod mysql_driver;
 mod nulls;
 mod overload;
 mod pressure;

@@ -1,0 +1,69 @@
+//! MySQL and MariaDB, followed through the binlog as a replica follows it.
+
+mod binlog;
+mod catalogue;
+mod check;
+mod connect;
+mod rows;
+mod session;
+
+use std::collections::HashSet;
+use std::sync::Arc;
+
+use async_trait::async_trait;
+use parking_lot::Mutex;
+
+use self::session::MysqlSession;
+use super::catalogue::TableName;
+use super::driver::{Driver, Error, LogPosition, Session, Severity, Stream};
+use super::url::DatabaseUrl;
+
+pub struct Mysql(Arc<Shared>);
+
+/// What a driver's stream and its sessions both use.
+struct Shared {
+    url: DatabaseUrl,
+    progress: Mutex<Progress>,
+    /// Tables in other databases whose changes cascade into this one, as of the last catalogue.
+    outside_parents: Mutex<HashSet<TableName>>,
+}
+
+/// How far the stream has read.
+#[derive(Default)]
+struct Progress {
+    /// How many transactions this stream and earlier ones have begun to read. It numbers them for `Session::visible`.
+    transactions: u64,
+    position: LogPosition,
+    /// A session found that the binlog ends before `position`. After `RESET MASTER`, the server goes on sending
+    /// heartbeats from the deleted file, so the stream cannot tell by itself.
+    binlog_was_reset: bool,
+}
+
+impl Progress {
+    fn count_transaction(&mut self) -> u64 {
+        self.transactions += 1;
+        self.transactions
+    }
+}
+
+impl Mysql {
+    pub fn new(url: DatabaseUrl) -> Mysql {
+        Mysql(Arc::new(Shared { url, progress: Mutex::default(), outside_parents: Mutex::default() }))
+    }
+}
+
+#[async_trait]
+impl Driver for Mysql {
+    async fn session(&self) -> Result<Box<dyn Session>, Error> {
+        Ok(Box::new(MysqlSession::open(self.0.clone()).await?))
+    }
+
+    async fn stream(&self) -> Result<Box<dyn Stream>, Error> {
+        let mut session = MysqlSession::open(self.0.clone()).await?;
+        let findings = check::server(&mut session.connection).await?;
+        if let Some(finding) = findings.into_iter().find(|finding| finding.severity == Severity::Error) {
+            return Err(finding.into());
+        }
+        Ok(Box::new(session.into_binlog().await?))
+    }
+}
