@@ -2,6 +2,7 @@
 
 mod address;
 mod check;
+pub mod database_url;
 mod document;
 mod error;
 mod expand;
@@ -13,6 +14,7 @@ mod reply;
 mod restart;
 mod schema;
 mod settings;
+pub mod table_names;
 mod text;
 mod values;
 

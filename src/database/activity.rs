@@ -3,7 +3,7 @@
 use foldhash::HashMap;
 
 use super::catalogue::TableName;
-use crate::model::time::Moment;
+use crate::base::time::Moment;
 
 /// A table is busy if it changed in this many of the last 64 seconds.
 const BUSY_SECONDS: u32 = 10;

@@ -14,7 +14,7 @@ use tokio::sync::{Notify, watch};
 use super::driver::LogPosition;
 use super::queries::Queries;
 use super::state::State;
-use crate::model::time::Moment;
+use crate::base::time::Moment;
 
 const TIMEOUT: Duration = Duration::from_secs(1);
 

@@ -7,8 +7,8 @@ use foldhash::{HashMap, HashSet};
 
 use super::catalogue::TableName;
 use super::tags::{self, ANY_CHANGE, EVERYTHING};
-use crate::model::record::{Created, Record};
-use crate::model::tag::Tag;
+use crate::cache::record::{Created, Record};
+use crate::cache::tag::Tag;
 
 /// Past this many tags, all of a table's rows count as changed. Past this many new ids, its gate is in doubt.
 pub const CAP: usize = 10_000;

@@ -4,7 +4,7 @@ use super::catalogue::{ColumnType, Table, TableName};
 use super::depends::{Index, find_column};
 use super::driver::{Finding, Wanted};
 use super::interests::Interests;
-use super::names::{ColumnName, Dependency, Ignored, TablePattern};
+use crate::config::table_names::{ColumnName, Dependency, Ignored, TablePattern};
 
 /// The tables and columns that are named and cannot be followed.
 pub fn names(index: &Index, interests: &Interests, ignore: &[Ignored]) -> Vec<Finding> {

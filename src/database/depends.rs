@@ -3,10 +3,10 @@
 use foldhash::HashMap;
 
 use super::catalogue::{Catalogue, Column, Table};
-use super::names::{Dependency, TablePattern};
 use super::tags::{self, ANY_CHANGE, EVERYTHING};
-use crate::model::tag::Tag;
-use crate::model::template::{Scope, Template};
+use crate::cache::tag::Tag;
+use crate::config::table_names::{Dependency, TablePattern};
+use crate::patterns::template::{Scope, Template};
 
 /// With more values than this, an entry depends on the whole table.
 const MAX_ROWS: usize = 1000;

@@ -7,13 +7,13 @@ use tokio::time::sleep;
 use super::driver::Error;
 use super::relay::{self, LeaseRequest, Relay};
 use super::{Database, reader};
-use crate::model::digest::{Digest, Key};
-use crate::model::time::Moment;
+use crate::base::digest::{Digest, Key};
+use crate::base::time::Moment;
 
 const FIRST_RETRY: Duration = Duration::from_millis(50);
-/// With the catalogue's poll, a server that refuses a stream gets less than one query a second.
 const LONGEST_RETRY: Duration = Duration::from_secs(2);
-const CATALOGUE_POLL: Duration = Duration::from_secs(3);
+/// A reading takes up to four queries, and an idle instance runs less than one a second.
+const CATALOGUE_POLL: Duration = Duration::from_secs(5);
 /// A large catalogue is polled less often, so that it takes no more than this share of a server's core.
 const CATALOGUE_SHARE: u32 = 50;
 const LONGEST_CATALOGUE_POLL: Duration = Duration::from_secs(30);

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use super::catalogue::TableName;
 use super::changes::Changes;
-use super::names::{ColumnName, Dependency};
+use crate::config::table_names::{ColumnName, Dependency};
 
 #[derive(Default)]
 pub struct Interests {

@@ -5,7 +5,7 @@
 
 use std::time::Duration;
 
-use crate::model::time::Moment;
+use crate::base::time::Moment;
 
 const SECOND: i64 = 1_000_000;
 

@@ -14,7 +14,6 @@ mod follow;
 mod interests;
 mod lag;
 pub mod mysql;
-pub mod names;
 mod postgres;
 mod queries;
 mod reader;
@@ -25,7 +24,6 @@ mod tags;
 #[cfg(test)]
 mod tests;
 mod translate;
-pub mod url;
 
 use std::borrow::Cow;
 use std::sync::Arc;
@@ -43,7 +41,7 @@ pub use self::depends::Dependencies;
 use self::driver::{Driver, Error};
 pub use self::driver::{Finding, LogPosition, Severity};
 pub use self::interests::{Dependent, GateFeed, Interests};
-use self::names::{ColumnName, Dependency, Ignored};
+use self::mysql::Mysql;
 use self::postgres::Postgres;
 use self::queries::Queries;
 pub use self::relay::{Lease, LeaseRequest, Relay};
@@ -51,11 +49,12 @@ pub use self::state::Progress;
 use self::state::State;
 use self::tables::Tables;
 use self::translate::Translator;
-use self::url::{DatabaseUrl, Engine};
-use crate::model::record::Record;
-use crate::model::tag::Tag;
-use crate::model::template::Scope;
-use crate::model::time::Moment;
+use crate::base::time::Moment;
+use crate::cache::record::Record;
+use crate::cache::tag::Tag;
+use crate::config::database_url::{DatabaseUrl, Engine};
+use crate::config::table_names::{ColumnName, Dependency, Ignored};
+use crate::patterns::template::Scope;
 
 const QUERY_TIMEOUT: Duration = Duration::from_secs(2);
 /// A stream that waits for the app's open transactions does not hold up the start for longer.
@@ -252,7 +251,8 @@ pub async fn check_connection(settings: &Settings, interests: &Interests) -> Vec
 
 fn driver(settings: &Settings) -> Arc<dyn Driver> {
     match settings.url.engine {
-        Engine::Postgres | Engine::Mysql => Arc::new(Postgres::new(settings.url.clone(), &settings.publication)),
+        Engine::Postgres => Arc::new(Postgres::new(settings.url.clone(), &settings.publication)),
+        Engine::Mysql => Arc::new(Mysql::new(settings.url.clone())),
     }
 }
 

@@ -23,7 +23,7 @@ use super::lag::Lag;
 use super::queries::within;
 use super::state::Progress;
 use super::translate::Translator;
-use crate::model::time::Moment;
+use crate::base::time::Moment;
 
 /// Opening a stream can wait for the app's open transactions.
 const OPEN_TIMEOUT: Duration = Duration::from_secs(120);

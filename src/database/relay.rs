@@ -9,8 +9,8 @@ use tokio::time::{sleep, timeout};
 use super::Database;
 use super::driver::KEEPALIVE_INTERVAL;
 use super::state::Progress;
-use crate::model::digest::Key;
-use crate::model::time::Moment;
+use crate::base::digest::Key;
+use crate::base::time::Moment;
 
 const POLL_FOR_A_WRITE: Duration = Duration::from_millis(1);
 

@@ -7,7 +7,7 @@ use parking_lot::Mutex;
 use tokio::sync::watch;
 
 use super::driver::LogPosition;
-use crate::model::time::Moment;
+use crate::base::time::Moment;
 
 /// A stream that is further behind than this, or has been silent for as long, counts as down.
 pub const MAX_LAG: Duration = Duration::from_millis(500);

@@ -13,9 +13,9 @@ use unicode_normalization::UnicodeNormalization as _;
 use unicode_normalization::char::is_combining_mark;
 
 use super::catalogue::{ColumnType, TableName};
-use crate::model::digest::Digest;
-use crate::model::fold::{fold, letters_and_digits};
-use crate::model::tag::Tag;
+use crate::base::digest::Digest;
+use crate::cache::tag::Tag;
+use crate::patterns::fold::{fold, letters_and_digits};
 
 pub const ANY_CHANGE: Tag = Tag(0x0da7_aba5_e000_0101);
 pub const EVERYTHING: Tag = Tag(0x0da7_aba5_e000_0202);

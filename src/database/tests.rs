@@ -11,10 +11,10 @@ use super::changes::{CAP, Changes};
 use super::depends::Index;
 use super::driver::{Cell, Relation, RowChange};
 use super::interests::{Dependent, GateFeed, Interests};
-use super::names::{Dependency, Ignored};
 use super::translate::Translator;
-use crate::model::record::Record;
-use crate::model::template::Scope;
+use crate::cache::record::Record;
+use crate::config::table_names::{Dependency, Ignored};
+use crate::patterns::template::Scope;
 use crate::seeded;
 
 const COLUMNS: [&str; 3] = ["id", "owner", "seen"];

@@ -9,9 +9,9 @@ use super::changes::Changes;
 use super::depends::Index;
 use super::driver::{Cell, Relation, RowChange};
 use super::interests::{GateFeed, Interests};
-use super::names::Ignored;
 use super::tags;
-use crate::model::tag::Tag;
+use crate::cache::tag::Tag;
+use crate::config::table_names::Ignored;
 
 pub struct Translator {
     index: Arc<Index>,

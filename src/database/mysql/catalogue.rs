@@ -59,7 +59,7 @@ fn may_cascade(rule: &str) -> bool {
 }
 
 fn empty_table(name: TableName, not_followed: Option<String>) -> Table {
-    Table { name, columns: Vec::new(), not_followed, cascades: Vec::new(), version: 0 }
+    Table { name, columns: Vec::new(), not_followed, parents: Vec::new(), cascades: Vec::new(), version: 0 }
 }
 
 fn why_not_followed(kind: &str, engine: &str) -> Option<String> {

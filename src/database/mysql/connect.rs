@@ -7,8 +7,8 @@ use mysql_async::prelude::Queryable;
 use mysql_async::{ClientIdentity, Conn, DriverError, IoError, OptsBuilder, Row, SslOpts};
 use rustls::CertificateError;
 
+use crate::config::database_url::{DatabaseUrl, TlsMode};
 use crate::database::driver::Error;
-use crate::database::url::{DatabaseUrl, TlsMode};
 
 /// The largest event that is read into memory. A larger one ends its stream, and the next stream starts after it.
 const MAX_PACKET: usize = 16 << 20;

@@ -16,7 +16,7 @@ use parking_lot::Mutex;
 use self::session::MysqlSession;
 use super::catalogue::TableName;
 use super::driver::{Driver, Error, LogPosition, Session, Severity, Stream};
-use super::url::DatabaseUrl;
+use crate::config::database_url::DatabaseUrl;
 
 pub struct Mysql(Arc<Shared>);
 

@@ -11,8 +11,8 @@ use tokio::io::{AsyncRead, AsyncReadExt as _, AsyncWrite, AsyncWriteExt as _};
 use tokio::net::{TcpStream, UnixStream};
 
 use super::{tls, unexpected};
+use crate::config::database_url::{DatabaseUrl, TlsMode};
 use crate::database::driver::{EachValue, Error};
-use crate::database::url::{DatabaseUrl, TlsMode};
 
 /// `synchronous_standby_names` knows a stream by this name.
 pub const APPLICATION_NAME: &str = "seawall";

@@ -14,7 +14,7 @@ use self::schema::Schema;
 use self::stream::Replication;
 use super::catalogue::{Catalogue, TableName};
 use super::driver::{Commit, Driver, EachValue, Error, Finding, LogPosition, Session, Stream, Wanted};
-use super::url::DatabaseUrl;
+use crate::config::database_url::DatabaseUrl;
 
 /// Only flushed WAL is streamed, and an asynchronous commit is not flushed yet. Committing an empty message flushes it.
 const POSITION: &str = "SELECT CASE WHEN pg_current_wal_insert_lsn() <= pg_current_wal_flush_lsn() \

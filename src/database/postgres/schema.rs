@@ -5,9 +5,9 @@ use serde::Deserialize;
 
 use super::connection::Connection;
 use super::unexpected;
+use crate::base::digest::Digest;
 use crate::database::catalogue::{self, Catalogue, ColumnType, TableName};
 use crate::database::driver::Error;
-use crate::model::digest::Digest;
 
 const QUERY: &str = include_str!("schema.sql");
 const INTEGER_TYPES: [u32; 3] = [20, 21, 23];

@@ -14,8 +14,8 @@ use tokio::net::TcpStream;
 use tokio_rustls::TlsConnector;
 use tokio_rustls::client::TlsStream;
 
+use crate::config::database_url::{DatabaseUrl, TlsMode};
 use crate::database::driver::Error;
-use crate::database::url::{DatabaseUrl, TlsMode};
 
 pub async fn handshake(url: &DatabaseUrl, socket: TcpStream) -> Result<TlsStream<TcpStream>, Error> {
     let name = ServerName::try_from(url.host.clone()).map_err(|error| Error(format!("the URL's host: {error}")))?;

@@ -132,7 +132,7 @@ fn spawn(directory: &TempDir, is_sentinel: bool) -> Child {
 }
 
 /// Below the ports that the kernel hands out, so that nobody is given it while its server is down.
-fn free_port() -> u16 {
+pub(super) fn free_port() -> u16 {
     let candidates = std::iter::repeat_with(|| fastrand::u16(12_000..32_000));
     candidates.take(1000).find(|port| TcpListener::bind(("127.0.0.1", *port)).is_ok()).unwrap()
 }

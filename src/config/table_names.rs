@@ -3,7 +3,7 @@
 use std::fmt;
 use std::str::FromStr;
 
-use crate::model::template::Template;
+use crate::patterns::template::Template;
 
 /// `shops`, `public.shops` or `shop_*`.
 #[derive(Clone, Debug, PartialEq, Eq)]
