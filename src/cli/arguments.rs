@@ -14,6 +14,7 @@ Examples:
   seawall --upstream http://127.0.0.1:3000 --ttl 30s   and for 30 s what it says nothing about
   seawall --config seawall.toml --listen :8080         run from a file, on every interface
   seawall check seawall.toml                           find mistakes in a file
+  seawall check --connect seawall.toml                 and what its database lacks
   seawall purge --prefix /shops                        drop entries from a running instance
   seawall health --config seawall.toml                 ask whether it is ready
   seawall schema > seawall.schema.json                 let an editor check the file as you type
@@ -43,6 +44,9 @@ pub struct Arguments {
     /// The API: http://HOST:PORT, https://HOST or unix:PATH
     #[arg(long, value_name = "URL")]
     pub upstream: Option<String>,
+    /// Follow this database, so that its changes invalidate: postgres://USER:PASSWORD@HOST/NAME or mysql://…
+    #[arg(long, value_name = "URL")]
+    pub database: Option<String>,
     /// Cache every GET whose response states no lifetime for this long, such as 30s
     #[arg(long, value_name = "DURATION")]
     pub ttl: Option<String>,
@@ -69,6 +73,7 @@ impl Arguments {
     pub fn overrides(&self) -> Overrides {
         Overrides {
             upstream: self.upstream.clone(),
+            database: self.database.clone(),
             ttl: self.ttl.clone(),
             force_ttl: self.force_ttl,
             listen: self.listen.clone(),
@@ -85,6 +90,9 @@ pub enum Command {
     Check {
         /// The file to check [default: that of --config]
         file: Option<PathBuf>,
+        /// Also connect to the database, print the SQL or setting that it lacks, and exit with 1 if it cannot be followed
+        #[arg(long)]
+        connect: bool,
     },
     /// Ask a running instance what it would do with a request, and why
     Explain(ExplainArguments),

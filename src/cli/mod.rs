@@ -1,6 +1,7 @@
 //! Arguments, signals, exit codes and subcommands.
 
 mod arguments;
+mod check;
 mod client;
 pub mod config_watch;
 mod explain;
@@ -17,7 +18,7 @@ use tokio::signal::unix::{SignalKind, signal};
 use self::arguments::{Arguments, Command, PurgeArguments};
 use self::config_watch::Source;
 use crate::app::App;
-use crate::config::{self, Overrides};
+use crate::config;
 use crate::message::body::Body;
 use crate::proxy::purge::Purge;
 
@@ -61,12 +62,9 @@ pub fn main() -> ExitCode {
 async fn run(arguments: Arguments) -> Result<(), Exit> {
     match arguments.command {
         None => serve(&arguments).await,
-        Some(Command::Check { file }) => {
+        Some(Command::Check { file, connect }) => {
             let file = file.or(arguments.config).ok_or(Exit::usage("name the file: seawall check FILE"))?;
-            let config = config::load(Some(&file), &Overrides::default())?;
-            let (routes, writes) = (config.routes.len(), config.writes.len());
-            let notes: String = config::recommendations(&config).iter().map(|note| format!("note: {note}\n")).collect();
-            print(format!("{} is valid: routes {routes}, write rules {writes}\n{notes}", file.display()))
+            check::run(&file, arguments.database, connect).await
         }
         Some(Command::Explain(arguments)) => explain::run(arguments).await,
         Some(Command::Purge(PurgeArguments { path, prefix, tag, all, soft, admin })) => {

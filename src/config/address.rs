@@ -110,7 +110,8 @@ impl FromText for PublicUrl {
 }
 
 impl FromText for GateSource {
-    const EXPECTED: &str = "a path on the upstream such as \"/internal/ids\", a URL, \"file:PATH\" or \"redis:SET\"";
+    const EXPECTED: &str = "a path on the upstream such as \"/internal/ids\", a URL, \"file:PATH\", \"redis:SET\" \
+                            or \"table:TABLE.COLUMN\"";
 
     fn from_text(text: &str) -> Result<GateSource, String> {
         let text = text.trim();
@@ -118,6 +119,11 @@ impl FromText for GateSource {
             path.map(GateSource::File)
         } else if let Some(set) = text.strip_prefix("redis:").filter(|set| !set.is_empty() && !set.starts_with("//")) {
             Ok(GateSource::Set(set.to_owned()))
+        } else if let Some(column) = text.strip_prefix("table:") {
+            if column.contains('*') {
+                return Err("a gate loads one column; write one like \"table:shops.id\"".to_owned());
+            }
+            column.parse().map(GateSource::Table)
         } else if text.starts_with('/') {
             Ok(GateSource::Upstream { target: paged_target(text)? })
         } else if text.contains("://") && !text.starts_with("redis") {

@@ -55,6 +55,12 @@ pub fn config(config: &Config) -> Checked {
         let reachable = config.redis.is_some() || !matches!(source, Some(GateSource::Set(_)));
         require(reachable, "gate.source", "this source is a set in Redis; add a [redis] table that says where")
     })?;
+    each("route", &config.routes, |route| {
+        const NO_DATABASE: &str = "no database is followed; add a [database] table, or pass --database URL";
+        let has_database = config.database.is_some();
+        require(has_database || route.depends_on.as_ref().is_none_or(Vec::is_empty), "depends_on", NO_DATABASE)?;
+        require(has_database || route.gate.as_ref().and_then(Gate::table).is_none(), "gate.source", NO_DATABASE)
+    })?;
     each("write", &config.writes, write)?;
     let reachable = |limit: &Option<Limit>| {
         let is_local = limit.as_ref().is_none_or(|limit| !limit.fleet);
@@ -146,15 +152,19 @@ fn route(route: &Route) -> Checked {
         require(!route.vary.contains(name), "", format_args!("`{name}` is in vary too; keep it in one list"))
     })?;
     let has_body = route.methods.iter().any(|method| ![Method::GET, Method::HEAD].contains(method));
+    let refusal = |source: &Source| match source {
+        Source::Jwt(_) => Some(UNVERIFIED),
+        Source::Request(_) if !has_body => {
+            Some("a GET has no body for {request:…} to read; use {response:…}, or list POST or QUERY in methods")
+        }
+        _ => None,
+    };
     each("tags", &route.tags, |template| {
-        placeholders(template, &route.path, |source| match source {
-            Source::Jwt(_) => Some(UNVERIFIED),
-            Source::Request(_) if !has_body => {
-                Some("a GET has no body for {request:…} to read; use {response:…}, or list POST or QUERY in methods")
-            }
-            _ => None,
-        })?;
+        placeholders(template, &route.path, refusal)?;
         tag(template)
+    })?;
+    each("depends_on", route.depends_on.as_deref().unwrap_or_default(), |dependency| {
+        dependency.template().map_or(Ok(()), |template| placeholders(template, &route.path, refusal))
     })?;
     within("fallback", reply(route.fallback.as_ref()))?;
     route.limit.iter().try_for_each(|rules| within("limit", limit(rules, &route.path, has_body)))?;

@@ -9,13 +9,14 @@ use super::settings::*;
 pub const NEEDS_QUOTES: &str = "text needs quotes";
 
 /// Each table's heading, and its keys.
-pub fn tables() -> [(&'static str, Vec<String>); 11] {
+pub fn tables() -> [(&'static str, Vec<String>); 12] {
     [
         ("at the top of the file, above every [table]", keys::<Config>()),
         ("under [upstream]", keys::<Upstream>()),
         ("under [admin]", keys::<Admin>()),
         ("under [cache]", keys::<Cache>()),
         ("under [redis]", keys::<Redis>()),
+        ("under [database]", keys::<Database>()),
         ("under [[route]], above its [route.gate]", keys::<Route>()),
         ("under [route.gate]", keys::<Gate>()),
         ("in a gate's reply or a fallback", keys::<Reply>()),
@@ -72,7 +73,7 @@ pub fn shape(message: &str, line: &str) -> String {
     let mut names = quoted(message);
     match names.next() {
         Some(key) if message.starts_with("unknown field") => unknown_key(key, &names.collect::<Vec<_>>()),
-        Some("upstream" | "url") if message.starts_with("missing field") && !line.contains("warm") => {
+        Some("upstream" | "url") if message.starts_with("missing field") && !line.contains("warm") && !line.contains("database") => {
             "there is no upstream; pass --upstream URL, or write `url = \"http://127.0.0.1:3000\"` under [upstream]"
                 .to_owned()
         }

@@ -2,6 +2,7 @@
 
 mod address;
 mod check;
+mod database;
 pub mod database_url;
 mod document;
 mod error;
@@ -32,6 +33,7 @@ use text::FromText;
 #[derive(Clone, Debug, Default)]
 pub struct Overrides {
     pub upstream: Option<String>,
+    pub database: Option<String>,
     pub ttl: Option<String>,
     pub force_ttl: bool,
     pub listen: Option<String>,
@@ -48,6 +50,7 @@ pub fn load(file: Option<&Path>, overrides: &Overrides) -> Result<Config, Error>
 pub fn load_text(file: Option<&Path>, text: &str, overrides: &Overrides) -> Result<Config, Error> {
     let mut document = Document::parse(file, text)?;
     document.set::<Origin>("upstream.url", "--upstream", overrides.upstream.as_deref())?;
+    document.set::<database_url::DatabaseUrl>("database.url", "--database", overrides.database.as_deref())?;
     document.set::<Address>("listen", "--listen", overrides.listen.as_deref())?;
     document.set::<Address>("admin.listen", "--admin", overrides.admin.as_deref())?;
     let mut config: Config = document.deserialize()?;
@@ -113,7 +116,9 @@ fn flag<T: FromText>(name: &str, text: &str) -> Result<T, Error> {
 /// Fills in what depends on another key, or on where the file is.
 fn complete(config: &mut Config, directory: &Path) {
     let of_redis = config.redis.iter_mut().flat_map(|redis| [&mut redis.ca, &mut redis.cert, &mut redis.key]);
-    for file in of_redis.chain([&mut config.upstream.ca]).flatten() {
+    let urls = config.database.iter_mut().map(|database| &mut database.url);
+    let of_database = urls.flat_map(|url| [&mut url.ca, &mut url.cert, &mut url.key]);
+    for file in of_redis.chain(of_database).chain([&mut config.upstream.ca]).flatten() {
         *file = directory.join(&file);
     }
     for route in &mut config.routes {

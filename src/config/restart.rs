@@ -13,6 +13,7 @@ impl Config {
             admin,
             cache,
             redis,
+            database,
             routes: _,
             writes: _,
             warm: _,
@@ -44,6 +45,7 @@ impl Config {
             ("cache.max_body", *max_body != next.cache.max_body),
             ("cache.tracked_tags", *tracked_tags != next.cache.tracked_tags),
             ("[redis]", *redis != next.redis),
+            ("[database]", *database != next.database),
         ];
         keys.into_iter().filter_map(|(key, differs)| differs.then_some(key)).collect()
     }

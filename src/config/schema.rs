@@ -75,6 +75,8 @@ tables! {
         cache: Cache,
         /// What a fleet shares. Off unless given.
         redis: Redis,
+        /// The database whose changes invalidate entries. Off unless given.
+        database: Database,
         /// How to cache reads. The most specific path wins.
         route: Vec<Route>,
         /// What a write invalidates, creates and locks.
@@ -144,6 +146,18 @@ tables! {
         /// The wait for one call. Default: 250ms.
         timeout: Duration,
     }
+    Database requires [] {
+        /// postgres://USER:PASSWORD@HOST/NAME, or mysql:// for MySQL and MariaDB. Required, unless --database is given.
+        url: String,
+        /// The PostgreSQL publication to follow. Default: seawall.
+        publication: Word,
+        /// Tables, and columns such as users.last_login, whose change alone is no change.
+        ignore: Vec<String>,
+        /// What is fetched this soon after a change lives only until then. 0s if no replica is read. Default: 1s.
+        settle: Duration,
+        /// Caps lifetimes while the stream is down or behind. Default: 10s.
+        outage_ttl: Duration,
+    }
     Route requires ["path"] {
         /// Such as /shops/{id}. {name} is one segment, {name:int} and {name:uuid} are typed, and {*name} is the remainder.
         path: String,
@@ -179,6 +193,8 @@ tables! {
         ignore_query: Vec<String>,
         /// Names that a write or a purge can invalidate, such as shop:{id}.
         tags: Vec<String>,
+        /// Tables, or rows such as `shops.id = {id}`, whose change ends an entry. Default: every table.
+        depends_on: Vec<String>,
         /// Always forward, and report what caching would have done.
         shadow: Flag,
         /// The answer in place of seawall's own 503 when there is no stale copy.
@@ -189,7 +205,7 @@ tables! {
         limit: Limit,
     }
     Gate requires [] {
-        /// A path on the upstream, a URL, file:PATH or redis:SET. It may hold {page}, {offset} or {last_id}.
+        /// A path on the upstream, a URL, file:PATH, redis:SET or table:TABLE.COLUMN. A path or URL may hold {page}, {offset} or {last_id}.
         source: String,
         /// The first {page}. Default: 0.
         first_page: Count,

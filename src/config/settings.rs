@@ -7,6 +7,8 @@ use std::time::Duration;
 use http::{HeaderMap, HeaderName, Method, StatusCode};
 use serde::Deserialize;
 
+pub use super::database::Database;
+use super::table_names::{ColumnName, Dependency};
 pub use super::redis::{Redis, RedisUrl};
 use super::{machine, text, values};
 use crate::json::{JsonPath, JsonRule};
@@ -31,6 +33,7 @@ pub struct Config {
     #[serde(default)]
     pub cache: Cache,
     pub redis: Option<Redis>,
+    pub database: Option<Database>,
     #[serde(default, rename = "route")]
     pub routes: Vec<Route>,
     #[serde(default, rename = "write")]
@@ -165,6 +168,9 @@ pub struct Route {
     pub ignore_query: Vec<String>,
     #[serde(default, with = "text")]
     pub tags: Vec<Template>,
+    /// `None`: every table that is followed.
+    #[serde(default, with = "text")]
+    pub depends_on: Option<Vec<Dependency>>,
     /// Always forwards, and reports what caching would have done.
     #[serde(default, with = "text")]
     pub shadow: bool,
@@ -181,6 +187,11 @@ impl Route {
 
     pub fn has_json_rules(&self) -> bool {
         self.error_when.is_some() || self.null_when.is_some()
+    }
+
+    /// Those that give an entry its tags.
+    pub fn templates(&self) -> impl Iterator<Item = &Template> {
+        self.tags.iter().chain(self.depends_on.iter().flatten().filter_map(Dependency::template))
     }
 
     /// A route with every default.
@@ -203,6 +214,7 @@ impl Route {
             ignore_headers: Vec::new(),
             ignore_query: Vec::new(),
             tags: Vec::new(),
+            depends_on: None,
             shadow: false,
             fallback: None,
             gate: None,
@@ -255,6 +267,16 @@ impl PartialEq for IdPattern {
     }
 }
 
+impl Gate {
+    /// The column, if the source is one.
+    pub fn table(&self) -> Option<&ColumnName> {
+        match &self.source {
+            Some(GateSource::Table(column)) => Some(column),
+            _ => None,
+        }
+    }
+}
+
 /// A target may hold `{page}`, `{offset}` or `{last_id}`.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum GateSource {
@@ -268,6 +290,8 @@ pub enum GateSource {
     File(PathBuf),
     /// The name of a set in Redis.
     Set(String),
+    /// A column in the database.
+    Table(ColumnName),
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

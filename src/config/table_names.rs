@@ -55,6 +55,12 @@ impl ColumnName {
     }
 }
 
+impl Dependency {
+    pub fn template(&self) -> Option<&Template> {
+        self.rows.as_ref().map(|(_, template)| template)
+    }
+}
+
 fn matches(pattern: &str, name: &str) -> bool {
     match pattern.strip_suffix('*') {
         Some(prefix) => name.get(..prefix.len()).is_some_and(|start| start.eq_ignore_ascii_case(prefix)),

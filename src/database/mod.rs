@@ -52,22 +52,14 @@ use self::translate::Translator;
 use crate::base::time::Moment;
 use crate::cache::record::Record;
 use crate::cache::tag::Tag;
-use crate::config::database_url::{DatabaseUrl, Engine};
-use crate::config::table_names::{ColumnName, Dependency, Ignored};
+use crate::config;
+use crate::config::database_url::Engine;
+use crate::config::table_names::{ColumnName, Dependency};
 use crate::patterns::template::Scope;
 
 const QUERY_TIMEOUT: Duration = Duration::from_secs(2);
 /// A stream that waits for the app's open transactions does not hold up the start for longer.
 const FIRST_TRY_TIMEOUT: Duration = Duration::from_secs(5);
-
-#[derive(Clone)]
-pub struct Settings {
-    pub url: DatabaseUrl,
-    pub publication: String,
-    pub ignore: Vec<Ignored>,
-    pub settle: Duration,
-    pub outage_ttl: Duration,
-}
 
 /// The invalidation log.
 pub trait Log: Send + Sync {
@@ -76,7 +68,7 @@ pub trait Log: Send + Sync {
 }
 
 pub struct Database {
-    settings: Settings,
+    settings: config::Database,
     driver: Arc<dyn Driver>,
     log: Box<dyn Log>,
     interests: watch::Sender<Arc<Interests>>,
@@ -98,7 +90,7 @@ pub struct Health {
 
 impl Database {
     /// It connects only once `run` is called.
-    pub fn new(settings: &Settings, interests: Interests, log: Box<dyn Log>) -> Database {
+    pub fn new(settings: &config::Database, interests: Interests, log: Box<dyn Log>) -> Database {
         let driver = driver(settings);
         Database {
             settings: settings.clone(),
@@ -232,7 +224,7 @@ pub fn busy_advice(table: &str, dependent: &str) -> String {
 }
 
 /// For `seawall check --connect`. The errors come first.
-pub async fn check_connection(settings: &Settings, interests: &Interests) -> Vec<Finding> {
+pub async fn check_connection(settings: &config::Database, interests: &Interests) -> Vec<Finding> {
     let check = async {
         let mut session = queries::connect(&*driver(settings)).await?;
         let Ok(catalogue) = session.catalogue().await.map_err(|error| tracing::debug!("{error}")) else {
@@ -249,7 +241,7 @@ pub async fn check_connection(settings: &Settings, interests: &Interests) -> Vec
     findings
 }
 
-fn driver(settings: &Settings) -> Arc<dyn Driver> {
+fn driver(settings: &config::Database) -> Arc<dyn Driver> {
     match settings.url.engine {
         Engine::Postgres => Arc::new(Postgres::new(settings.url.clone(), &settings.publication)),
         Engine::Mysql => Arc::new(Mysql::new(settings.url.clone())),
