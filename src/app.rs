@@ -10,6 +10,7 @@ use crate::admin::{Admin, Readiness};
 use crate::base::allocator;
 use crate::base::memory::BUDGET;
 use crate::config::{Address, Config, Warm};
+use crate::database;
 use crate::proxy::reload::reload;
 use crate::proxy::warm;
 use crate::proxy::{Proxy, background};
@@ -45,7 +46,7 @@ impl App {
         let workers = Workers::start(config.workers).map_err(|error| format!("cannot start the workers: {error}"))?;
 
         tokio::spawn(allocator::limit_slack());
-        background::start(proxy, &config.upstream);
+        background::start(proxy, &config.upstream)?;
         let warm = watch::Sender::new(config.warm.clone());
         tokio::spawn(warm_up(proxy, readiness, warm.subscribe()));
 
@@ -104,12 +105,18 @@ impl App {
         {
             tracing::warn!(records = fleet.log().unsent(), "leaving with invalidations that never reached Redis");
         }
+        if let (Some(database), Some(fleet)) = (&self.proxy.database, &self.proxy.fleet) {
+            database::resign(database, &fleet.relay()).await;
+        }
     }
 }
 
 /// Makes the first tries that readiness waits for, then keeps the latest list of entries warm.
 async fn warm_up(proxy: &'static Proxy, readiness: &Readiness, mut entries: watch::Receiver<Vec<Warm>>) {
     proxy.catch_up().await;
+    if let Some(database) = &proxy.database {
+        database.first_try().await;
+    }
     for gated in &proxy.routes.snapshot().gated {
         gated.gate.first_try().await;
     }

@@ -12,6 +12,7 @@ use crate::cache::key::RequestKey;
 use crate::cache::lookup::Lookup;
 use crate::cache::outcome::{Cause, Reason};
 use crate::cache::tag_table::Validity;
+use crate::database::Database;
 use crate::gate::{Verdict, screen};
 use crate::message::body::Body;
 use crate::message::fields::split_pair;
@@ -35,6 +36,9 @@ pub struct Explanation {
     /// The names of the headers that make no difference.
     not_in_key: Vec<String>,
     gate: Option<Finding>,
+    /// The state of its stream.
+    database: Option<Finding>,
+    depends_on: Vec<String>,
     entry: Option<EntryState>,
     /// Why the answer is not stored, where that is known.
     reason: Option<&'static str>,
@@ -101,7 +105,7 @@ fn explain_read(proxy: &Proxy, route: &Route, request: &Parts) -> Explanation {
     let (key, now) = (route.key_rules.key(request, &[]), Moment::now());
     let lookup = proxy.cache.peek(&key, &request.headers);
     let held = lookup.entry.clone();
-    let found = proxy.cache.judge(lookup, now, proxy.outage_ttl());
+    let found = proxy.cache.judge(lookup, now, proxy.outage(now));
     // A valid entry that is not served has expired, if only by `outage_ttl`.
     let has_expired = held
         .as_ref()
@@ -119,7 +123,9 @@ fn explain_read(proxy: &Proxy, route: &Route, request: &Parts) -> Explanation {
         Lookup::Stale(_) => ("stale", "It is answered from memory, while a refresh runs."),
         Lookup::Miss(_) if reason.is_some() => ("miss", "It is not cached, and its answer is unlikely to be."),
         Lookup::Miss(_) if held.is_some() && has_expired => ("miss", "Its entry has expired, and is fetched again."),
-        Lookup::Miss(_) if held.is_some() => ("miss", "A write or a purge has ended its entry."),
+        Lookup::Miss(_) if held.is_some() => {
+            ("miss", "A write, a purge or a change in the database has ended its entry.")
+        }
         Lookup::Miss(miss) if miss.cause == Cause::VaryMiss => {
             ("miss", "The URL is cached, but for other credentials or other values of the headers in Vary.")
         }
@@ -139,6 +145,8 @@ fn explain_read(proxy: &Proxy, route: &Route, request: &Parts) -> Explanation {
         key: parts,
         not_in_key,
         gate: gate_finding(route, request),
+        database: proxy.database.as_ref().map(|database| stream_finding(database, now)),
+        depends_on: proxy.database.as_ref().map(|_| depends_on(route)).unwrap_or_default(),
         entry: held.map(|entry| EntryState {
             state,
             status: entry.status.as_u16(),
@@ -152,7 +160,7 @@ fn explain_read(proxy: &Proxy, route: &Route, request: &Parts) -> Explanation {
             Some(reason) => route.advice.fix(reason),
             None => needs_lifetime.then(|| "if it states none, set ttl on a route, or pass --ttl".to_owned()),
         },
-        advice: route.advice.notes(),
+        advice: route.notes(proxy.database.as_ref()),
     }
 }
 
@@ -217,6 +225,21 @@ fn without_secrets(query: &str) -> String {
         }
     };
     query.split('&').map(hide).collect::<Vec<_>>().join("&")
+}
+
+fn stream_finding(database: &Database, now: Moment) -> Finding {
+    if database.is_up(now) {
+        return Finding { verdict: "up", summary: "Its changes are being followed." };
+    }
+    let summary = "Its stream is down or behind, so what depends on it is fetched again or marked stale.";
+    Finding { verdict: "down", summary }
+}
+
+fn depends_on(route: &Route) -> Vec<String> {
+    match &route.rules.depends_on {
+        None => vec!["every table".to_owned()],
+        Some(dependencies) => dependencies.iter().map(ToString::to_string).collect(),
+    }
 }
 
 fn gate_finding(route: &Route, request: &Parts) -> Option<Finding> {

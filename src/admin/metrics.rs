@@ -65,6 +65,10 @@ fn add_state(scrape: &mut Scrape, stats: &Stats) {
         scrape.add(&REDIS_UP, &[], u8::from(redis.up));
         scrape.add(&REDIS_OUTBOX, &[], redis.unsent);
     }
+    if let Some(database) = &stats.database {
+        scrape.add(&DATABASE_UP, &[], u8::from(database.up));
+        scrape.add(&DATABASE_LAG, &[], database.lag_seconds);
+    }
     for (route, state) in &stats.states {
         scrape.add(&BREAKER_OPEN, &[route], u8::from(state.breaker_open));
         if let Some(gate) = &state.gate {

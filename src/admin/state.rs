@@ -7,6 +7,7 @@ use serde::Serialize;
 use crate::admission::slots::SlotUsage;
 use crate::cache::hot_keys::HotKey;
 use crate::cache::store::StoreUsage;
+use crate::database::{self, Database};
 use crate::gate;
 use crate::locks::local::LockUsage;
 use crate::proxy::Proxy;
@@ -15,6 +16,7 @@ use crate::proxy::Proxy;
 pub struct Stats {
     pub memory: StoreUsage,
     pub redis: Option<RedisState>,
+    pub database: Option<database::Health>,
     pub hot_keys: Vec<HotKey>,
     pub fills: SlotUsage,
     pub locks: LockUsage,
@@ -51,12 +53,13 @@ impl Stats {
             if state.gate.is_none() {
                 state.gate = route.gate.as_ref().map(|gated| gated.gate.health());
             }
-            state.advice.extend(route.advice.notes());
+            state.advice.extend(route.notes(proxy.database.as_ref()));
         }
         let log = proxy.fleet.as_ref().map(|fleet| fleet.log());
         Stats {
             memory: proxy.cache.usage(),
             redis: log.map(|log| RedisState { up: !log.is_cut_off(), unsent: log.unsent() }),
+            database: proxy.database.as_ref().map(Database::health),
             hot_keys: proxy.cache.hot_keys(),
             fills: proxy.admission.usage(),
             locks: proxy.locks.usage(),

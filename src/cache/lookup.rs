@@ -1,11 +1,16 @@
 //! What the memory holds for a request.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use super::entry::Entry;
 use super::outcome::Cause;
+use super::tag::Tag;
 use crate::base::digest::Key;
 use crate::base::time::Moment;
+
+/// The share of `outage_ttl` that an entry may lose, so that entries do not all end together.
+const OUTAGE_JITTER: f64 = 0.2;
 
 pub enum Lookup {
     Fresh(Arc<Entry>),
@@ -36,5 +41,44 @@ impl Miss {
     /// The copy that may answer in place of an error.
     pub fn stale_if_error(&self) -> Option<&Arc<Entry>> {
         self.previous.as_ref().filter(|entry| Moment::now() < entry.lifetime.stale_if_error_until)
+    }
+}
+
+/// Why writes may go unheard. The default is that none do.
+#[derive(Clone, Copy, Default)]
+pub struct Outage {
+    /// The greatest age of an entry, while Redis is out of reach.
+    pub redis_ttl: Option<Duration>,
+    pub stream: Option<StreamOutage>,
+}
+
+/// The database's stream is down or behind.
+#[derive(Clone, Copy)]
+pub struct StreamOutage {
+    /// Every change before this has been heard of.
+    pub since: Moment,
+    pub ttl: Duration,
+}
+
+impl Outage {
+    /// Whether the entry may have missed a write.
+    #[inline]
+    pub fn affects(&self, entry: &Entry) -> bool {
+        self.redis_ttl.is_some() || self.stream_of(entry).is_some()
+    }
+
+    /// Whether the entry is still young enough to be served.
+    #[inline]
+    pub fn allows(&self, entry: &Entry, now: Moment) -> bool {
+        let born = entry.lifetime.born;
+        let is_within =
+            |start: Moment, ttl: Duration| now < start + ttl.mul_f64(1.0 - OUTAGE_JITTER * entry.key.fraction());
+        self.redis_ttl.is_none_or(|ttl| is_within(born, ttl))
+            && self.stream_of(entry).is_none_or(|stream| is_within(born.max(stream.since), stream.ttl))
+    }
+
+    #[inline]
+    fn stream_of(&self, entry: &Entry) -> Option<StreamOutage> {
+        self.stream.filter(|_| entry.tags.contains(&Tag::ANY_CHANGE) || entry.tags.contains(&Tag::DATABASE))
     }
 }

@@ -11,7 +11,7 @@ use super::entry::{Entry, Lifetime, Stamp};
 use super::hints::{Hint, Hints};
 use super::hot_keys::{HotKey, HotKeys};
 use super::key::RequestKey;
-use super::lookup::{Lookup, Miss};
+use super::lookup::{Lookup, Miss, Outage};
 use super::outcome::{Cause, Reason};
 use super::record::{Position, Record};
 use super::refreshes::{TimelyRefresh, TimelyRefreshes};
@@ -28,8 +28,6 @@ use crate::config;
 const SHORTEST_SWEEP_PAUSE: Duration = Duration::from_secs(5);
 /// Pausing this many times as long as a sweep took keeps sweeps under 1% of a core.
 const SWEEP_PAUSE_FACTOR: u32 = 100;
-/// The share of `outage_ttl` that an entry may lose, so that entries do not all end together.
-const OUTAGE_JITTER: f64 = 0.2;
 
 pub struct MemoryCache {
     store: Arc<Store>,
@@ -55,10 +53,9 @@ impl MemoryCache {
         })
     }
 
-    /// `outage_ttl` is given while writes may go unheard, and is then the greatest age.
     #[inline]
-    pub fn look_up(&self, key: &RequestKey, request: &HeaderMap, now: Moment, outage_ttl: Option<Duration>) -> Lookup {
-        self.judge(self.store.get(key.base, |selector| key.narrow(selector, request)), now, outage_ttl)
+    pub fn look_up(&self, key: &RequestKey, request: &HeaderMap, now: Moment, outage: Outage) -> Lookup {
+        self.judge(self.store.get(key.base, |selector| key.narrow(selector, request)), now, outage)
     }
 
     /// What the store holds, usable or not. It does not count as a use.
@@ -67,15 +64,14 @@ impl MemoryCache {
     }
 
     /// Serving, shadow mode and `explain` all go by this.
-    pub fn judge(&self, found: StoreLookup, now: Moment, outage_ttl: Option<Duration>) -> Lookup {
+    pub fn judge(&self, found: StoreLookup, now: Moment, outage: Outage) -> Lookup {
         let StoreLookup { key, is_known, .. } = found;
         let miss = |cause, previous| Lookup::Miss(Miss { key, cause, previous, is_known, is_outage_check: false });
         let Some(entry) = found.entry else {
             return miss(if is_known { Cause::VaryMiss } else { Cause::UriMiss }, None);
         };
         let (validity, lifetime) = (self.validity(&entry), &entry.lifetime);
-        let is_within = |ttl: Duration| now < lifetime.born + ttl.mul_f64(1.0 - OUTAGE_JITTER * entry.key.fraction());
-        if validity == Validity::Valid && outage_ttl.is_none_or(is_within) {
+        if validity == Validity::Valid && outage.allows(&entry, now) {
             if now < lifetime.fresh_until {
                 return Lookup::Fresh(entry);
             }

@@ -15,7 +15,7 @@ use super::personal::{take_personal, time_left_of_login};
 use super::record::Position;
 use super::request::CacheRequest;
 use super::storing::{Storable, ended_at};
-use super::tag::Tags;
+use super::tag::{Tag, Tags};
 use super::tagging;
 use crate::base::time::Moment;
 use crate::message::fields::{append_member, has_any, lists};
@@ -35,12 +35,13 @@ pub struct Description {
     pub storable: Storable,
     pub is_null: bool,
     pub tag_names: Vec<String>,
+    pub database_tags: Vec<Tag>,
 }
 
 impl EntryMaker<'_> {
     /// `head` is left with the entry's headers, and those that are for this caller alone.
     pub fn make(&self, head: &mut Parts, body: &[u8], description: Description, now: Moment) -> Result<Entry, Reason> {
-        let Description { storable, is_null, mut tag_names } = description;
+        let Description { storable, is_null, mut tag_names, database_tags } = description;
         let request = &self.request.head.headers;
         let selector = self.key_rules.selector(&head.headers, storable.by_credential).ok_or(Reason::VaryStar)?;
         // The upstream saw the address that seawall added, which no key holds.
@@ -51,6 +52,7 @@ impl EntryMaker<'_> {
         tag_names.extend(tagging::named_by(&head.headers));
         let mut tags: Tags = self.request.path_tags(is_null).chain(tagging::of_names(&tag_names)?).collect();
         tags.push(self.key_rules.tag());
+        tags.extend(database_tags);
         let mut lifetime = storable.lifetime;
         if self.request.key.caller.has_credentials {
             let mut fields = self.key_rules.fields(request);

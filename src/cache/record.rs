@@ -39,6 +39,11 @@ impl Created {
         Created { gate: String::new(), print: Some(digest) }
     }
 
+    /// The seal of a record that comes from the database, to which no instance's write rules could add anything.
+    pub fn seal_of_database() -> Created {
+        Created::seal(0)
+    }
+
     pub fn is_seal(&self) -> bool {
         self.gate.is_empty()
     }

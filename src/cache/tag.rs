@@ -20,6 +20,10 @@ pub type Tags = smallvec::SmallVec<[Tag; 5]>;
 impl Tag {
     /// Every entry carries this one without listing it.
     pub const ALL: Tag = Tag(0);
+    /// Carried by the entries that any change in the database ends.
+    pub const ANY_CHANGE: Tag = Tag(0x0da7_aba5_e000_0101);
+    /// Carried by the entries that depend on some tables in the database.
+    pub const DATABASE: Tag = Tag(0x0da7_aba5_e000_0202);
 
     pub fn of(digest: Key) -> Tag {
         Tag(digest.short() & !CREDENTIAL_BIT)

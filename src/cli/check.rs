@@ -5,7 +5,7 @@ use std::path::Path;
 use super::{Exit, print};
 use crate::config::{self, Config, Overrides};
 use crate::database::{self, Finding, Severity};
-use crate::proxy::routes::database_interests;
+use crate::proxy::database_interests;
 
 /// `database` is the flag of that name.
 pub async fn run(file: &Path, database: Option<String>, connect: bool) -> Result<(), Exit> {
@@ -25,7 +25,10 @@ async fn check_database(config: &Config) -> Result<(), Exit> {
         print(format!("{label}: {problem}\n{fix}"))?;
     }
     if findings.iter().any(|finding| finding.severity == Severity::Error) {
-        return Err(Exit::failure(format!("{} cannot be followed as configured; mend that, and check again", settings.url)));
+        return Err(Exit::failure(format!(
+            "{} cannot be followed as configured; mend that, and check again",
+            settings.url
+        )));
     }
     print(format!("{} can be followed\n", settings.url))
 }

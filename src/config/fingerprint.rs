@@ -21,13 +21,14 @@ impl Route {
         let Route {
             path, methods, ttl, force_ttl, jitter, stale_while_revalidate, stale_if_error, null_ttl, error_when,
             null_when, shared, forward_credentials, drop_set_cookie, vary, ignore_headers, ignore_query, tags, shadow,
-            fallback: _, gate: _, limit: _,
+            depends_on, fallback: _, gate: _, limit: _,
         } = self;
         let Cache {
             session_cookies,
             ignore_cookies,
             credential_headers,
             version,
+            follows_database,
             memory: _,
             max_body: _,
             tracked_tags: _,
@@ -43,6 +44,9 @@ impl Route {
         digest.list(error_when.iter().map(JsonRule::as_str)).list(null_when.iter().map(JsonRule::as_str));
         digest.list(vary).list(ignore_headers).list(ignore_query).list(tags.iter().map(Template::as_str));
         digest.list(session_cookies).list(ignore_cookies).list(credential_headers).part(version);
+        if *follows_database {
+            digest.part([u8::from(depends_on.is_some())]).list(depends_on.iter().flatten().map(ToString::to_string));
+        }
         digest.finish()
     }
 }
@@ -64,6 +68,7 @@ impl Gate {
             Some(GateSource::Url { origin, target }) => format!("{origin}{target}"),
             Some(GateSource::File(path)) => format!("file:{}", path.display()),
             Some(GateSource::Set(name)) => format!("redis:{name}"),
+            Some(GateSource::Table(column)) => format!("table:{column}"),
             None => String::new(),
         });
         for path in [&self.ids, &self.next, &self.total] {

@@ -73,7 +73,9 @@ pub fn shape(message: &str, line: &str) -> String {
     let mut names = quoted(message);
     match names.next() {
         Some(key) if message.starts_with("unknown field") => unknown_key(key, &names.collect::<Vec<_>>()),
-        Some("upstream" | "url") if message.starts_with("missing field") && !line.contains("warm") && !line.contains("database") => {
+        Some("upstream" | "url")
+            if message.starts_with("missing field") && !line.contains("warm") && !line.contains("database") =>
+        {
             "there is no upstream; pass --upstream URL, or write `url = \"http://127.0.0.1:3000\"` under [upstream]"
                 .to_owned()
         }

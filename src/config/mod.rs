@@ -115,6 +115,7 @@ fn flag<T: FromText>(name: &str, text: &str) -> Result<T, Error> {
 
 /// Fills in what depends on another key, or on where the file is.
 fn complete(config: &mut Config, directory: &Path) {
+    config.cache.follows_database = config.database.is_some();
     let of_redis = config.redis.iter_mut().flat_map(|redis| [&mut redis.ca, &mut redis.cert, &mut redis.key]);
     let urls = config.database.iter_mut().map(|database| &mut database.url);
     let of_database = urls.flat_map(|url| [&mut url.ca, &mut url.cert, &mut url.key]);

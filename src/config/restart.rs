@@ -29,6 +29,7 @@ impl Config {
             ignore_cookies: _,
             credential_headers: _,
             version: _,
+            follows_database: _,
         } = cache;
         let admins = admin.as_ref().zip(next.admin.as_ref());
         let keys = [

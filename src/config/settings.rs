@@ -8,8 +8,8 @@ use http::{HeaderMap, HeaderName, Method, StatusCode};
 use serde::Deserialize;
 
 pub use super::database::Database;
-use super::table_names::{ColumnName, Dependency};
 pub use super::redis::{Redis, RedisUrl};
+use super::table_names::{ColumnName, Dependency};
 use super::{machine, text, values};
 use crate::json::{JsonPath, JsonRule};
 use crate::patterns::path::Pattern;
@@ -113,6 +113,9 @@ pub struct Cache {
     /// The tags in each of the two generations that remember writes.
     #[serde(with = "text")]
     pub tracked_tags: usize,
+    /// No key: whether there is a `[database]`, without which entries lack its tags.
+    #[serde(skip)]
+    pub follows_database: bool,
 }
 
 impl Default for Cache {
@@ -125,6 +128,7 @@ impl Default for Cache {
             credential_headers: defaults::CREDENTIAL_HEADERS.map(HeaderName::from_static).into(),
             version: String::new(),
             tracked_tags: 50_000,
+            follows_database: false,
         }
     }
 }
@@ -192,6 +196,10 @@ impl Route {
     /// Those that give an entry its tags.
     pub fn templates(&self) -> impl Iterator<Item = &Template> {
         self.tags.iter().chain(self.depends_on.iter().flatten().filter_map(Dependency::template))
+    }
+
+    pub fn may_depend_on_database(&self) -> bool {
+        self.depends_on.as_ref().is_none_or(|dependencies| !dependencies.is_empty())
     }
 
     /// A route with every default.

@@ -28,7 +28,7 @@ pub struct Ignored {
 }
 
 /// An item of `depends_on`.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, PartialEq)]
 pub struct Dependency {
     pub table: TablePattern,
     /// A column, and the values in it that pick the rows. Without it, any change to the table counts.

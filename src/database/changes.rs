@@ -6,7 +6,7 @@ use std::time::Duration;
 use foldhash::{HashMap, HashSet};
 
 use super::catalogue::TableName;
-use super::tags::{self, ANY_CHANGE, EVERYTHING};
+use super::tags;
 use crate::cache::record::{Created, Record};
 use crate::cache::tag::Tag;
 
@@ -82,9 +82,9 @@ impl Changes {
     pub fn record(&self, settle: Duration) -> Record {
         let mut record = Record { settle, ..Record::default() };
         if self.is_everything {
-            record.tags = vec![ANY_CHANGE, EVERYTHING];
+            record.tags = vec![Tag::ANY_CHANGE, Tag::DATABASE];
         } else if !self.tables.is_empty() {
-            record.tags.push(ANY_CHANGE);
+            record.tags.push(Tag::ANY_CHANGE);
             for (name, changes) in &self.tables {
                 record.tags.push(tags::table(name));
                 record.tags.extend(changes.has_all_rows.then(|| tags::all_rows(name)));

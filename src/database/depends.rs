@@ -1,9 +1,11 @@
 //! From `depends_on` to an entry's tags.
 
+use std::time::Duration;
+
 use foldhash::HashMap;
 
 use super::catalogue::{Catalogue, Column, Table};
-use super::tags::{self, ANY_CHANGE, EVERYTHING};
+use super::tags;
 use crate::cache::tag::Tag;
 use crate::config::table_names::{Dependency, TablePattern};
 use crate::patterns::template::{Scope, Template};
@@ -15,8 +17,8 @@ const MAX_ROWS: usize = 1000;
 #[derive(Debug, Default)]
 pub struct Dependencies {
     pub tags: Vec<Tag>,
-    /// It names a table whose changes may not be in the stream, so it must live no longer than `outage_ttl`.
-    pub has_unfollowed: bool,
+    /// It names a table whose changes may not be in the stream, so it must live no longer than this.
+    pub max_age: Option<Duration>,
 }
 
 /// A catalogue in which a fill finds its tables without reading all of them.
@@ -47,20 +49,22 @@ impl Index {
     }
 
     /// `None` stands for every table. Whatever cannot be resolved depends on more, never on less.
-    pub fn dependencies(&self, depends_on: Option<&[Dependency]>, scope: &Scope) -> Dependencies {
+    pub fn dependencies(&self, depends_on: Option<&[Dependency]>, scope: &Scope, outage_ttl: Duration) -> Dependencies {
         let Some(depends_on) = depends_on else {
-            return Dependencies { tags: vec![ANY_CHANGE], has_unfollowed: false };
+            return Dependencies { tags: vec![Tag::ANY_CHANGE], max_age: None };
         };
         let mut found = Dependencies::default();
         for dependency in depends_on {
             let tables = self.find(&dependency.table);
             let has_unfollowed = tables.iter().any(|table| table.not_followed.is_some());
             if tables.is_empty() || has_unfollowed {
-                found.tags.push(ANY_CHANGE);
+                found.tags.push(Tag::ANY_CHANGE);
             }
-            found.has_unfollowed |= has_unfollowed;
+            if has_unfollowed {
+                found.max_age = Some(outage_ttl);
+            }
             for table in tables {
-                found.tags.push(EVERYTHING);
+                found.tags.push(Tag::DATABASE);
                 match dependency.rows.as_ref().and_then(|(column, value)| row_tags(table, column, value, scope)) {
                     Some(rows) => found.tags.extend(rows),
                     None => found.tags.push(tags::table(&table.name)),

@@ -5,10 +5,13 @@ use std::time::Duration;
 use tokio::time::sleep;
 
 use super::driver::Error;
+use super::part::Database;
+use super::reader;
+use super::recorder::Recorder;
 use super::relay::{self, LeaseRequest, Relay};
-use super::{Database, reader};
 use crate::base::digest::{Digest, Key};
 use crate::base::time::Moment;
+use crate::cache::record::Record;
 
 const FIRST_RETRY: Duration = Duration::from_millis(50);
 const LONGEST_RETRY: Duration = Duration::from_secs(2);
@@ -18,87 +21,90 @@ const CATALOGUE_POLL: Duration = Duration::from_secs(5);
 const CATALOGUE_SHARE: u32 = 50;
 const LONGEST_CATALOGUE_POLL: Duration = Duration::from_secs(30);
 
-impl Database {
-    /// Follows the database for as long as the process lives. `relay` is for an instance of a fleet.
-    pub async fn run(&self, relay: Option<&dyn Relay>) {
-        tokio::join!(self.barrier.serve(&self.queries), self.poll_catalogue(), self.follow_across_reloads(relay));
-    }
+/// Follows the database for as long as the process lives. `log` applies a record here at once, and queues it for the
+/// fleet. `relay` is for an instance of a fleet.
+pub async fn follow(database: &Database, log: &(dyn Fn(Record) + Sync), relay: Option<&dyn Relay>) {
+    let recorder = Recorder { database, log };
+    let barrier = database.barrier.serve(&database.queries);
+    tokio::join!(barrier, poll_catalogue(recorder), follow_across_reloads(recorder, relay));
+}
 
-    /// Lets another instance take over at once.
-    pub async fn resign(&self, relay: &dyn Relay) {
-        relay.exchange(self.group(), LeaseRequest::Release).await;
-    }
+/// Lets another instance take over at once, for a process that is about to end.
+pub async fn resign(database: &Database, relay: &dyn Relay) {
+    relay.exchange(group_of(database), LeaseRequest::Release).await;
+}
 
-    async fn poll_catalogue(&self) {
-        loop {
-            let began = Moment::now();
-            let rest = match self.refresh_catalogue().await {
-                Ok(()) => Moment::now().since(began) * CATALOGUE_SHARE,
-                Err(error) => {
-                    self.report(&error);
-                    Duration::ZERO
-                }
-            };
-            sleep(rest.clamp(CATALOGUE_POLL, LONGEST_CATALOGUE_POLL)).await;
+async fn poll_catalogue(recorder: Recorder<'_>) {
+    loop {
+        let began = Moment::now();
+        let rest = match recorder.refresh_catalogue().await {
+            Ok(()) => Moment::now().since(began) * CATALOGUE_SHARE,
+            Err(error) => {
+                report(recorder.database, &error);
+                Duration::ZERO
+            }
+        };
+        sleep(rest.clamp(CATALOGUE_POLL, LONGEST_CATALOGUE_POLL)).await;
+    }
+}
+
+/// A gate that a reload brings needs a stream that has looked out for its ids from the start.
+async fn follow_across_reloads(recorder: Recorder<'_>, relay: Option<&dyn Relay>) {
+    let database = recorder.database;
+    let mut interests = database.interests.subscribe();
+    loop {
+        let (group, gates) = (group_of(database), database.interests().gate_settings());
+        tokio::select! {
+            () = keep_a_stream(recorder, relay, group) => {}
+            () = async { _ = interests.wait_for(|interests| interests.gate_settings() != gates).await } => {}
+        }
+        database.state.stop();
+        if let Some(relay) = relay {
+            relay.exchange(group, LeaseRequest::Release).await;
         }
     }
+}
 
-    /// A gate that a reload brings needs a stream that has looked out for its ids from the start.
-    async fn follow_across_reloads(&self, relay: Option<&dyn Relay>) {
-        let mut interests = self.interests.subscribe();
-        loop {
-            let (group, gates) = (self.group(), self.interests().gate_settings());
-            tokio::select! {
-                () = self.follow(relay, group) => {}
-                () = async { _ = interests.wait_for(|interests| interests.gate_settings() != gates).await } => {}
-            }
-            self.state.stop();
-            if let Some(relay) = relay {
-                relay.exchange(group, LeaseRequest::Release).await;
-            }
+async fn keep_a_stream(recorder: Recorder<'_>, relay: Option<&dyn Relay>, group: Key) {
+    let database = recorder.database;
+    let mut pause = Duration::ZERO;
+    loop {
+        match relay {
+            Some(relay) => relay::listen(database, relay, group, Moment::now() + pause).await,
+            None => sleep(pause).await,
         }
-    }
-
-    async fn follow(&self, relay: Option<&dyn Relay>, group: Key) {
-        let mut pause = Duration::ZERO;
-        loop {
-            match relay {
-                Some(relay) => relay::listen(self, relay, group, Moment::now() + pause).await,
-                None => sleep(pause).await,
-            }
-            let began = Moment::now();
-            let error = match relay {
-                Some(relay) => tokio::select! {
-                    error = reader::read(self) => error,
-                    () = relay::hold(self, relay, group) => Error("another instance has become the reader".into()),
-                },
-                None => reader::read(self).await,
-            };
-            self.state.stop();
-            self.report(&error);
-            if let Some(relay) = relay {
-                relay.exchange(group, LeaseRequest::Release).await;
-            }
-            // A stream that fails at once must not be reopened at once, since each new one empties the cache.
-            let lasted = self.state.current_at().since(began) > LONGEST_RETRY;
-            pause = if lasted { FIRST_RETRY } else { (pause * 2).clamp(FIRST_RETRY, LONGEST_RETRY) };
+        let began = Moment::now();
+        let error = match relay {
+            Some(relay) => tokio::select! {
+                error = reader::read(recorder) => error,
+                () = relay::hold(database, relay, group) => Error("another instance has become the reader".into()),
+            },
+            None => reader::read(recorder).await,
+        };
+        database.state.stop();
+        report(database, &error);
+        if let Some(relay) = relay {
+            relay.exchange(group, LeaseRequest::Release).await;
         }
+        // A stream that fails at once must not be reopened at once, since each new one empties the cache.
+        let lasted = database.state.current_at().since(began) > LONGEST_RETRY;
+        pause = if lasted { FIRST_RETRY } else { (pause * 2).clamp(FIRST_RETRY, LONGEST_RETRY) };
     }
+}
 
-    /// Instances share a reader if it does all that each of them would. Their `depends_on` may differ.
-    fn group(&self) -> Key {
-        let (settings, url, mut digest) = (&self.settings, &self.settings.url, Digest::default());
-        digest.part(format!("{}:{}/{}", url.host, url.port, url.database)).part(&settings.publication);
-        digest.part(url.socket.as_deref().map(|socket| socket.as_os_str().as_encoded_bytes()).unwrap_or_default());
-        let mut ignore: Vec<String> = settings.ignore.iter().map(ToString::to_string).collect();
-        ignore.sort();
-        digest.part(ignore.join("\n")).part(self.interests().gate_settings().join("\n")).finish()
-    }
+/// Instances share a reader if it does all that each of them would. Their `depends_on` may differ.
+fn group_of(database: &Database) -> Key {
+    let (settings, url, mut digest) = (&database.settings, &database.settings.url, Digest::default());
+    digest.part(format!("{}:{}/{}", url.host, url.port, url.database)).part(&settings.publication);
+    digest.part(url.socket.as_deref().map(|socket| socket.as_os_str().as_encoded_bytes()).unwrap_or_default());
+    let mut ignore: Vec<String> = settings.ignore.iter().map(ToString::to_string).collect();
+    ignore.sort();
+    digest.part(ignore.join("\n")).part(database.interests().gate_settings().join("\n")).finish()
+}
 
-    fn report(&self, error: &Error) {
-        if self.state.fail(&error.0) {
-            let database = &self.settings.url;
-            tracing::warn!(%database, "cannot follow the database, so what depends on it is not trusted: {error}");
-        }
+fn report(database: &Database, error: &Error) {
+    if database.state.fail(&error.0) {
+        let database = &database.settings.url;
+        tracing::warn!(%database, "cannot follow the database, so what depends on it is not trusted: {error}");
     }
 }

@@ -16,11 +16,12 @@ use parking_lot::Mutex;
 use tokio::sync::Notify;
 use tokio::time::sleep;
 
-use super::Database;
 use super::changes::Changes;
 use super::driver::{Commit, Error, Event, LogPosition, Stream};
 use super::lag::Lag;
+use super::part::Database;
 use super::queries::within;
+use super::recorder::Recorder;
 use super::state::Progress;
 use super::translate::Translator;
 use crate::base::time::Moment;
@@ -36,6 +37,7 @@ const MAX_COMMITS: usize = 10_000;
 
 struct Reader<'a> {
     database: &'a Database,
+    recorder: Recorder<'a>,
     fresh: Queue,
     unconfirmed: Queue,
 }
@@ -57,12 +59,13 @@ struct Queue {
 }
 
 /// Opens a stream and follows it. Returns why it ended.
-pub async fn read(database: &Database) -> Error {
-    let stream = match open(database).await {
+pub async fn read(recorder: Recorder<'_>) -> Error {
+    let database = recorder.database;
+    let stream = match open(recorder).await {
         Ok(stream) => stream,
         Err(error) => return error,
     };
-    let reader = Reader { database, fresh: Queue::default(), unconfirmed: Queue::default() };
+    let reader = Reader { database, recorder, fresh: Queue::default(), unconfirmed: Queue::default() };
     tokio::select! {
         Err(error) = reader.read_events(stream) => error,
         error = database.tables.failure() => error,
@@ -72,13 +75,14 @@ pub async fn read(database: &Database) -> Error {
 }
 
 /// A stream never resumes an earlier one, so anything may have changed before it.
-async fn open(database: &Database) -> Result<Box<dyn Stream>, Error> {
+async fn open(recorder: Recorder<'_>) -> Result<Box<dyn Stream>, Error> {
+    let database = recorder.database;
     let stream = within(OPEN_TIMEOUT, database.driver.stream()).await?;
-    database.refresh_catalogue().await?;
+    recorder.refresh_catalogue().await?;
     let mut changes = Changes::default();
     database.interests().everything(&mut changes);
     let is_first = database.state.current_at() == Moment::LONG_AGO;
-    database.log.append(changes.record(if is_first { Duration::ZERO } else { database.settings.settle }));
+    (recorder.log)(changes.record(if is_first { Duration::ZERO } else { database.settings.settle }));
     tracing::info!(database = %database.settings.url, "following the database");
     Ok(stream)
 }
@@ -92,7 +96,7 @@ impl Reader<'_> {
             tokio::task::consume_budget().await;
             let event = within(GIVE_UP_AFTER, stream.next()).await?;
             if is_news_to_catalogue(&event, &translator) {
-                database.refresh_catalogue().await?;
+                self.recorder.refresh_catalogue().await?;
             }
             if !translator.is_for(&database.tables.index(), &database.interests()) {
                 translator = database.translator();
@@ -122,7 +126,7 @@ impl Reader<'_> {
             let (mut batch, now) = (self.fresh.take(), Moment::now());
             let mut is_busy = false;
             if !batch.changes.is_empty() {
-                database.append(&batch.changes);
+                self.recorder.append(&batch.changes);
                 database.note_activity(batch.changes.tables().map(Arc::as_ref), now);
                 batch.changes.forget_ids();
                 is_busy = now.since(std::mem::replace(&mut last_record, now)) < 2 * PAUSE_WHEN_BUSY;
@@ -139,7 +143,7 @@ impl Reader<'_> {
     }
 
     async fn confirm(&self) -> Error {
-        let (database, mut held, mut pause) = (self.database, Batch::default(), Duration::ZERO);
+        let (mut held, mut pause) = (Batch::default(), Duration::ZERO);
         loop {
             if held.commits.is_empty() {
                 self.unconfirmed.filled.notified().await;
@@ -148,7 +152,7 @@ impl Reader<'_> {
             let waiting = held.commits.len();
             self.drop_visible(&mut held.commits).await;
             if held.commits.len() < waiting {
-                database.append(&held.changes);
+                self.recorder.append(&held.changes);
             }
             if held.commits.is_empty() {
                 self.pass(std::mem::take(&mut held).position);

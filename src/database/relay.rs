@@ -6,8 +6,8 @@ use std::time::Duration;
 use async_trait::async_trait;
 use tokio::time::{sleep, timeout};
 
-use super::Database;
 use super::driver::KEEPALIVE_INTERVAL;
+use super::part::Database;
 use super::state::Progress;
 use crate::base::digest::Key;
 use crate::base::time::Moment;

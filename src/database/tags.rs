@@ -3,8 +3,8 @@
 //! | An entry that depends on | carries                                         |
 //! |--------------------------|-------------------------------------------------|
 //! | every table              | `ANY_CHANGE`                                    |
-//! | a table                  | `EVERYTHING`, `table`                           |
-//! | rows with a value        | `EVERYTHING`, `all_rows`, `column` and `row`    |
+//! | a table                  | `DATABASE`, `table`                             |
+//! | rows with a value        | `DATABASE`, `all_rows`, `column` and `row`      |
 //!
 //! A change to a row names `ANY_CHANGE`, its `table`, and for each column either the `row` tags of its values or, if the
 //! reader does not know or does not look at them, the `column`. So instances need not agree on their `depends_on`.
@@ -16,9 +16,6 @@ use super::catalogue::{ColumnType, TableName};
 use crate::base::digest::Digest;
 use crate::cache::tag::Tag;
 use crate::patterns::fold::{fold, letters_and_digits};
-
-pub const ANY_CHANGE: Tag = Tag(0x0da7_aba5_e000_0101);
-pub const EVERYTHING: Tag = Tag(0x0da7_aba5_e000_0202);
 
 pub fn table(name: &TableName) -> Tag {
     Tag::of(digest("table", name).finish())

@@ -76,7 +76,11 @@ fn record(reader: &mut Translator, table: &str, rows: &[RowChange]) -> Record {
 
 fn ends(record: &Record, dependency: &str) -> bool {
     let headers = HeaderMap::new();
-    let entry = Index::new(catalogue()).dependencies(Some(&parse(&[dependency])), &Scope::new(&[], None, &headers));
+    let entry = Index::new(catalogue()).dependencies(
+        Some(&parse(&[dependency])),
+        &Scope::new(&[], None, &headers),
+        Duration::ZERO,
+    );
     entry.tags.iter().any(|tag| record.tags.contains(tag))
 }
 

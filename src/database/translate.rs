@@ -1,5 +1,6 @@
 //! The rules that turn a stream's events, and differences in the catalogue, into changes. No I/O happens here.
 
+use std::borrow::Cow;
 use std::sync::Arc;
 
 use foldhash::HashMap;
@@ -233,11 +234,16 @@ fn teach(gate: &GateFeed, row: &RowChange, column: Option<usize>, changes: &mut 
         Some(Cell::Value(value)) => {
             let ids = changes.gate(&gate.route);
             if !ids.is_incomplete() {
-                (gate.prints)(&super::id_text(value)).into_iter().for_each(|print| ids.add(print));
+                (gate.prints)(&id_text(value)).into_iter().for_each(|print| ids.add(print));
             }
         }
         _ => changes.gate(&gate.route).doubt(),
     }
+}
+
+/// A `CHAR` column pads its values with spaces, which a URL does not.
+pub fn id_text(value: &[u8]) -> Cow<'_, str> {
+    String::from_utf8_lossy(value.trim_ascii_end())
 }
 
 /// False only if the column is known to be the same before and after.

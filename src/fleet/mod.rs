@@ -3,4 +3,5 @@
 pub mod leases;
 pub mod log;
 pub mod redis;
+pub mod relay;
 pub mod shared_cache;

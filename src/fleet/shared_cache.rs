@@ -7,10 +7,11 @@ use super::leases::{Contest, Lease, Turn};
 use super::log::Log;
 use super::redis::shelf::{Shelf, Stored};
 use super::redis::{Redis, entries};
+use super::relay::FleetRelay;
 use crate::base::digest::Key;
 use crate::base::time::Moment;
 use crate::cache::entry::Entry;
-use crate::cache::lookup::Lookup;
+use crate::cache::lookup::{Lookup, Outage};
 use crate::cache::memory_cache::MemoryCache;
 use crate::cache::record::Position;
 use crate::cache::request::CacheRequest;
@@ -27,6 +28,8 @@ const TRANSFER_ERROR: Duration = Duration::from_millis(50);
 const FOR_WAITERS: Duration = Duration::from_secs(1);
 
 pub struct Fleet {
+    /// Tells this instance from the others.
+    id: u64,
     redis: Redis,
     log: Log,
     store: Shelf,
@@ -52,11 +55,21 @@ pub struct Wish<'a> {
 impl Fleet {
     pub fn new(redis: &Redis, settings: &config::Redis) -> Fleet {
         let log = Log::new(redis.clone(), settings);
-        Fleet { redis: redis.clone(), log, store: Shelf::new(redis), outage_ttl: settings.outage_ttl }
+        Fleet {
+            id: fastrand::u64(..),
+            redis: redis.clone(),
+            log,
+            store: Shelf::new(redis),
+            outage_ttl: settings.outage_ttl,
+        }
     }
 
     pub fn log(&self) -> &Log {
         &self.log
+    }
+
+    pub fn relay(&self) -> FleetRelay<'_> {
+        FleetRelay { redis: &self.redis, log: &self.log, me: self.id }
     }
 
     pub fn store(&self) -> &Shelf {
@@ -128,7 +141,8 @@ impl Fleet {
     fn adopt(&self, cache: &MemoryCache, request: &CacheRequest, entry: &Arc<Entry>, began: Position) -> bool {
         let (fetched_from, now) = (entry.stamp.read().0, Moment::now());
         let (validity, is_alive) = (cache.validity(entry), now < entry.lifetime.serve_stale_until);
-        let beats_memory = || match cache.look_up(&request.key, &request.head.headers, now, self.outage_ttl()) {
+        let outage = Outage { redis_ttl: self.outage_ttl(), stream: None };
+        let beats_memory = || match cache.look_up(&request.key, &request.head.headers, now, outage) {
             Lookup::Miss(miss) => miss.previous.is_none_or(|held| held.lifetime.born < entry.lifetime.born),
             Lookup::Fresh(_) | Lookup::Stale(_) => false,
         };

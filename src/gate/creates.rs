@@ -41,7 +41,7 @@ impl Creation<'_> {
         if self.is_created {
             record.tags.extend(self.locations.iter().map(|location| node_at(location).nulls()));
         }
-        for gated in gates {
+        for gated in gates.iter().filter(|gated| !gated.gate.follows_table()) {
             self.teach(record, gated);
             if self.may_have_made_a_row(gated) && !self.names_a_row(gated) {
                 record.created.push(Created { gate: gated.name().to_owned(), print: None });

@@ -127,7 +127,7 @@ impl GatedRoute {
 
 /// Whether the response to a write at `path` is worth reading for ids.
 pub fn may_hold_ids(gates: &[GatedRoute], path: &str, response: &HeaderMap) -> bool {
-    gates.iter().any(|gated| {
+    gates.iter().filter(|gated| !gated.gate.follows_table()).any(|gated| {
         gated.is_collection(path) || (gated.covers(path) && is_json(response) && !gated.is_numbered_row(path))
     })
 }

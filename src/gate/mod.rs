@@ -37,6 +37,7 @@ use crate::admission::token_bucket::TokenBucket;
 use crate::base::digest::Key;
 use crate::base::time::Moment;
 use crate::config::{self, Rate};
+use crate::database::{Database, GateFeed};
 use crate::json::JsonRule;
 use crate::message::body::Body;
 
@@ -65,6 +66,8 @@ pub struct Gate {
     tried: watch::Sender<bool>,
     born: Moment,
     sharing: OnceLock<Sharing>,
+    /// For a `table:` source, which is complete only while the stream is up.
+    database: OnceLock<&'static Database>,
     /// Instances share a load if they agree on this.
     fingerprint: Key,
 }
@@ -129,16 +132,30 @@ pub enum Doubt {
     Stranger,
 }
 
+/// What the database has to tell a route's gate, if that has a `table:` source.
+pub fn feed_for(route: &config::Route) -> Option<GateFeed> {
+    let settings = route.gate.as_ref()?;
+    let pattern = settings.pattern.as_ref().map(|pattern| pattern.0.clone());
+    Some(GateFeed {
+        route: route.path.folded().as_str().into(),
+        source: settings.table()?.clone(),
+        pattern: pattern.as_ref().map(ToString::to_string).unwrap_or_default(),
+        prints: Box::new(move |id| Id::read(id, pattern.as_ref()).prints().map(|print| print.0).collect()),
+    })
+}
+
 impl Gate {
     pub fn new(route: &config::Route) -> Option<Arc<Gate>> {
         let settings = route.gate.clone()?;
-        let state = State { known: Known::default(), trust: Trust::new(settings.reload), shared: 0 };
+        let follows_table = settings.table().is_some();
+        let trust = if follows_table { Trust::of_table() } else { Trust::new(settings.reload) };
+        let state = State { known: Known::default(), trust, shared: 0 };
         let never_verifies = settings.verify.count == 0;
         Some(Arc::new(Gate {
             route: route.path.as_str().to_owned(),
             error_when: route.error_when.clone(),
             state: RwLock::new(state),
-            is_complete: settings.source.is_some() && (settings.complete || never_verifies),
+            is_complete: settings.source.is_some() && (settings.complete || never_verifies || follows_table),
             ration: Ration::new(if never_verifies { UNLISTABLE } else { settings.verify }),
             new_origins: TokenBucket::new(NEW_ORIGINS),
             checks: Arc::new(Semaphore::new(MAX_CHECKS)),
@@ -148,6 +165,7 @@ impl Gate {
             tried: watch::Sender::new(settings.source.is_none()),
             born: Moment::now(),
             sharing: OnceLock::new(),
+            database: OnceLock::new(),
             fingerprint: settings.fingerprint_of_load(route),
             settings,
         }))
@@ -161,6 +179,11 @@ impl Gate {
 
     pub fn verdict_on(&self, readings: &[Reading]) -> Verdict {
         self.judge_request(&self.state.read().known, readings).0
+    }
+
+    /// The database's stream tells it of every new row, so writes need not.
+    pub fn follows_table(&self) -> bool {
+        self.settings.table().is_some()
     }
 
     pub fn is_complete(&self) -> bool {
@@ -240,8 +263,13 @@ impl Gate {
         if !self.is_complete {
             return;
         }
-        if self.state.write().trust.doubt(why, Moment::now()) {
+        let is_new = self.state.write().trust.doubt(why, Moment::now());
+        // A table's gate is in doubt at every start, until its first load.
+        if is_new && (!self.follows_table() || self.state.read().known.is_loaded()) {
             let why = match why {
+                Doubt::UnseenCreate if self.follows_table() => {
+                    "the database may have rows that its stream did not list"
+                }
                 Doubt::ProvedWrong => "the upstream has an id that the gate took for absent",
                 Doubt::UnseenCreate => {
                     "a write may have made a row that it does not name; a write rule's `creates` can name it"
@@ -259,7 +287,8 @@ impl Gate {
     /// While Redis is out of reach, other instances may be creating ids that this one cannot hear of.
     fn is_doubted(&self, trust: &Trust) -> bool {
         let is_cut_off = |sharing: &Sharing| sharing.heard.borrow().is_none();
-        self.is_complete && (trust.is_doubted() || self.sharing.get().is_some_and(is_cut_off))
+        let lacks_stream = self.database.get().is_some_and(|database| !database.is_up(Moment::now()));
+        self.is_complete && (trust.is_doubted() || self.sharing.get().is_some_and(is_cut_off) || lacks_stream)
     }
 
     fn read(&self, id: &str) -> Id {

@@ -10,6 +10,10 @@ use super::source::{self, Harvest};
 use super::{Doubt, Gate};
 use crate::base::time::Moment;
 use crate::config::{self, GateSource};
+use crate::database::Database;
+
+/// Each reason to load a table is announced again within moments, and a load that began in between would not count.
+const PAUSE_BEFORE_TABLE: Duration = Duration::from_millis(50);
 
 /// What is known of a load, besides its ids.
 #[derive(Clone, Copy)]
@@ -24,7 +28,16 @@ pub struct Load {
 
 impl Gate {
     /// Loads and reloads until nobody else holds the gate.
-    pub async fn run(self: Arc<Self>, upstream: &'static config::Upstream, sharing: Option<Sharing>) {
+    pub async fn run(
+        self: Arc<Self>,
+        upstream: &'static config::Upstream,
+        sharing: Option<Sharing>,
+        database: Option<&'static Database>,
+    ) {
+        if let Some(database) = database.filter(|_| self.follows_table()) {
+            _ = self.database.set(database);
+            database.first_try().await;
+        }
         sharing.into_iter().for_each(|sharing| _ = self.sharing.set(sharing));
         let (mut nudged, weak) = (self.nudge.subscribe(), Arc::downgrade(&self));
         drop(self);
@@ -48,8 +61,17 @@ impl Gate {
             return Moment::NEVER.since(now);
         };
         if self.state.read().trust.next_load() <= now {
-            if let Err(cause) = self.load(source, upstream, now).await {
-                self.fail(&cause, now);
+            if let Some(database) = self.database.get() {
+                // Without a stream, rows that are added during the load would be missed.
+                if !database.is_up(now) {
+                    self.tried.send_replace(true);
+                    return PAUSE_BEFORE_TABLE;
+                }
+                tokio::time::sleep(PAUSE_BEFORE_TABLE).await;
+            }
+            let began = Moment::now();
+            if let Err(cause) = self.load(source, upstream, began).await {
+                self.fail(&cause, began);
             }
             self.tried.send_replace(true);
         }
@@ -77,7 +99,8 @@ impl Gate {
             },
         };
         let (expected, shelf) = (self.state.read().trust.size(), sharing.map(|sharing| &sharing.shelf));
-        let harvest = source::load(source, &self.settings, self.error_when.as_ref(), upstream, shelf, expected).await?;
+        let servers = source::Servers { upstream, redis: shelf, database: self.database.get().copied() };
+        let harvest = source::load(source, &self.settings, self.error_when.as_ref(), servers, expected).await?;
         let (gate, for_all) = (self.clone(), lease.is_some());
         let (load, bytes) = source::blocking(move || gate.build(harvest, began, for_all)).await?;
         // A load frees several times what the filter holds.

@@ -253,7 +253,7 @@ async fn the_reply_can_be_the_apps_own() {
 #[tokio::test]
 async fn the_loop_reports_its_first_try_and_ends_with_the_gate() {
     let Fixture { gate, config, .. } = Fixture::new(0, "FILE");
-    let running = tokio::spawn(gate.clone().run(Box::leak(Box::new(config.upstream)), None));
+    let running = tokio::spawn(gate.clone().run(Box::leak(Box::new(config.upstream)), None, None));
     gate.first_try().await;
     assert_eq!(gate.verdict("1"), Verdict::NotLoaded);
     drop(gate);

@@ -19,6 +19,10 @@ const WRITE_TO_ANSWER: Duration = Duration::from_secs(5);
 #[derive(Default)]
 pub struct Trust {
     reload: Duration,
+    /// How far the source may lag behind a new row.
+    settle: Duration,
+    /// The source cannot list too few ids by mistake.
+    is_exact: bool,
     /// The latest reason for doubt that no load has answered.
     doubted: Option<Moment>,
     /// The latest create whose id is in no table. Reading an old file again does not find it.
@@ -35,7 +39,12 @@ pub struct Trust {
 
 impl Trust {
     pub fn new(reload: Duration) -> Trust {
-        Trust { reload, pause: MIN_PAUSE, ..Trust::default() }
+        Trust { reload, settle: DEFAULT_SETTLE, pause: MIN_PAUSE, ..Trust::default() }
+    }
+
+    /// A table is read on the primary, and its stream keeps the gate current, so only doubt calls for a load.
+    pub fn of_table() -> Trust {
+        Trust { reload: Duration::MAX, pause: MIN_PAUSE, is_exact: true, ..Trust::default() }
     }
 
     pub fn is_doubted(&self) -> bool {
@@ -73,7 +82,7 @@ impl Trust {
         let Some((ended, took)) = self.last else { return Moment::LONG_AGO };
         let wanted = match self.wanted {
             _ if self.failures > 0 => ended,
-            Some(wanted) => wanted + DEFAULT_SETTLE,
+            Some(wanted) => wanted + self.settle,
             None => Moment::NEVER,
         };
         // Early loads keep the source busy for a third of the time at most.
@@ -84,7 +93,7 @@ impl Trust {
     /// Whether another instance's load can stand for the one that is due here.
     pub fn would_do(&self, began: Moment, ended: Moment, now: Moment) -> bool {
         let is_later = self.last.is_none_or(|(last, took)| self.failures > 0 || began > last - took);
-        is_later && now < ended + self.reload && self.wanted.is_none_or(|wanted| wanted + DEFAULT_SETTLE <= began)
+        is_later && now < ended + self.reload && self.wanted.is_none_or(|wanted| wanted + self.settle <= began)
     }
 
     /// The number of ids in the last good load.
@@ -94,7 +103,7 @@ impl Trust {
 
     /// Refuses a load of less than half the last one's size.
     pub fn accept(&mut self, size: usize, now: Moment) -> Result<(), String> {
-        if size * 2 < self.size && now.since(*self.shrunk.get_or_insert(now)) < SHRUNK_FOR_GOOD {
+        if !self.is_exact && size * 2 < self.size && now.since(*self.shrunk.get_or_insert(now)) < SHRUNK_FOR_GOOD {
             return Err(format!(
                 "it lists {size} ids, down from {}; if that is right, restart seawall or wait an hour",
                 self.size
@@ -109,7 +118,7 @@ impl Trust {
         self.ended(began, now);
         self.failures = 0;
         // A row made just before the load began may not have reached the replica that it read.
-        self.doubted = self.doubted.filter(|doubted| *doubted + DEFAULT_SETTLE > began);
+        self.doubted = self.doubted.filter(|doubted| *doubted + self.settle > began);
         self.lost = self.lost.filter(|lost| written.is_some_and(|written| written + WRITE_TO_ANSWER < *lost));
         // A file that is not rewritten soon is left to the regular reloads.
         self.wanted = self.doubted.or(self.lost.filter(|lost| now.since(*lost) < MAX_PAUSE * 2));

@@ -50,6 +50,8 @@ metrics! {
     LOCKS: gauge "locks" [state] "Write locks that are held, and writes that are waiting.";
     REDIS_UP: gauge "redis_up" [] "1 while Redis is in reach and its log has been caught up with.";
     REDIS_OUTBOX: gauge "redis_unsent_records" [] "Invalidations that have yet to reach Redis.";
+    DATABASE_UP: gauge "database_up" [] "1 while the database's stream is live and not behind.";
+    DATABASE_LAG: gauge "database_lag_seconds" [] "How far that stream is behind, or for how long it has been down.";
     SHADOW_REQUESTS: counter "shadow_requests_total" [route, outcome] "Shadowed reads, by what they would have been.";
     SHADOW_COMPARED: counter "shadow_compared_total" [route, caller] "Copies that were compared with the real answer.";
     SHADOW_DIFFERED: counter "shadow_differed_total" [route, caller] "Copies that differed from the real answer.";

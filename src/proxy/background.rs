@@ -6,6 +6,7 @@ use std::time::Duration;
 use super::parts::Proxy;
 use crate::base::digest::Key;
 use crate::config;
+use crate::database::{self, Database, Relay};
 use crate::fleet::shared_cache::Fleet;
 use crate::gate::{Gate, Sharing};
 use crate::observe::counters::RouteCounters;
@@ -15,7 +16,7 @@ use crate::observe::suggest::Suggestion;
 const SHADOW_REPORT_INTERVAL: Duration = Duration::from_secs(60);
 
 /// Starts all of it on the caller's runtime, for as long as the process lives.
-pub fn start(proxy: &'static Proxy, upstream: &'static config::Upstream) {
+pub fn start(proxy: &'static Proxy, upstream: &'static config::Upstream) -> Result<(), String> {
     tokio::spawn(proxy.cache.keep_sweeping());
     tokio::spawn(proxy.admission.keep_counting_instances(|| proxy.routes.load().has_fleet_limits));
     tokio::spawn(keep_reporting_shadow(proxy));
@@ -25,6 +26,21 @@ pub fn start(proxy: &'static Proxy, upstream: &'static config::Upstream) {
     for gated in &proxy.routes.load().gated {
         tokio::spawn(keep_gate_loaded(proxy, gated.gate.clone(), upstream));
     }
+    if let Some(database) = &proxy.database {
+        follow_database(proxy, database).map_err(|error| format!("cannot start a thread: {error}"))?;
+    }
+    Ok(())
+}
+
+/// On a thread of its own, so that a large transaction holds up nothing else.
+fn follow_database(proxy: &'static Proxy, database: &'static Database) -> std::io::Result<()> {
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+    std::thread::Builder::new().name("database".to_owned()).spawn(move || {
+        let log = |record| proxy.invalidator().append_change(record);
+        let relay = proxy.fleet.as_ref().map(Fleet::relay);
+        runtime.block_on(database::follow(database, &log, relay.as_ref().map(|relay| relay as &dyn Relay)));
+    })?;
+    Ok(())
 }
 
 async fn follow_log(proxy: &Proxy, fleet: &Fleet) {
@@ -39,7 +55,7 @@ pub(super) async fn keep_gate_loaded(proxy: &'static Proxy, gate: Arc<Gate>, ups
     proxy.catch_up().await;
     let sharing =
         proxy.fleet.as_ref().map(|fleet| Sharing { shelf: fleet.store().clone(), heard: fleet.log().heard() });
-    gate.run(upstream, sharing).await;
+    gate.run(upstream, sharing, proxy.database.as_ref()).await;
 }
 
 /// Logs what shadow mode has found, whenever there is something new.

@@ -8,7 +8,9 @@ use http::{HeaderMap, StatusCode};
 use super::routes::RouteTable;
 use crate::cache::memory_cache::MemoryCache;
 use crate::cache::record::{Created, Position, Record};
+use crate::cache::tag::Tag;
 use crate::cache::tagging::all_named_by;
+use crate::database::Database;
 use crate::fleet::shared_cache::Fleet;
 use crate::gate::Doubt;
 
@@ -17,6 +19,7 @@ pub struct Invalidator<'a> {
     pub routes: &'a RouteTable,
     pub cache: &'a MemoryCache,
     pub fleet: Option<&'a Fleet>,
+    pub database: Option<&'a Database>,
 }
 
 impl Invalidator<'_> {
@@ -33,15 +36,38 @@ impl Invalidator<'_> {
         }
     }
 
+    /// As `publish`, and for all that the write changed in the database too.
+    pub async fn publish_write(self, mut record: Record) {
+        if let Some(database) = self.database {
+            if let Some(everything) = Box::pin(database.barrier()).await {
+                self.append_change(everything);
+            }
+            // The wait for this record covers those before it, so there must be one, if only one that names no entry.
+            if record.tags.is_empty() {
+                record.tags.push(Tag::named(""));
+            }
+        }
+        self.publish(record).await;
+    }
+
+    /// For a record from the database. It does not wait for the fleet.
+    pub fn append_change(self, mut record: Record) {
+        self.apply(&record);
+        if let Some(fleet) = self.fleet {
+            record.created.push(Created::seal_of_database());
+            fleet.log().queue(record);
+        }
+    }
+
     /// Applies a record from the fleet's log, with all that this instance's settings could have added to it.
     pub fn apply_from_log(self, record: &Record) -> Position {
-        // This record stands for a gap in the log, which brings its own doubt.
-        if *record == Record::everything() {
+        // The first stands for a gap in the log, which brings its own doubt.
+        if *record == Record::everything() || record.created.contains(&Created::seal_of_database()) {
             return self.apply(record);
         }
         let routes = self.routes.load();
         let lacks = |seal| !record.created.contains(&Created::seal(seal));
-        for gated in routes.gated.iter().filter(|gated| lacks(gated.seal)) {
+        for gated in routes.gated.iter().filter(|gated| lacks(gated.seal) && !gated.gate.follows_table()) {
             gated.gate.doubt(Doubt::Stranger);
         }
         if !routes.seal_of_writes.is_some_and(lacks) {

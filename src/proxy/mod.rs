@@ -17,4 +17,4 @@ mod shadow;
 pub mod warm;
 mod write;
 
-pub use self::parts::Proxy;
+pub use self::parts::{Proxy, database_interests};

@@ -1,5 +1,6 @@
 //! The parts that all requests share. Each owns its state, and none of them sees the proxy.
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use http::HeaderMap;
@@ -14,11 +15,13 @@ use crate::admission::token_bucket::TokenBucket;
 use crate::base::time::Moment;
 use crate::cache::flights::Flights;
 use crate::cache::key::RequestKey;
-use crate::cache::lookup::Lookup;
+use crate::cache::lookup::{Lookup, Outage};
 use crate::cache::memory_cache::MemoryCache;
-use crate::config::{Config, Rate};
+use crate::config::{self, Config, Rate};
+use crate::database::{Database, Dependent, Interests};
 use crate::fleet::redis::Redis;
 use crate::fleet::shared_cache::Fleet;
+use crate::gate;
 use crate::locks::write_locks::WriteLocks;
 use crate::observe::suggest::Suggestions;
 
@@ -29,6 +32,7 @@ pub struct Proxy {
     pub routes: RouteTable,
     pub cache: MemoryCache,
     pub fleet: Option<Fleet>,
+    pub database: Option<Database>,
     pub admission: Admission,
     pub locks: WriteLocks,
     pub writes: WritesInFlight,
@@ -46,6 +50,7 @@ impl Proxy {
             routes: RouteTable::new(config),
             cache: MemoryCache::new(&config.cache)?,
             fleet: redis_with_settings.map(|(redis, settings)| Fleet::new(redis, settings)),
+            database: config.database.as_ref().map(|settings| Database::new(settings, database_interests(config))),
             admission: Admission::new(config.upstream.max_fills, redis.clone()),
             locks: WriteLocks::new(redis_with_settings)?,
             writes: WritesInFlight::default(),
@@ -61,18 +66,31 @@ impl Proxy {
     }
 
     pub(super) fn invalidator(&self) -> Invalidator<'_> {
-        Invalidator { routes: &self.routes, cache: &self.cache, fleet: self.fleet.as_ref() }
+        Invalidator {
+            routes: &self.routes,
+            cache: &self.cache,
+            fleet: self.fleet.as_ref(),
+            database: self.database.as_ref(),
+        }
     }
 
     #[inline]
     pub(super) fn look_up(&self, key: &RequestKey, request: &HeaderMap, now: Moment) -> Lookup {
-        self.cache.look_up(key, request, now, self.outage_ttl())
+        self.cache.look_up(key, request, now, self.outage(now))
     }
 
-    /// The greatest age of an entry while writes may go unheard. `None` while all is well.
     #[inline]
-    pub fn outage_ttl(&self) -> Option<Duration> {
-        self.fleet.as_ref()?.outage_ttl()
+    pub fn outage(&self, now: Moment) -> Outage {
+        Outage {
+            redis_ttl: self.fleet.as_ref().and_then(Fleet::outage_ttl),
+            stream: self.database.as_ref().and_then(|database| database.outage(now)),
+        }
+    }
+
+    /// Whether a write to a route's entries may go unheard, here or by the instance that filled one in Redis.
+    pub(super) fn is_in_outage(&self, route: &config::Route) -> bool {
+        let outage = self.outage(Moment::now());
+        outage.redis_ttl.is_some() || (outage.stream.is_some() && route.may_depend_on_database())
     }
 
     /// Resolves once every write that the fleet has answered is known here, or Redis is out of reach.
@@ -80,5 +98,17 @@ impl Proxy {
         if let Some(fleet) = &self.fleet {
             fleet.log().catch_up(Moment::now()).await;
         }
+    }
+}
+
+/// What a configuration wants of its database.
+pub fn database_interests(config: &Config) -> Interests {
+    let dependent = |route: &config::Route| Dependent {
+        name: format!("the route {}", route.path.as_str()),
+        depends_on: route.depends_on.clone(),
+    };
+    Interests {
+        dependents: config.routes.iter().filter(|route| route.ttl != Some(Duration::ZERO)).map(dependent).collect(),
+        gates: config.routes.iter().filter_map(gate::feed_for).map(Arc::new).collect(),
     }
 }

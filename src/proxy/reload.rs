@@ -4,7 +4,7 @@ use std::collections::HashSet;
 use std::sync::Arc;
 
 use super::background::keep_gate_loaded;
-use super::parts::Proxy;
+use super::parts::{Proxy, database_interests};
 use super::routes::Routes;
 use crate::cache::record::Record;
 use crate::cache::tag::Tag;
@@ -14,6 +14,9 @@ use crate::config::{self, Config};
 /// Returns the number of routes that are as they were.
 pub fn reload(proxy: &'static Proxy, config: &Config, upstream: &'static config::Upstream) -> usize {
     let (old, new) = proxy.routes.replace(config);
+    if let Some(database) = &proxy.database {
+        database.reload(database_interests(config));
+    }
     new.unrouted.advice.keep_templates_of(&config.writes);
 
     let tags = outdated_by(&old, &new);

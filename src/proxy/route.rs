@@ -3,6 +3,7 @@
 use std::collections::HashMap;
 use std::hash::BuildHasher as _;
 use std::sync::Arc;
+use std::time::Duration;
 
 use http::request::Parts;
 use http::{Response, Uri};
@@ -11,6 +12,7 @@ use crate::admission::permit::RouteLoad;
 use crate::admission::rate_limit::RateLimit;
 use crate::cache::key::KeyRules;
 use crate::config;
+use crate::database::Database;
 use crate::gate::Gate;
 use crate::gate::gated_route::GatedRoute;
 use crate::gate::screen::{Suspect, screen};
@@ -67,6 +69,15 @@ impl Route {
     /// What the gate, if there is one, makes of a request. An error is the gate's own reply.
     pub fn screen(&self, request: &Parts) -> Result<Option<Box<Suspect>>, Box<Response<Body>>> {
         self.gate.as_ref().map_or(Ok(None), |gated| screen(gated, request))
+    }
+
+    /// All the advice that holds for it now.
+    pub fn notes(&self, database: Option<&Database>) -> Vec<String> {
+        let mut notes = self.advice.notes();
+        if let Some(database) = database.filter(|_| self.is_configured && self.rules.ttl != Some(Duration::ZERO)) {
+            notes.extend(database.advice("this route", self.rules.depends_on.as_deref()));
+        }
+        notes
     }
 
     pub fn limit(&self) -> Option<RateLimit<'_>> {

@@ -106,7 +106,7 @@ impl Proxy {
             }
         };
         // While writes may go unheard, light traffic asks the upstream, and only the rest gets the copy.
-        let is_in_outage = self.outage_ttl().is_some();
+        let is_in_outage = self.outage(now).affects(&entry);
         if is_in_outage && self.outage_reads.try_spend(now).is_ok() {
             let miss = Miss { is_outage_check: true, ..Miss::despite(entry) };
             return Reply::Later(self.answer_miss(go_on(head, body), miss, None));

@@ -88,12 +88,14 @@ async fn a_commit_that_waits_for_a_standby_is_invalidated_again_once_it_is_visib
 #[tokio::test]
 async fn what_the_stream_leaves_out_is_unknown() {
     let (postgres, upstream) = (Postgres::start("").await, Upstream::answering(obliging).await);
-    let tables = "CREATE TABLE items (id int PRIMARY KEY, owner int, text text, twice int GENERATED ALWAYS AS (id * 2) STORED);
+    let tables =
+        "CREATE TABLE items (id int PRIMARY KEY, owner int, text text, twice int GENERATED ALWAYS AS (id * 2) STORED);
         ALTER TABLE items ALTER text SET STORAGE EXTERNAL;
         INSERT INTO items VALUES (1, 1, repeat('x', 9000)), (2, 2, '');
         ALTER PUBLICATION seawall ADD TABLE items";
     postgres.sql(tables).await;
-    let routes = ["id", "owner", "twice"].map(|it| route(&format!("items.{it} = {{id}}")).replace("/", &format!("/{it}/")));
+    let routes =
+        ["id", "owner", "twice"].map(|it| route(&format!("items.{it} = {{id}}")).replace("/", &format!("/{it}/")));
     let seawall = following(&upstream, &config(&postgres.url(), &routes.concat())).await;
     let cases: [(&str, &[&str], &[&str]); 4] = [
         ("INSERT INTO items VALUES (3, 3)", &["/id/3", "/owner/3", "/twice/6"], &["/id/1", "/owner/1"]),

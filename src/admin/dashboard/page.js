@@ -113,7 +113,12 @@ function showRoutes(before, now) {
   show("routes", table(headings, rows, "No route matches."), more);
 }
 
-function showHealth({ redis, fills, locks, open_breakers, routes, reload_failed }) {
+function databaseBadge({ up, lag_seconds }) {
+  if (up) return badge("good", `followed, ${Math.round(lag_seconds * 1000)} ms behind`);
+  return badge("bad", `not followed for ${Math.round(lag_seconds)} s`);
+}
+
+function showHealth({ redis, database, fills, locks, open_breakers, routes, reload_failed }) {
   const gateBadge = ({ loaded, doubted, failed_loads, ids }) => {
     if (!loaded) return badge("warn", "not loaded");
     if (doubted) return badge("bad", "in doubt");
@@ -123,6 +128,7 @@ function showHealth({ redis, fills, locks, open_breakers, routes, reload_failed 
   show("health", table([], [
     ["Redis", redis ? badge(redis.up ? "good" : "bad", redis.up ? "connected" : "out of reach") : badge("quiet", "off")],
     ...(redis?.unsent ? [["Invalidations not yet in Redis", badge("warn", count(redis.unsent))]] : []),
+    ...(database ? [["Database", databaseBadge(database)]] : []),
     ...(reload_failed ? [["The file", badge("bad", "not reloaded: see the log")]] : []),
     ...gates.map(({ route, gate }) => [["Gate of ", code(route)], gateBadge(gate)]),
     ["Breakers", open_breakers.length ? badge("bad", `${open_breakers.length} open`) : badge("good", "closed")],

@@ -90,21 +90,31 @@ impl Log {
         while !self.is_current(arrived) && polls.changed().await.is_ok() {}
     }
 
+    /// Resolves once all that is in the log now has been applied, or Redis is out of reach.
+    pub async fn read_anew(&self) {
+        self.catch_up(Moment::now() + self.window).await;
+    }
+
     pub fn is_cut_off(&self) -> bool {
         self.cut_off.load(Ordering::Acquire)
     }
 
     /// Resolves once no instance can miss the record. While Redis is out of reach, it is left in the outbox.
     pub async fn publish(&self, record: Record) {
-        let ticket = self.outbox.lock().push(record, Moment::now());
-        let mut polls = self.appended.subscribe();
-        if !polls.borrow().failed {
-            self.wanted.notify_one();
-        }
+        let (ticket, mut polls) = (self.queue(record), self.appended.subscribe());
         let appended = polls.wait_for(|appended| appended.ticket >= ticket || appended.failed).await.map(|seen| *seen);
         if let Some(appended) = appended.ok().filter(|appended| appended.ticket >= ticket) {
             tokio::time::sleep(appended.window).await;
         }
+    }
+
+    /// Sends a record on its way, and returns its ticket.
+    pub fn queue(&self, record: Record) -> u64 {
+        let ticket = self.outbox.lock().push(record, Moment::now());
+        if !self.appended.borrow().failed {
+            self.wanted.notify_one();
+        }
+        ticket
     }
 
     /// Resolves once the outbox is empty.

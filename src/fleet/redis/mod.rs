@@ -8,6 +8,7 @@ mod link;
 pub mod locks;
 pub mod log;
 mod logins;
+mod reader;
 pub mod shelf;
 mod tls;
 mod topology;

@@ -3,7 +3,7 @@
 use regex::Regex;
 
 use crate::base::time::Moment;
-use crate::gate::id::{Id, Print, Shapes};
+use crate::gate::id::{Id, Print, Shape, Shapes};
 
 const MAX_IDS: usize = 50_000_000;
 
@@ -14,6 +14,7 @@ pub struct Harvest {
     allowed: Vec<Print>,
     shapes: Shapes,
     wants_total: bool,
+    may_be_empty: bool,
     total: Option<u64>,
     /// The total fell from one page to the next.
     pub rows_moved: bool,
@@ -26,7 +27,17 @@ impl Harvest {
         // Only a pattern that captures changes how an id is kept.
         let pattern = pattern.filter(|pattern| pattern.captures_len() > 1);
         let (prints, allowed, shapes) = Default::default();
-        Harvest { pattern, prints, allowed, shapes, wants_total, total: None, rows_moved: false, written: None }
+        Harvest {
+            pattern,
+            prints,
+            allowed,
+            shapes,
+            wants_total,
+            may_be_empty: false,
+            total: None,
+            rows_moved: false,
+            written: None,
+        }
     }
 
     /// Room taken at once leaves the allocator no outgrown buffers to hold on to.
@@ -50,6 +61,14 @@ impl Harvest {
         Ok(())
     }
 
+    /// For a source that can be trusted when it lists nothing. `shape` is then that of the ids to come.
+    pub fn allow_none(&mut self, shape: Shape) {
+        self.may_be_empty = true;
+        if self.prints.is_empty() {
+            self.shapes.add(shape);
+        }
+    }
+
     /// Notes the total that a page with rows states.
     pub fn expect(&mut self, total: u64) {
         self.rows_moved |= self.total.is_some_and(|before| total < before);
@@ -67,7 +86,7 @@ impl Harvest {
         self.prints.dedup();
         let found = self.prints.len();
         match self.total {
-            _ if found == 0 => Err("it lists no ids; if it is not empty, check `ids`".to_owned()),
+            _ if found == 0 && !self.may_be_empty => Err("it lists no ids; if it is not empty, check `ids`".to_owned()),
             None if self.wants_total => Err("`total` finds no whole number in it".to_owned()),
             Some(total) if total.saturating_sub(found as u64) > 1 + total / 50 => {
                 Err(format!("it lists {found} ids of a `total` of {total}; check `next` and `first_page`"))

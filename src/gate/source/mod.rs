@@ -1,5 +1,6 @@
 //! Reading every id that a source lists. Errors are sentences for the log, and quote no query string or header.
 
+mod column;
 mod harvest;
 mod json;
 mod lines;
@@ -24,6 +25,7 @@ use self::page::{Page, Reader};
 use self::paging::Paging;
 use crate::base::time::Moment;
 use crate::config::{self, GateSource};
+use crate::database::Database;
 use crate::fleet::redis::Error;
 use crate::fleet::redis::shelf::Shelf;
 use crate::json::JsonRule;
@@ -32,12 +34,18 @@ use crate::upstream::{Retry, Upstream};
 
 pub const MAX_TIME: Duration = Duration::from_secs(30 * 60);
 
+/// Where a source may be.
+pub struct Servers<'a> {
+    pub upstream: &'a config::Upstream,
+    pub redis: Option<&'a Shelf>,
+    pub database: Option<&'static Database>,
+}
+
 pub async fn load(
     source: &GateSource,
     settings: &config::Gate,
     error_when: Option<&JsonRule>,
-    upstream: &config::Upstream,
-    redis: Option<&Shelf>,
+    Servers { upstream, redis, database }: Servers<'_>,
     expected: usize,
 ) -> Result<Harvest, String> {
     let mut reader = Reader::new(settings, error_when);
@@ -50,6 +58,14 @@ pub async fn load(
         GateSource::Set(set) => {
             let redis = redis.ok_or("there is no [redis] table")?;
             return read_set(redis, &set, reader.harvest).await.map_err(|cause| format!("redis:{set}: {cause}"));
+        }
+        GateSource::Table(name) => {
+            let database = database.ok_or("there is no [database] table")?;
+            let read = move || {
+                column::read(database, &name, reader.harvest, MAX_TIME)
+                    .map_err(|cause| format!("table:{name}: {cause}"))
+            };
+            return blocking(read).await;
         }
         GateSource::Url { origin, target } if origin != upstream.url => {
             let mut server = upstream.clone();

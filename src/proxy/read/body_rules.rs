@@ -1,4 +1,4 @@
-//! What a route's `error_when`, `null_when` and `tags` make of a response's body.
+//! What a route's `error_when`, `null_when`, `tags` and `depends_on` make of a response's body.
 
 use std::sync::Arc;
 
@@ -8,6 +8,7 @@ use super::download::CompleteResponse;
 use super::request::Read;
 use crate::base::memory::BUDGET;
 use crate::cache::outcome::Reason;
+use crate::database::{Database, Dependencies};
 use crate::json::{Document, JsonRule, Wanted};
 use crate::message::coding::Unreadable;
 use crate::message::fields::is_json;
@@ -16,11 +17,16 @@ use crate::upstream::inspect::inspect;
 
 pub struct BodyFindings {
     pub is_null: bool,
-    pub tag_names: Result<Vec<String>, Reason>,
+    /// The names of its tags, and what it depends on in the database.
+    pub tags: Result<(Vec<String>, Dependencies), Reason>,
 }
 
 /// An error is the reason why the body may not be stored.
-pub async fn apply(read: &Arc<Read>, response: &CompleteResponse) -> Result<BodyFindings, Reason> {
+pub async fn apply(
+    database: Option<&'static Database>,
+    read: &Arc<Read>,
+    response: &CompleteResponse,
+) -> Result<BodyFindings, Reason> {
     let (rules, CompleteResponse { head, body, is_revalidated, .. }) = (&read.route.rules, response);
     // A real 404 or 500 means what its status says, whatever its body holds.
     let has_content = head.status.is_success() && !body.is_empty();
@@ -29,35 +35,40 @@ pub async fn apply(read: &Arc<Read>, response: &CompleteResponse) -> Result<Body
     let may_hide_an_error = rules.error_when.is_some() && is_json(&head.headers);
     let must_be_json = may_be_cut || may_hide_an_error || rules.tags.iter().any(Template::reads_response);
     let has_filters = rules.error_when.is_some() || rules.null_when.is_some();
-    if !has_content || !(must_be_json || has_filters) {
-        return findings(read, None);
+    if !has_content || !(must_be_json || has_filters || rules.templates().any(Template::reads_response)) {
+        return findings(database, read, None);
     }
     let filters = rules.error_when.iter().chain(&rules.null_when).map(JsonRule::wanted);
-    let wanted: Wanted = filters.chain(rules.tags.iter().flat_map(Template::wanted_of_response)).collect();
+    let wanted: Wanted = filters.chain(rules.templates().flat_map(Template::wanted_of_response)).collect();
     let owned_read = read.clone();
-    match inspect(&head.headers, body, &wanted, move |document| findings(&owned_read, Some(&document))).await {
+    match inspect(&head.headers, body, &wanted, move |document| findings(database, &owned_read, Some(&document))).await
+    {
         Ok(findings) => findings,
-        Err(Unreadable::NotJson) if !must_be_json => findings(read, None),
+        Err(Unreadable::NotJson) if !must_be_json => findings(database, read, None),
         Err(why) => Err(why.into()),
     }
 }
 
-fn findings(read: &Read, body: Option<&Document>) -> Result<BodyFindings, Reason> {
+fn findings(database: Option<&Database>, read: &Read, body: Option<&Document>) -> Result<BodyFindings, Reason> {
     let matches = |rule: &Option<JsonRule>| rule.as_ref().zip(body).is_some_and(|(rule, body)| rule.matches(body));
     if matches(&read.route.rules.error_when) {
         return Err(Reason::ErrorWhen);
     }
-    Ok(BodyFindings { is_null: matches(&read.route.rules.null_when), tag_names: tag_names(read, body) })
+    Ok(BodyFindings { is_null: matches(&read.route.rules.null_when), tags: tags(database, read, body) })
 }
 
-fn tag_names(read: &Read, response: Option<&Document>) -> Result<Vec<String>, Reason> {
+fn tags(
+    database: Option<&Database>,
+    read: &Read,
+    response: Option<&Document>,
+) -> Result<(Vec<String>, Dependencies), Reason> {
     let (rules, request, mut names) = (&read.route.rules, &read.request, Vec::new());
-    if rules.tags.is_empty() {
-        return Ok(names);
+    if rules.tags.is_empty() && database.is_none() {
+        return Ok((names, Dependencies::default()));
     }
     let mut request_body = None;
-    if !request.body.is_empty() && rules.tags.iter().any(Template::reads_request) {
-        let wanted = rules.tags.iter().flat_map(Template::wanted_of_request).collect();
+    if !request.body.is_empty() && rules.templates().any(Template::reads_request) {
+        let wanted = rules.templates().flat_map(Template::wanted_of_request).collect();
         request_body = Some(Document::read(&HeaderMap::new(), &request.body, &wanted, BUDGET.empty())?);
     }
     let parameters = rules.path.capture_for_tags(request.head.uri.path());
@@ -66,5 +77,6 @@ fn tag_names(read: &Read, response: Option<&Document>) -> Result<Vec<String>, Re
     for template in &rules.tags {
         names.extend(template.expand_tags(&scope).map_err(|PastLimits| Reason::TooManyTags)?);
     }
-    Ok(names)
+    let dependencies = database.map(|database| database.dependencies(rules.depends_on.as_deref(), &scope));
+    Ok((names, dependencies.unwrap_or_default()))
 }

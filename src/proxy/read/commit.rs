@@ -46,7 +46,7 @@ pub async fn commit(proxy: &'static Proxy, fill: &mut Fill, download: Download) 
 }
 
 async fn commit_complete(proxy: &'static Proxy, fill: &mut Fill, mut response: CompleteResponse) -> Fetch {
-    let (findings, now) = (body_rules::apply(&fill.read, &response).await, Moment::now());
+    let (findings, now) = (body_rules::apply(proxy.database.as_ref(), &fill.read, &response).await, Moment::now());
     let status = response.head.status;
     let existence = match &findings {
         Ok(findings) => Existence::of(status, findings.is_null || is_null(status)),
@@ -88,7 +88,12 @@ fn make_entry(
         storable.lifetime.serve_stale_until = storable.lifetime.serve_stale_until.max(now + HANDOVER);
     }
     let is_null = findings.is_null || is_null(head.status);
-    let description = Description { storable, is_null, tag_names: findings.tag_names? };
+    let (tag_names, dependencies) = findings.tags?;
+    if let Some(max_age) = dependencies.max_age {
+        storable.lifetime.fresh_until = storable.lifetime.fresh_until.min(now + max_age);
+        storable.lifetime.serve_stale_until = storable.lifetime.serve_stale_until.min(now + max_age);
+    }
+    let description = Description { storable, is_null, tag_names, database_tags: dependencies.tags };
     let mut entry = maker(proxy, fill).make(head, &response.body, description, now)?;
     if let Some(previous) = fill.miss.previous.as_ref().filter(|_| response.is_revalidated) {
         entry.compressed = previous.compressed.clone();

@@ -144,7 +144,7 @@ fn conditions(proxy: &Proxy, fill: &Fill) -> HeaderMap {
     let is_whole_get =
         fill.extent() == Extent::Whole && matches!(fill.read.request.head.method, Method::GET | Method::HEAD);
     let may_have_changed = previous.lifetime.unsettled
-        || proxy.outage_ttl().is_some()
+        || proxy.is_in_outage(&fill.read.route.rules)
         || proxy.cache.validity(previous) != Validity::Valid;
     if !is_whole_get || previous.status != StatusCode::OK || may_have_changed {
         return conditions;

@@ -69,6 +69,9 @@ impl Fill {
     /// A flight's leader first asks the fleet. `None`: this instance is to fetch, for all if it has got the lease.
     pub async fn get_or_lease(&mut self, proxy: &Proxy, wait_until: Option<Moment>) -> Option<FetchResult> {
         let (fleet, key, request) = (proxy.fleet.as_ref()?, self.leader.as_ref()?.key(), &self.read.request);
+        if proxy.is_in_outage(&self.read.route.rules) {
+            return None;
+        }
         let replaces = self.miss.previous.as_deref().filter(|_| self.purpose == Purpose::Refresh);
         match Box::pin(fleet.get_or_lease(&proxy.cache, Wish { request, key, replaces, wait_until })).await {
             GetOrLease::Got { entry, has_waited } => return Some(FetchResult::FromRedis { entry, has_waited }),

@@ -56,5 +56,9 @@ fn may_be_in_redis(proxy: &Proxy, route: &Route, head: &Parts, key: &RequestKey,
     let is_suspect =
         route.gate.as_ref().and_then(|gated| verdict(gated, head)).is_some_and(|verdict| !verdict.passes());
     let is_unstorable = matches!(proxy.cache.hint(key, now), Some(Hint::Unstorable(_)));
-    !route.rules.shadow && route.rules.ttl != Some(Duration::ZERO) && !is_suspect && !is_unstorable
+    !route.rules.shadow
+        && route.rules.ttl != Some(Duration::ZERO)
+        && !is_suspect
+        && !is_unstorable
+        && !proxy.is_in_outage(&route.rules)
 }

@@ -17,7 +17,7 @@ use crate::proxy::parts::Proxy;
 /// For an entry that another request has fetched.
 pub fn serve(proxy: &Proxy, read: &Read, entry: &Arc<Entry>, outcome: Outcome) -> Answer {
     // In an outage, a write may have gone unheard since the entry's fetch began.
-    let outcome = outcome.stale_if(proxy.outage_ttl().is_some());
+    let outcome = outcome.stale_if(proxy.outage(Moment::now()).affects(entry));
     serve_with(proxy, read, entry, HeaderSource::Spare(HeaderMap::new()), outcome)
 }
 

@@ -146,7 +146,7 @@ async fn invalidate_once(proxy: &Proxy, effects: &Arc<WriteEffects>, sent: Sent)
         Err(failure) => {
             if failure.maybe_delivered() {
                 let record = effects.record(WriteOutcome::Unknown, &HeaderMap::new(), effects.findings(None));
-                proxy.invalidator().publish(record).await;
+                proxy.invalidator().publish_write(record).await;
             }
             return Err(failure);
         }
@@ -162,7 +162,12 @@ async fn invalidate_once(proxy: &Proxy, effects: &Arc<WriteEffects>, sent: Sent)
     }
     let findings = findings.unwrap_or_else(|| effects.findings(None));
     if !findings.is_rejected {
-        proxy.invalidator().publish(effects.record(outcome, &head.headers, findings)).await;
+        let record = effects.record(outcome, &head.headers, findings);
+        if outcome == WriteOutcome::Conflict {
+            proxy.invalidator().publish(record).await;
+        } else {
+            proxy.invalidator().publish_write(record).await;
+        }
     }
     body.map(|body| Response::from_parts(head, body))
 }

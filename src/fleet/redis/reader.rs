@@ -1,0 +1,44 @@
+//! The lease of the instance that reads the database for the fleet, with its heartbeat.
+
+use std::time::Duration;
+
+use super::client::{Error, Redis, Script};
+use crate::base::digest::Key;
+use crate::base::time::Moment;
+use crate::database::{Lease, LeaseRequest, LogPosition, Progress};
+
+static READER: Script = Script::new(include_str!("reader.lua"));
+
+/// A reader that dies is replaced after this long.
+const LEASE_MILLIS: u64 = 2000;
+
+impl Redis {
+    pub async fn reader_lease(&self, group: Key, me: u64, request: LeaseRequest) -> Result<Lease, Error> {
+        let (sent, me) = (Moment::now(), me.to_string());
+        let (verb, heartbeat) = match request {
+            LeaseRequest::Look => ("look", None),
+            LeaseRequest::Hold(progress) => ("hold", progress.map(|progress| encode(progress, sent))),
+            LeaseRequest::Release => ("release", None),
+        };
+        let arguments = (&me, verb, LEASE_MILLIS, heartbeat.unwrap_or_default());
+        let (holder, heartbeat, age): (String, String, u64) =
+            self.run(&READER, &[&self.key("reader", group)], arguments).await?;
+        Ok(match holder {
+            _ if holder.is_empty() => Lease::Free,
+            _ if holder == me => Lease::Mine,
+            _ => Lease::Taken(decode(&heartbeat, sent - Duration::from_millis(age))),
+        })
+    }
+}
+
+/// Times travel as ages, since no two clocks agree.
+fn encode(Progress { passed, current_at, lag }: Progress, now: Moment) -> String {
+    format!("{} {} {} {}", passed.file, passed.offset, now.since(current_at).as_micros(), lag.as_micros())
+}
+
+fn decode(heartbeat: &str, written: Moment) -> Option<Progress> {
+    let numbers: Vec<u64> = heartbeat.split(' ').map(|number| number.parse().ok()).collect::<Option<_>>()?;
+    let [file, offset, age, lag] = numbers.try_into().ok()?;
+    let current_at = written - Duration::from_micros(age);
+    Some(Progress { passed: LogPosition { file, offset }, current_at, lag: Duration::from_micros(lag) })
+}
