@@ -56,7 +56,6 @@ impl Barrier {
 
     /// Asks for the database's position whenever a write needs it.
     pub async fn serve(&self, queries: &Queries) {
-        queries.prepare().await;
         loop {
             self.asked.notified().await;
             let ticket = self.tickets.load(Ordering::SeqCst);

@@ -25,6 +25,8 @@ const LONGEST_CATALOGUE_POLL: Duration = Duration::from_secs(30);
 /// fleet. `relay` is for an instance of a fleet.
 pub async fn follow(database: &Database, log: &(dyn Fn(Record) + Sync), relay: Option<&dyn Relay>) {
     let recorder = Recorder { database, log };
+    // First, since a fleet's heartbeat would otherwise make this instance ready before it knows any table.
+    tokio::join!(read_catalogue(recorder), database.queries.prepare());
     let barrier = database.barrier.serve(&database.queries);
     tokio::join!(barrier, poll_catalogue(recorder), follow_across_reloads(recorder, relay));
 }
@@ -34,17 +36,21 @@ pub async fn resign(database: &Database, relay: &dyn Relay) {
     relay.exchange(group_of(database), LeaseRequest::Release).await;
 }
 
+/// Returns the time until the next reading.
+async fn read_catalogue(recorder: Recorder<'_>) -> Duration {
+    let began = Moment::now();
+    if let Err(error) = recorder.refresh_catalogue().await {
+        report(recorder.database, &error);
+        return CATALOGUE_POLL;
+    }
+    (Moment::now().since(began) * CATALOGUE_SHARE).clamp(CATALOGUE_POLL, LONGEST_CATALOGUE_POLL)
+}
+
 async fn poll_catalogue(recorder: Recorder<'_>) {
+    let mut rest = CATALOGUE_POLL;
     loop {
-        let began = Moment::now();
-        let rest = match recorder.refresh_catalogue().await {
-            Ok(()) => Moment::now().since(began) * CATALOGUE_SHARE,
-            Err(error) => {
-                report(recorder.database, &error);
-                Duration::ZERO
-            }
-        };
-        sleep(rest.clamp(CATALOGUE_POLL, LONGEST_CATALOGUE_POLL)).await;
+        sleep(rest).await;
+        rest = read_catalogue(recorder).await;
     }
 }
 

@@ -162,7 +162,7 @@ async fn a_stalled_stream_counts_as_down_and_loses_nothing_when_it_catches_up() 
     // A write that cannot wait for the stream ends all that it may have changed.
     let write = async {
         kill_process(sender, Signal::STOP).unwrap();
-        seawall.request("POST", "/nothing/1").await;
+        heard(&seawall, postgres.sql("INSERT INTO sessions VALUES (1)")).await;
         kill_process(sender, Signal::CONT).unwrap();
         until_up(&seawall, true).await;
     };
