@@ -5,7 +5,6 @@ use std::time::Duration;
 use serde::Deserialize;
 
 use super::database_url::DatabaseUrl;
-use super::settings::DEFAULT_SETTLE;
 use super::table_names::{Dependency, Ignored};
 use super::text::{self, FromText};
 
@@ -30,7 +29,7 @@ fn publication() -> String {
 }
 
 fn settle() -> Duration {
-    DEFAULT_SETTLE
+    Duration::from_secs(1)
 }
 
 fn outage_ttl() -> Duration {

@@ -2,7 +2,7 @@
 
 use super::connection::APPLICATION_NAME;
 use super::schema::{Schema, Table};
-use super::{identifier, qualified};
+use super::sql::{identifier, qualified};
 use crate::database::driver::{Finding, Wanted};
 
 const OLDEST_VERSION: u32 = 14_0000;

@@ -10,7 +10,7 @@ use socket2::{SockRef, TcpKeepalive};
 use tokio::io::{AsyncRead, AsyncReadExt as _, AsyncWrite, AsyncWriteExt as _};
 use tokio::net::{TcpStream, UnixStream};
 
-use super::{tls, unexpected};
+use super::tls;
 use crate::config::database_url::{DatabaseUrl, TlsMode};
 use crate::database::driver::{EachValue, Error};
 
@@ -212,3 +212,8 @@ fn server_error(body: &[u8]) -> Error {
     };
     Error(format!("{message}{fix}"))
 }
+
+pub fn unexpected() -> Error {
+    Error("the server's answer is not one that PostgreSQL gives; check the URL's host and port".to_owned())
+}
+

@@ -4,12 +4,14 @@ mod check;
 mod connection;
 mod pgoutput;
 mod schema;
+mod sql;
 mod stream;
 mod tls;
 
 use async_trait::async_trait;
 
-use self::connection::{Connection, Mode};
+use self::connection::{Connection, Mode, unexpected};
+use self::sql::{identifier, qualified};
 use self::schema::Schema;
 use self::stream::Replication;
 use super::catalogue::{Catalogue, TableName};
@@ -79,7 +81,7 @@ impl Session for PostgresSession {
     }
 
     async fn scan(&mut self, table: &TableName, column: &str, each: &mut EachValue<'_>) -> Result<(), Error> {
-        self.connection.query(&select_column(table, column), each).await
+        self.connection.query(&format!("SELECT {} FROM {}", identifier(column), qualified(table)), each).await
     }
 
     async fn check(&mut self, wanted: &[Wanted]) -> Result<Vec<Finding>, Error> {
@@ -108,22 +110,6 @@ impl Snapshot {
         let is_earlier = transaction.wrapping_sub(self.first_unfinished).cast_signed() < 0;
         is_earlier && !self.running.contains(&transaction)
     }
-}
-
-fn select_column(table: &TableName, column: &str) -> String {
-    format!("SELECT {} FROM {}", identifier(column), qualified(table))
-}
-
-fn identifier(name: &str) -> String {
-    postgres_protocol::escape::escape_identifier(name)
-}
-
-fn qualified(table: &TableName) -> String {
-    format!("{}.{}", identifier(&table.schema), identifier(&table.name))
-}
-
-fn unexpected() -> Error {
-    Error("the server's answer is not one that PostgreSQL gives; check the URL's host and port".to_owned())
 }
 
 #[cfg(test)]

@@ -3,8 +3,7 @@
 use postgres_protocol::escape::escape_literal;
 use serde::Deserialize;
 
-use super::connection::Connection;
-use super::unexpected;
+use super::connection::{Connection, unexpected};
 use crate::base::digest::Digest;
 use crate::database::catalogue::{self, Catalogue, ColumnType, TableName};
 use crate::database::driver::Error;

@@ -5,9 +5,9 @@ use bytes::{Buf as _, BufMut as _, Bytes, BytesMut};
 use postgres_protocol::message::frontend;
 use tokio::time::{Instant, timeout_at};
 
-use super::connection::{Connection, Message};
+use super::connection::{Connection, Message, unexpected};
 use super::pgoutput::Decoder;
-use super::{identifier, unexpected};
+use super::sql::identifier;
 use crate::database::driver::{Error, Event, KEEPALIVE_INTERVAL, LogPosition, Stream};
 
 /// Before each pgoutput message: two positions and a time.
