@@ -35,9 +35,9 @@ pub struct Explanation {
     key: Vec<KeyPart>,
     /// The names of the headers that make no difference.
     not_in_key: Vec<String>,
-    gate: Option<Finding>,
+    gate: Option<Assessment>,
     /// The state of its stream.
-    database: Option<Finding>,
+    database: Option<Assessment>,
     depends_on: Vec<String>,
     entry: Option<EntryState>,
     /// Why the answer is not stored, where that is known.
@@ -53,7 +53,7 @@ struct KeyPart {
 }
 
 #[derive(Serialize)]
-struct Finding {
+struct Assessment {
     verdict: &'static str,
     summary: &'static str,
 }
@@ -227,12 +227,12 @@ fn without_secrets(query: &str) -> String {
     query.split('&').map(hide).collect::<Vec<_>>().join("&")
 }
 
-fn stream_finding(database: &Database, now: Moment) -> Finding {
+fn stream_finding(database: &Database, now: Moment) -> Assessment {
     if database.is_up(now) {
-        return Finding { verdict: "up", summary: "Its changes are being followed." };
+        return Assessment { verdict: "up", summary: "Its changes are being followed." };
     }
     let summary = "Its stream is down or behind, so what depends on it is fetched again or marked stale.";
-    Finding { verdict: "down", summary }
+    Assessment { verdict: "down", summary }
 }
 
 fn depends_on(route: &Route) -> Vec<String> {
@@ -242,7 +242,7 @@ fn depends_on(route: &Route) -> Vec<String> {
     }
 }
 
-fn gate_finding(route: &Route, request: &Parts) -> Option<Finding> {
+fn gate_finding(route: &Route, request: &Parts) -> Option<Assessment> {
     let gated = route.gate.as_ref()?;
     let gate = &gated.gate;
     let (verdict, summary) = match screen::verdict(gated, request) {
@@ -268,5 +268,5 @@ fn gate_finding(route: &Route, request: &Parts) -> Option<Finding> {
             ("absent", "The id is unknown: past the verify budget the gate answers that it is not found.")
         }
     };
-    Some(Finding { verdict, summary })
+    Some(Assessment { verdict, summary })
 }

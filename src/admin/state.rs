@@ -16,7 +16,7 @@ use crate::proxy::Proxy;
 pub struct Stats {
     pub memory: StoreUsage,
     pub redis: Option<RedisState>,
-    pub database: Option<database::Health>,
+    pub database: Option<database::StreamHealth>,
     pub hot_keys: Vec<HotKey>,
     pub fills: SlotUsage,
     pub locks: LockUsage,

@@ -10,7 +10,7 @@ const BUSY_SECONDS: u32 = 10;
 const MAX_TABLES: usize = 10_000;
 
 #[derive(Default)]
-pub struct Activity {
+pub struct TableActivity {
     tables: HashMap<TableName, History>,
 }
 
@@ -22,7 +22,7 @@ struct History {
     was_reported: bool,
 }
 
-impl Activity {
+impl TableActivity {
     /// True the first time that the table is busy.
     pub fn note(&mut self, table: &TableName, now: Moment) -> bool {
         if self.tables.len() >= MAX_TABLES {
@@ -61,7 +61,7 @@ mod tests {
 
     #[test]
     fn a_table_is_busy_when_it_keeps_changing_and_not_after_one_burst() {
-        let (mut activity, at) = (Activity::default(), |second: i64| Moment(second * 1_000_000));
+        let (mut activity, at) = (TableActivity::default(), |second: i64| Moment(second * 1_000_000));
         let (sessions, import) = (TableName::new("s", "sessions"), TableName::new("s", "import"));
         assert!((0..1000).all(|_| !activity.note(&import, at(0))));
         let reported: Vec<i64> = (0..20).filter(|n| activity.note(&sessions, at(n * 3))).collect();

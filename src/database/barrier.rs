@@ -13,7 +13,7 @@ use tokio::sync::{Notify, watch};
 
 use super::driver::LogPosition;
 use super::queries::Queries;
-use super::state::State;
+use super::state::StreamState;
 use crate::base::time::Moment;
 
 const TIMEOUT: Duration = Duration::from_secs(1);
@@ -30,18 +30,18 @@ pub struct Barrier {
     waiting: Notify,
 }
 
-struct Waiter<'a>(&'a AtomicUsize);
+struct WaitingWrite<'a>(&'a AtomicUsize);
 
 impl Barrier {
     /// False if it cannot be known in time that the stream has passed.
-    pub async fn wait(&self, state: &State) -> bool {
+    pub async fn wait(&self, state: &StreamState) -> bool {
         state.is_up(Moment::now()) && tokio::time::timeout(TIMEOUT, self.pass(state)).await == Ok(true)
     }
 
-    async fn pass(&self, state: &State) -> bool {
+    async fn pass(&self, state: &StreamState) -> bool {
         let Some(position) = self.position().await else { return false };
         self.waiters.fetch_add(1, Ordering::Relaxed);
-        let _waiter = Waiter(&self.waiters);
+        let _waiter = WaitingWrite(&self.waiters);
         self.waiting.notify_one();
         let mut progress = state.subscribe();
         let ended = progress.wait_for(|progress| progress.is_none_or(|progress| progress.passed >= position)).await;
@@ -77,7 +77,7 @@ impl Barrier {
     }
 }
 
-impl Drop for Waiter<'_> {
+impl Drop for WaitingWrite<'_> {
     fn drop(&mut self) {
         self.0.fetch_sub(1, Ordering::Relaxed);
     }

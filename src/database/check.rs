@@ -2,7 +2,7 @@
 
 use super::catalogue::{ColumnType, Table, TableName};
 use super::depends::{Index, find_column};
-use super::driver::{Finding, Wanted};
+use super::driver::{Finding, WantedTable};
 use super::interests::Interests;
 use crate::config::table_names::{ColumnName, Dependency, Ignored, TablePattern};
 
@@ -77,7 +77,7 @@ pub fn gate_column(index: &Index, source: &ColumnName) -> Result<(TableName, Str
 }
 
 /// What the driver has to check for each table.
-pub fn wanted(index: &Index, interests: &Interests, ignore: &[Ignored]) -> Vec<Wanted> {
+pub fn wanted(index: &Index, interests: &Interests, ignore: &[Ignored]) -> Vec<WantedTable> {
     // To see that only an ignored column changed takes the old values too.
     let ignored: Vec<_> = ignore.iter().flat_map(|ignored| ignored_columns(index, ignored)).collect();
     let gated: Vec<_> = interests.gates.iter().flat_map(|gate| gate_column(index, &gate.source)).collect();
@@ -89,7 +89,7 @@ pub fn wanted(index: &Index, interests: &Interests, ignore: &[Ignored]) -> Vec<W
         let scanned: Vec<String> = gated.iter().filter(|gate| gate.0 == *name).map(|gate| gate.1.clone()).collect();
         let is_named = interests.dependencies().any(|dependency| dependency.table.matches(&name.schema, &name.name));
         if is_named || !compared.is_empty() || !scanned.is_empty() {
-            wanted.push(Wanted { table: name.clone(), compared, scanned });
+            wanted.push(WantedTable { table: name.clone(), compared, scanned });
         }
     }
     wanted

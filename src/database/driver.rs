@@ -1,6 +1,6 @@
 //! What PostgreSQL and MySQL have in common. Only their own folders know a wire protocol or any SQL.
 //!
-//! Callers put a time limit on every call. A `Session` or a `Stream` that failed, or whose call was cancelled, is dropped
+//! Callers put a time limit on every call. A `QuerySession` or a `ChangeStream` that failed, or whose call was cancelled, is dropped
 //! and never used again, so no call has to be safe to cancel.
 
 use std::fmt;
@@ -18,16 +18,16 @@ pub const KEEPALIVE_INTERVAL: Duration = Duration::from_millis(100);
 #[async_trait]
 pub trait Driver: Send + Sync {
     /// Opens a connection for queries.
-    async fn session(&self) -> Result<Box<dyn Session>, Error>;
+    async fn session(&self) -> Result<Box<dyn QuerySession>, Error>;
 
     /// Opens a stream at the log's present position. Every commit that the stream will not yield is visible when this
     /// returns. It fails if the server is set up so that changes would be missed, or so that a stream would harm it.
     /// It may wait for as long as the server makes it.
-    async fn stream(&self) -> Result<Box<dyn Stream>, Error>;
+    async fn stream(&self) -> Result<Box<dyn ChangeStream>, Error>;
 }
 
 #[async_trait]
-pub trait Session: Send {
+pub trait QuerySession: Send {
     /// Polled every few seconds, so it should take one or two queries.
     async fn catalogue(&mut self) -> Result<Catalogue, Error>;
 
@@ -43,13 +43,13 @@ pub trait Session: Send {
 
     /// What the server's settings and the role lack, and what else is particular to this kind of database.
     /// `wanted` may name tables and columns that do not exist; the caller reports those.
-    async fn check(&mut self, wanted: &[Wanted]) -> Result<Vec<Finding>, Error>;
+    async fn check(&mut self, wanted: &[WantedTable]) -> Result<Vec<Finding>, Error>;
 }
 
 pub type EachValue<'a> = dyn FnMut(&[u8]) + Send + 'a;
 
 #[async_trait]
-pub trait Stream: Send {
+pub trait ChangeStream: Send {
     /// The next event. It answers the server's keepalives meanwhile.
     async fn next(&mut self) -> Result<Event, Error>;
 }
@@ -109,7 +109,7 @@ impl fmt::Debug for Cell {
 pub struct Commit {
     /// Where the transaction ends in the log.
     pub position: LogPosition,
-    /// Whatever else `Session::visible` needs, such as a transaction's id.
+    /// Whatever else `QuerySession::visible` needs, such as a transaction's id.
     pub transaction: u64,
     /// When it was committed, in microseconds since 1970 by the server's clock.
     pub time: i64,
@@ -124,7 +124,7 @@ pub struct LogPosition {
 
 /// A table that the config names, and those of its columns by which it picks rows.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Wanted {
+pub struct WantedTable {
     pub table: TableName,
     /// From `depends_on`, which needs the values before a change too.
     pub compared: Vec<String>,

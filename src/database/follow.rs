@@ -8,7 +8,7 @@ use super::driver::Error;
 use super::part::Database;
 use super::reader;
 use super::recorder::Recorder;
-use super::relay::{self, LeaseRequest, Relay};
+use super::relay::{self, LeaseRequest, ReaderRelay};
 use crate::base::digest::{Digest, Key};
 use crate::base::time::Moment;
 use crate::cache::record::Record;
@@ -23,7 +23,7 @@ const LONGEST_CATALOGUE_POLL: Duration = Duration::from_secs(30);
 
 /// Follows the database for as long as the process lives. `log` applies a record here at once, and queues it for the
 /// fleet. `relay` is for an instance of a fleet.
-pub async fn follow(database: &Database, log: &(dyn Fn(Record) + Sync), relay: Option<&dyn Relay>) {
+pub async fn follow(database: &Database, log: &(dyn Fn(Record) + Sync), relay: Option<&dyn ReaderRelay>) {
     let recorder = Recorder { database, log };
     // First, since a fleet's heartbeat would otherwise make this instance ready before it knows any table.
     tokio::join!(read_catalogue(recorder), database.queries.prepare());
@@ -32,7 +32,7 @@ pub async fn follow(database: &Database, log: &(dyn Fn(Record) + Sync), relay: O
 }
 
 /// Lets another instance take over at once, for a process that is about to end.
-pub async fn resign(database: &Database, relay: &dyn Relay) {
+pub async fn resign(database: &Database, relay: &dyn ReaderRelay) {
     relay.exchange(group_of(database), LeaseRequest::Release).await;
 }
 
@@ -55,7 +55,7 @@ async fn poll_catalogue(recorder: Recorder<'_>) {
 }
 
 /// A gate that a reload brings needs a stream that has looked out for its ids from the start.
-async fn follow_across_reloads(recorder: Recorder<'_>, relay: Option<&dyn Relay>) {
+async fn follow_across_reloads(recorder: Recorder<'_>, relay: Option<&dyn ReaderRelay>) {
     let database = recorder.database;
     let mut interests = database.interests.subscribe();
     loop {
@@ -71,7 +71,7 @@ async fn follow_across_reloads(recorder: Recorder<'_>, relay: Option<&dyn Relay>
     }
 }
 
-async fn keep_a_stream(recorder: Recorder<'_>, relay: Option<&dyn Relay>, group: Key) {
+async fn keep_a_stream(recorder: Recorder<'_>, relay: Option<&dyn ReaderRelay>, group: Key) {
     let database = recorder.database;
     let mut pause = Duration::ZERO;
     loop {

@@ -28,8 +28,10 @@ pub struct GateFeed {
     /// Differs between two gates whose `prints` differ.
     pub pattern: String,
     /// What the gate has to be told of an id.
-    pub prints: Box<dyn Fn(&str) -> Vec<u64> + Send + Sync>,
+    pub prints: Box<PrintsOfId>,
 }
+
+type PrintsOfId = dyn Fn(&str) -> Vec<u64> + Send + Sync;
 
 impl Interests {
     pub fn dependencies(&self) -> impl Iterator<Item = &Dependency> {

@@ -6,7 +6,7 @@ use std::time::Duration;
 use parking_lot::Mutex;
 use tokio::sync::watch;
 
-use super::activity::Activity;
+use super::activity::TableActivity;
 use super::barrier::Barrier;
 use super::catalogue::ColumnType;
 use super::catalogue::TableName;
@@ -18,7 +18,7 @@ use super::interests::{Dependent, Interests};
 use super::mysql::Mysql;
 use super::postgres::Postgres;
 use super::queries::Queries;
-use super::state::State;
+use super::state::StreamState;
 use super::tables::Tables;
 use super::translate::{Translator, id_text};
 use super::{check, queries};
@@ -42,12 +42,12 @@ pub struct Database {
     /// For the barrier and for confirming commits, which must not wait behind a catalogue.
     pub(super) queries: Queries,
     pub(super) barrier: Barrier,
-    pub(super) state: State,
-    activity: Mutex<Activity>,
+    pub(super) state: StreamState,
+    activity: Mutex<TableActivity>,
 }
 
 #[derive(serde::Serialize)]
-pub struct Health {
+pub struct StreamHealth {
     pub up: bool,
     pub lag_seconds: f64,
     /// Why there is no stream.
@@ -65,7 +65,7 @@ impl Database {
             queries: Queries::new(driver.clone(), QUERY_TIMEOUT),
             driver,
             barrier: Barrier::default(),
-            state: State::new(),
+            state: StreamState::new(),
             activity: Mutex::default(),
         }
     }
@@ -119,7 +119,7 @@ impl Database {
         Ok(kind)
     }
 
-    pub fn health(&self) -> Health {
+    pub fn health(&self) -> StreamHealth {
         let (now, current_at) = (Moment::now(), self.state.current_at());
         let up = self.is_up(now);
         let lag = match self.state.progress() {
@@ -127,7 +127,7 @@ impl Database {
             // With no stream yet, it has been behind since the process began.
             _ => now.since(current_at.max(Moment(0))),
         };
-        Health { up, lag_seconds: lag.as_secs_f64(), trouble: self.state.trouble().filter(|_| !up) }
+        StreamHealth { up, lag_seconds: lag.as_secs_f64(), trouble: self.state.trouble().filter(|_| !up) }
     }
 
     /// Names the table that keeps ending every entry with this `depends_on`, if there is one.

@@ -6,7 +6,7 @@ use std::time::Duration;
 use futures_util::future::BoxFuture;
 use tokio::sync::Mutex;
 
-use super::driver::{Driver, Error, Session};
+use super::driver::{Driver, Error, QuerySession};
 
 /// Opening a connection takes several round trips, and hashing a password.
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(15);
@@ -14,7 +14,7 @@ const CONNECT_TIMEOUT: Duration = Duration::from_secs(15);
 pub struct Queries {
     driver: Arc<dyn Driver>,
     timeout: Duration,
-    idle: Mutex<Option<Box<dyn Session>>>,
+    idle: Mutex<Option<Box<dyn QuerySession>>>,
 }
 
 impl Queries {
@@ -26,7 +26,7 @@ impl Queries {
     pub async fn run<I: Sync + ?Sized, T>(
         &self,
         input: &I,
-        query: impl for<'a> Fn(&'a mut dyn Session, &'a I) -> BoxFuture<'a, Result<T, Error>>,
+        query: impl for<'a> Fn(&'a mut dyn QuerySession, &'a I) -> BoxFuture<'a, Result<T, Error>>,
     ) -> Result<T, Error> {
         let mut idle = self.idle.lock().await;
         loop {
@@ -54,7 +54,7 @@ impl Queries {
     }
 }
 
-pub async fn connect(driver: &dyn Driver) -> Result<Box<dyn Session>, Error> {
+pub async fn connect(driver: &dyn Driver) -> Result<Box<dyn QuerySession>, Error> {
     within(CONNECT_TIMEOUT, driver.session()).await
 }
 

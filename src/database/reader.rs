@@ -17,12 +17,12 @@ use tokio::sync::Notify;
 use tokio::time::sleep;
 
 use super::changes::Changes;
-use super::driver::{Commit, Error, Event, LogPosition, Stream};
+use super::driver::{ChangeStream, Commit, Error, Event, LogPosition};
 use super::lag::Lag;
 use super::part::Database;
 use super::queries::within;
 use super::recorder::Recorder;
-use super::state::Progress;
+use super::state::StreamProgress;
 use super::translate::Translator;
 use crate::base::time::Moment;
 
@@ -35,11 +35,11 @@ const PAUSE_WHEN_BUSY: Duration = Duration::from_millis(1);
 const LONGEST_RECHECK: Duration = Duration::from_millis(50);
 const MAX_COMMITS: usize = 10_000;
 
-struct Reader<'a> {
+struct StreamReader<'a> {
     database: &'a Database,
     recorder: Recorder<'a>,
-    fresh: Queue,
-    unconfirmed: Queue,
+    fresh: BatchQueue,
+    unconfirmed: BatchQueue,
 }
 
 #[derive(Default)]
@@ -53,7 +53,7 @@ struct Batch {
 }
 
 #[derive(Default)]
-struct Queue {
+struct BatchQueue {
     batch: Mutex<Batch>,
     filled: Notify,
 }
@@ -65,7 +65,7 @@ pub async fn read(recorder: Recorder<'_>) -> Error {
         Ok(stream) => stream,
         Err(error) => return error,
     };
-    let reader = Reader { database, recorder, fresh: Queue::default(), unconfirmed: Queue::default() };
+    let reader = StreamReader { database, recorder, fresh: BatchQueue::default(), unconfirmed: BatchQueue::default() };
     tokio::select! {
         Err(error) = reader.read_events(stream) => error,
         error = database.tables.failure() => error,
@@ -75,7 +75,7 @@ pub async fn read(recorder: Recorder<'_>) -> Error {
 }
 
 /// A stream never resumes an earlier one, so anything may have changed before it.
-async fn open(recorder: Recorder<'_>) -> Result<Box<dyn Stream>, Error> {
+async fn open(recorder: Recorder<'_>) -> Result<Box<dyn ChangeStream>, Error> {
     let database = recorder.database;
     let stream = within(OPEN_TIMEOUT, database.driver.stream()).await?;
     recorder.refresh_catalogue().await?;
@@ -87,8 +87,8 @@ async fn open(recorder: Recorder<'_>) -> Result<Box<dyn Stream>, Error> {
     Ok(stream)
 }
 
-impl Reader<'_> {
-    async fn read_events(&self, mut stream: Box<dyn Stream>) -> Result<(), Error> {
+impl StreamReader<'_> {
+    async fn read_events(&self, mut stream: Box<dyn ChangeStream>) -> Result<(), Error> {
         let database = self.database;
         let (mut translator, mut lag, mut changes) = (database.translator(), Lag::default(), Changes::default());
         loop {
@@ -133,7 +133,7 @@ impl Reader<'_> {
             }
             if let Some((arrived, lag)) = batch.timing {
                 let passed = database.state.progress().map(|progress| progress.passed).unwrap_or_default();
-                database.state.advance(Progress { passed, current_at: arrived - lag, lag });
+                database.state.advance(StreamProgress { passed, current_at: arrived - lag, lag });
             }
             self.unconfirmed.add(batch);
             if is_busy {
@@ -184,7 +184,7 @@ impl Reader<'_> {
     fn pass(&self, position: LogPosition) {
         let state = &self.database.state;
         if let Some(progress) = state.progress().filter(|progress| progress.passed < position) {
-            state.advance(Progress { passed: position, ..progress });
+            state.advance(StreamProgress { passed: position, ..progress });
         }
     }
 }
@@ -209,7 +209,7 @@ impl Batch {
     }
 }
 
-impl Queue {
+impl BatchQueue {
     fn add(&self, batch: Batch) {
         self.batch.lock().merge(batch);
         self.filled.notify_one();

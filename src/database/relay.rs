@@ -8,7 +8,7 @@ use tokio::time::{sleep, timeout};
 
 use super::driver::KEEPALIVE_INTERVAL;
 use super::part::Database;
-use super::state::Progress;
+use super::state::StreamProgress;
 use crate::base::digest::Key;
 use crate::base::time::Moment;
 
@@ -16,9 +16,9 @@ const POLL_FOR_A_WRITE: Duration = Duration::from_millis(1);
 
 /// What the database needs of the fleet. Instances with the same `group` share a reader.
 #[async_trait]
-pub trait Relay: Send + Sync {
+pub trait ReaderRelay: Send + Sync {
     /// `None` if Redis is out of reach.
-    async fn exchange(&self, group: Key, request: LeaseRequest) -> Option<Lease>;
+    async fn exchange(&self, group: Key, request: LeaseRequest) -> Option<ReaderLease>;
 
     /// Resolves once every record so far is in the fleet's log.
     async fn flush(&self);
@@ -31,26 +31,26 @@ pub trait Relay: Send + Sync {
 pub enum LeaseRequest {
     Look,
     /// Takes the lease if it is free, or renews it, and leaves this heartbeat.
-    Hold(Option<Progress>),
+    Hold(Option<StreamProgress>),
     Release,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Lease {
+pub enum ReaderLease {
     Free,
     Mine,
     /// With the holder's heartbeat, unless it has no stream yet.
-    Taken(Option<Progress>),
+    Taken(Option<StreamProgress>),
 }
 
 /// Goes by the reader's heartbeat, until this instance gets the lease. It does not try for that before `not_before`.
-pub async fn listen(database: &Database, relay: &dyn Relay, group: Key, not_before: Moment) {
+pub async fn listen(database: &Database, relay: &dyn ReaderRelay, group: Key, not_before: Moment) {
     let state = &database.state;
     loop {
         let request = if Moment::now() < not_before { LeaseRequest::Look } else { LeaseRequest::Hold(None) };
         match relay.exchange(group, request).await {
-            Some(Lease::Mine) if Moment::now() >= not_before => return state.stop(),
-            Some(Lease::Taken(Some(progress))) => {
+            Some(ReaderLease::Mine) if Moment::now() >= not_before => return state.stop(),
+            Some(ReaderLease::Taken(Some(progress))) => {
                 // The log holds what was missed meanwhile, and that must be applied before entries are trusted again.
                 if !state.is_up(Moment::now()) {
                     relay.catch_up().await;
@@ -69,7 +69,7 @@ pub async fn listen(database: &Database, relay: &dyn Relay, group: Key, not_befo
 }
 
 /// Renews the lease and the heartbeat, until another instance has the lease. Without Redis the reader reads on.
-pub async fn hold(database: &Database, relay: &dyn Relay, group: Key) {
+pub async fn hold(database: &Database, relay: &dyn ReaderRelay, group: Key) {
     let (mut progress, mut in_log) = (database.state.subscribe(), None);
     loop {
         let latest = *progress.borrow_and_update();
@@ -77,7 +77,7 @@ pub async fn hold(database: &Database, relay: &dyn Relay, group: Key) {
             in_log = latest;
         }
         match relay.exchange(group, LeaseRequest::Hold(in_log)).await {
-            Some(Lease::Taken(_)) => return,
+            Some(ReaderLease::Taken(_)) => return,
             Some(_) => _ = timeout(KEEPALIVE_INTERVAL, progress.changed()).await,
             None => sleep(KEEPALIVE_INTERVAL).await,
         }

@@ -13,7 +13,7 @@ use crate::base::time::Moment;
 pub const MAX_LAG: Duration = Duration::from_millis(500);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Progress {
+pub struct StreamProgress {
     /// Every commit up to here has been invalidated since it became visible.
     pub passed: LogPosition,
     /// Every commit before this moment has been invalidated.
@@ -21,9 +21,9 @@ pub struct Progress {
     pub lag: Duration,
 }
 
-pub struct State {
+pub struct StreamState {
     /// `None` while there is no stream.
-    progress: watch::Sender<Option<Progress>>,
+    progress: watch::Sender<Option<StreamProgress>>,
     /// What a hit needs of `progress`, without a lock.
     up_until: AtomicI64,
     current_at: AtomicI64,
@@ -32,9 +32,9 @@ pub struct State {
     tried: watch::Sender<bool>,
 }
 
-impl State {
-    pub fn new() -> State {
-        State {
+impl StreamState {
+    pub fn new() -> StreamState {
+        StreamState {
             progress: watch::Sender::new(None),
             up_until: AtomicI64::new(Moment::LONG_AGO.0),
             current_at: AtomicI64::new(Moment::LONG_AGO.0),
@@ -53,15 +53,15 @@ impl State {
         Moment(self.current_at.load(Ordering::Relaxed))
     }
 
-    pub fn progress(&self) -> Option<Progress> {
+    pub fn progress(&self) -> Option<StreamProgress> {
         *self.progress.borrow()
     }
 
-    pub fn subscribe(&self) -> watch::Receiver<Option<Progress>> {
+    pub fn subscribe(&self) -> watch::Receiver<Option<StreamProgress>> {
         self.progress.subscribe()
     }
 
-    pub fn advance(&self, progress: Progress) {
+    pub fn advance(&self, progress: StreamProgress) {
         self.current_at.fetch_max(progress.current_at.0, Ordering::Relaxed);
         self.up_until.store((self.current_at() + MAX_LAG).0, Ordering::Release);
         if self.progress.send_replace(Some(progress)).is_none() {

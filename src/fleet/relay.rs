@@ -5,7 +5,7 @@ use async_trait::async_trait;
 use super::log::Log;
 use super::redis::Redis;
 use crate::base::digest::Key;
-use crate::database::{Lease, LeaseRequest, Relay};
+use crate::database::{LeaseRequest, ReaderLease, ReaderRelay};
 
 pub struct FleetRelay<'a> {
     pub(super) redis: &'a Redis,
@@ -14,8 +14,8 @@ pub struct FleetRelay<'a> {
 }
 
 #[async_trait]
-impl Relay for FleetRelay<'_> {
-    async fn exchange(&self, group: Key, request: LeaseRequest) -> Option<Lease> {
+impl ReaderRelay for FleetRelay<'_> {
+    async fn exchange(&self, group: Key, request: LeaseRequest) -> Option<ReaderLease> {
         self.redis.reader_lease(group, self.me, request).await.ok()
     }
 

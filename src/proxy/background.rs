@@ -6,7 +6,7 @@ use std::time::Duration;
 use super::parts::Proxy;
 use crate::base::digest::Key;
 use crate::config;
-use crate::database::{self, Database, Relay};
+use crate::database::{self, Database, ReaderRelay};
 use crate::fleet::shared_cache::Fleet;
 use crate::gate::{Gate, Sharing};
 use crate::observe::counters::RouteCounters;
@@ -38,7 +38,7 @@ fn follow_database(proxy: &'static Proxy, database: &'static Database) -> std::i
     std::thread::Builder::new().name("database".to_owned()).spawn(move || {
         let log = |record| proxy.invalidator().append_change(record);
         let relay = proxy.fleet.as_ref().map(Fleet::relay);
-        runtime.block_on(database::follow(database, &log, relay.as_ref().map(|relay| relay as &dyn Relay)));
+        runtime.block_on(database::follow(database, &log, relay.as_ref().map(|relay| relay as &dyn ReaderRelay)));
     })?;
     Ok(())
 }

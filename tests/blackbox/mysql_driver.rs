@@ -3,7 +3,7 @@
 use mysql_async::prelude::Queryable;
 use rcgen::{BasicConstraints, CertificateParams, CertifiedIssuer, DnType, IsCa, KeyPair};
 use seawall::database::catalogue::{ColumnType, TableName};
-use seawall::database::driver::{Cell, Commit, Driver, Event, Session, Severity, Stream};
+use seawall::database::driver::{Cell, ChangeStream, Commit, Driver, Event, QuerySession, Severity};
 use seawall::database::mysql::Mysql;
 
 use crate::harness::*;
@@ -13,8 +13,8 @@ fn driver(url: &str) -> Mysql {
 }
 
 struct Reader {
-    session: Box<dyn Session>,
-    stream: Box<dyn Stream>,
+    session: Box<dyn QuerySession>,
+    stream: Box<dyn ChangeStream>,
 }
 
 impl Reader {
@@ -257,7 +257,7 @@ async fn the_catalogue_has_the_cascades_that_the_binlog_lacks() {
     ];
     server.sql(&tables.concat()).await;
     let mut reader = Reader::open(&server).await;
-    let cascades = async |session: &mut Box<dyn Session>| {
+    let cascades = async |session: &mut Box<dyn QuerySession>| {
         let mut lines = Vec::new();
         for table in session.catalogue().await.unwrap().tables {
             assert_eq!(table.not_followed.is_some(), table.name.name == "seen");

@@ -14,11 +14,11 @@ use mysql_async::binlog::events::{
 use mysql_async::prelude::Queryable;
 use mysql_async::{BinlogStream, BinlogStreamRequest};
 
-use super::Shared;
-use super::connect::Connection;
+use super::DriverState;
+use super::connect::MysqlConnection;
 use super::rows::Layout;
 use crate::database::catalogue::TableName;
-use crate::database::driver::{Commit, Error, Event, KEEPALIVE_INTERVAL, LogPosition, Stream};
+use crate::database::driver::{ChangeStream, Commit, Error, Event, KEEPALIVE_INTERVAL, LogPosition};
 
 /// The server gives a table a new id each time that it opens it. Past this many, all are forgotten at the next commit.
 const MAX_TABLE_MAPS: usize = 1024;
@@ -81,7 +81,7 @@ struct TableMap {
 
 pub struct Binlog {
     stream: BinlogStream,
-    shared: Arc<Shared>,
+    shared: Arc<DriverState>,
     database: String,
     is_mariadb: bool,
     /// The transaction that is being read, up to the last event.
@@ -94,12 +94,12 @@ pub struct Binlog {
 impl Binlog {
     /// Starts after `last_commit`, which is in `file`.
     pub async fn open(
-        connection: Connection,
-        shared: Arc<Shared>,
+        connection: MysqlConnection,
+        shared: Arc<DriverState>,
         file: &str,
         last_commit: Commit,
     ) -> Result<Binlog, Error> {
-        let Connection { mut conn, is_mariadb, database, .. } = connection;
+        let MysqlConnection { mut conn, is_mariadb, database, .. } = connection;
         let period = KEEPALIVE_INTERVAL.as_nanos();
         // Capability 4 has MariaDB send its own event types as they are.
         conn.query_drop(format!(
@@ -203,7 +203,7 @@ impl Binlog {
 }
 
 #[async_trait]
-impl Stream for Binlog {
+impl ChangeStream for Binlog {
     async fn next(&mut self) -> Result<Event, Error> {
         loop {
             if let Some(event) = self.ready.pop_front() {

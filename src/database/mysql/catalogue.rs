@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use super::connect::Connection;
+use super::connect::MysqlConnection;
 use crate::database::catalogue::{Cascade, Catalogue, Column, ColumnType, Table, TableName};
 use crate::database::driver::Error;
 
@@ -22,7 +22,7 @@ const FOREIGN_KEYS: &str = "SELECT k.table_name, k.referenced_table_schema, k.re
 /// Their tables show rows that are stored, and changed, somewhere else.
 const PROXY_ENGINES: [&str; 4] = ["FEDERATED", "CONNECT", "SPIDER", "MRG_MYISAM"];
 
-pub async fn read(connection: &mut Connection) -> Result<Catalogue, Error> {
+pub async fn read(connection: &mut MysqlConnection) -> Result<Catalogue, Error> {
     let database = connection.database.clone();
     let mut tables = BTreeMap::new();
     for [name, kind, engine] in connection.query(TABLES).await? {
@@ -49,7 +49,7 @@ pub async fn read(connection: &mut Connection) -> Result<Catalogue, Error> {
     Ok(Catalogue { tables: tables.into_values().collect() })
 }
 
-pub async fn hides_foreign_key_rules(connection: &mut Connection) -> Result<bool, Error> {
+pub async fn hides_foreign_key_rules(connection: &mut MysqlConnection) -> Result<bool, Error> {
     Ok(connection.query::<6>(FOREIGN_KEYS).await?.iter().any(|[.., rule]| rule.is_empty()))
 }
 

@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 
 use super::catalogue::hides_foreign_key_rules;
-use super::connect::{Connection, code, quote};
+use super::connect::{MysqlConnection, code, quote};
 use crate::database::driver::{Error, Finding};
 
 const VARIABLES: &str = "SHOW GLOBAL VARIABLES WHERE variable_name IN ('log_bin', 'binlog_format', \
@@ -29,7 +29,7 @@ const ADVISED: [Setting; 4] = [
     ("binlog_transaction_compression", "OFF", "seawall must hold each whole transaction in memory"),
 ];
 
-pub async fn server(connection: &mut Connection) -> Result<Vec<Finding>, Error> {
+pub async fn server(connection: &mut MysqlConnection) -> Result<Vec<Finding>, Error> {
     let mut rows = connection.query(VARIABLES).await?;
     rows.extend(connection.query("SHOW GLOBAL STATUS LIKE 'Slave_running'").await?);
     let variables: HashMap<String, String> = rows.into_iter().map(|[name, value]| (name, value)).collect();
@@ -39,7 +39,7 @@ pub async fn server(connection: &mut Connection) -> Result<Vec<Finding>, Error> 
     Ok(findings)
 }
 
-pub async fn foreign_keys(connection: &mut Connection) -> Result<Option<Finding>, Error> {
+pub async fn foreign_keys(connection: &mut MysqlConnection) -> Result<Option<Finding>, Error> {
     if !hides_foreign_key_rules(connection).await? {
         return Ok(None);
     }
@@ -87,7 +87,7 @@ fn settings(variables: &HashMap<String, String>, is_mariadb: bool) -> Vec<Findin
     findings
 }
 
-async fn binlog_access(connection: &mut Connection) -> Result<Option<Finding>, Error> {
+async fn binlog_access(connection: &mut MysqlConnection) -> Result<Option<Finding>, Error> {
     // `SHOW GRANTS` covers the user's roles too, and spells ALL PRIVILEGES out only on MySQL.
     let grants = connection.query("SHOW GRANTS").await?;
     let may_stream = grants.iter().any(|[grant]| {
@@ -116,7 +116,7 @@ async fn binlog_access(connection: &mut Connection) -> Result<Option<Finding>, E
 
 /// The catalogue lists only the tables that the user may read, and a cascade into any other would be missed.
 /// Only a user who may read every table is told that one does not exist.
-async fn table_access(connection: &mut Connection) -> Result<Option<Finding>, Error> {
+async fn table_access(connection: &mut MysqlConnection) -> Result<Option<Finding>, Error> {
     let Err(error) = connection.query::<0>("SELECT 1 FROM seawall_absent_table LIMIT 0").await else { return Ok(None) };
     match code(&error) {
         Some(NO_SUCH_TABLE) => Ok(None),

@@ -19,7 +19,7 @@ const SESSION_SETTINGS: &str =
 
 const WRONG_PASSWORD: u16 = 1045;
 
-pub struct Connection {
+pub struct MysqlConnection {
     pub conn: Conn,
     pub is_mariadb: bool,
     /// As the server spells it.
@@ -28,15 +28,15 @@ pub struct Connection {
     pub account: String,
 }
 
-impl Connection {
-    pub async fn open(url: &DatabaseUrl) -> Result<Connection, Error> {
+impl MysqlConnection {
+    pub async fn open(url: &DatabaseUrl) -> Result<MysqlConnection, Error> {
         let mut conn = connect(url).await?;
         conn.query_drop(SESSION_SETTINGS).await?;
         let row = conn.query_first("SELECT VERSION(), DATABASE(), CURRENT_USER()").await?;
         let [version, database, account] = row.as_ref().map(texts).unwrap_or_default();
         let (user, host) = account.rsplit_once('@').unwrap_or((&account, "%"));
         let account = format!("{}@{}", quote(user), quote(host));
-        Ok(Connection { conn, is_mariadb: version.contains("MariaDB"), database, account })
+        Ok(MysqlConnection { conn, is_mariadb: version.contains("MariaDB"), database, account })
     }
 
     /// The first `N` columns of each row, as text. NULL is empty.

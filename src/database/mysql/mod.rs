@@ -15,23 +15,23 @@ use parking_lot::Mutex;
 
 use self::session::MysqlSession;
 use super::catalogue::TableName;
-use super::driver::{Driver, Error, LogPosition, Session, Severity, Stream};
+use super::driver::{ChangeStream, Driver, Error, LogPosition, QuerySession, Severity};
 use crate::config::database_url::DatabaseUrl;
 
-pub struct Mysql(Arc<Shared>);
+pub struct Mysql(Arc<DriverState>);
 
 /// What a driver's stream and its sessions both use.
-struct Shared {
+struct DriverState {
     url: DatabaseUrl,
-    progress: Mutex<Progress>,
+    progress: Mutex<BinlogProgress>,
     /// Tables in other databases whose changes cascade into this one, as of the last catalogue.
     outside_parents: Mutex<HashSet<TableName>>,
 }
 
 /// How far the stream has read.
 #[derive(Default)]
-struct Progress {
-    /// How many transactions this stream and earlier ones have begun to read. It numbers them for `Session::visible`.
+struct BinlogProgress {
+    /// How many transactions this stream and earlier ones have begun to read. It numbers them for `QuerySession::visible`.
     transactions: u64,
     position: LogPosition,
     /// A session found that the binlog ends before `position`. After `RESET MASTER`, the server goes on sending
@@ -39,7 +39,7 @@ struct Progress {
     binlog_was_reset: bool,
 }
 
-impl Progress {
+impl BinlogProgress {
     fn count_transaction(&mut self) -> u64 {
         self.transactions += 1;
         self.transactions
@@ -48,17 +48,17 @@ impl Progress {
 
 impl Mysql {
     pub fn new(url: DatabaseUrl) -> Mysql {
-        Mysql(Arc::new(Shared { url, progress: Mutex::default(), outside_parents: Mutex::default() }))
+        Mysql(Arc::new(DriverState { url, progress: Mutex::default(), outside_parents: Mutex::default() }))
     }
 }
 
 #[async_trait]
 impl Driver for Mysql {
-    async fn session(&self) -> Result<Box<dyn Session>, Error> {
+    async fn session(&self) -> Result<Box<dyn QuerySession>, Error> {
         Ok(Box::new(MysqlSession::open(self.0.clone()).await?))
     }
 
-    async fn stream(&self) -> Result<Box<dyn Stream>, Error> {
+    async fn stream(&self) -> Result<Box<dyn ChangeStream>, Error> {
         let mut session = MysqlSession::open(self.0.clone()).await?;
         let findings = check::server(&mut session.connection).await?;
         if let Some(finding) = findings.into_iter().find(|finding| finding.severity == Severity::Error) {

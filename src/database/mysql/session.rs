@@ -7,10 +7,10 @@ use mysql_async::Value;
 use mysql_async::prelude::Queryable;
 
 use super::binlog::{Binlog, file_number, was_reset};
-use super::connect::{Connection, quote};
-use super::{Shared, catalogue, check};
+use super::connect::{MysqlConnection, quote};
+use super::{DriverState, catalogue, check};
 use crate::database::catalogue::{Catalogue, TableName};
-use crate::database::driver::{Commit, EachValue, Error, Finding, LogPosition, Session, Wanted};
+use crate::database::driver::{Commit, EachValue, Error, Finding, LogPosition, QuerySession, WantedTable};
 
 /// A MySQL transaction owns a GTID, or counts as anonymous, from when it is logged until it is visible.
 /// `gtid_owned` has a `#` for each.
@@ -18,13 +18,13 @@ const COMMITS_UNDER_WAY: &str = "SELECT variable_value, @@GLOBAL.gtid_owned, @@G
      FROM performance_schema.global_status WHERE variable_name = 'Ongoing_anonymous_transaction_count'";
 
 pub struct MysqlSession {
-    pub connection: Connection,
-    shared: Arc<Shared>,
+    pub connection: MysqlConnection,
+    shared: Arc<DriverState>,
 }
 
 impl MysqlSession {
-    pub async fn open(shared: Arc<Shared>) -> Result<MysqlSession, Error> {
-        Ok(MysqlSession { connection: Connection::open(&shared.url).await?, shared })
+    pub async fn open(shared: Arc<DriverState>) -> Result<MysqlSession, Error> {
+        Ok(MysqlSession { connection: MysqlConnection::open(&shared.url).await?, shared })
     }
 
     pub async fn into_binlog(mut self) -> Result<Binlog, Error> {
@@ -70,7 +70,7 @@ impl MysqlSession {
 }
 
 #[async_trait]
-impl Session for MysqlSession {
+impl QuerySession for MysqlSession {
     async fn catalogue(&mut self) -> Result<Catalogue, Error> {
         // This is the only call that is made while nobody writes through seawall, so it looks for a reset too.
         if self.shared.progress.lock().position != LogPosition::default() {
@@ -120,7 +120,7 @@ impl Session for MysqlSession {
         Ok(())
     }
 
-    async fn check(&mut self, _: &[Wanted]) -> Result<Vec<Finding>, Error> {
+    async fn check(&mut self, _: &[WantedTable]) -> Result<Vec<Finding>, Error> {
         let mut findings = check::server(&mut self.connection).await?;
         findings.extend(check::foreign_keys(&mut self.connection).await?);
         Ok(findings)

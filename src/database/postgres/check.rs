@@ -1,15 +1,15 @@
 //! What a server lacks, and the SQL that supplies it. None of that SQL can make the app's own writes fail.
 
 use super::connection::APPLICATION_NAME;
-use super::schema::{Schema, Table};
+use super::schema::{PgTable, Schema};
 use super::sql::{identifier, qualified};
-use crate::database::driver::{Finding, Wanted};
+use crate::database::driver::{Finding, WantedTable};
 
 const OLDEST_VERSION: u32 = 14_0000;
 /// From this version on, a full identity with an unpublished generated column makes every UPDATE fail.
 const STRICT_ABOUT_GENERATED: u32 = 18_0000;
 
-pub fn findings(schema: &Schema, wanted: &[Wanted]) -> Vec<Finding> {
+pub fn findings(schema: &Schema, wanted: &[WantedTable]) -> Vec<Finding> {
     let mut findings = obstacles(schema);
     findings.extend(lack_of_room(schema));
     findings.extend(about_publication(schema));
@@ -139,7 +139,7 @@ fn prepare_to_publish(schema: &Schema) -> (Vec<String>, Vec<String>) {
 }
 
 /// `None` where that would make updates fail.
-fn full_identity(schema: &Schema, table: &Table) -> Option<String> {
+fn full_identity(schema: &Schema, table: &PgTable) -> Option<String> {
     let has_generated = table.columns.iter().any(|column| column.is_generated);
     if table.has_column_list() || (has_generated && schema.server.version >= STRICT_ABOUT_GENERATED) {
         return None;
@@ -147,7 +147,7 @@ fn full_identity(schema: &Schema, table: &Table) -> Option<String> {
     Some(format!("ALTER TABLE {} REPLICA IDENTITY FULL;", qualified(&table.name)))
 }
 
-fn about_scans(schema: &Schema, wanted: &Wanted) -> Vec<Finding> {
+fn about_scans(schema: &Schema, wanted: &WantedTable) -> Vec<Finding> {
     let mut found = Vec::new();
     let Some(table) = schema.tables.iter().find(|table| table.name == wanted.table) else { return found };
     let (name, role) = (&table.name, identifier(&schema.server.role));
@@ -164,9 +164,9 @@ fn about_scans(schema: &Schema, wanted: &Wanted) -> Vec<Finding> {
 }
 
 /// Each partition has an identity of its own, and its parent's does not count.
-fn about_identity(schema: &Schema, wanted: &Wanted) -> Option<Finding> {
-    let holds_rows = |table: &&Table| table.name == wanted.table || table.parents.contains(&wanted.table);
-    let lacks_old_values = |table: &&Table| {
+fn about_identity(schema: &Schema, wanted: &WantedTable) -> Option<Finding> {
+    let holds_rows = |table: &&PgTable| table.name == wanted.table || table.parents.contains(&wanted.table);
+    let lacks_old_values = |table: &&PgTable| {
         let mut compared = table.columns.iter().filter(|column| wanted.compared.contains(&column.name));
         table.can_be_published() && !table.has_full_identity && compared.any(|column| !column.is_key)
     };

@@ -36,8 +36,8 @@ const SETTINGS: [(&str, &str); 7] = [
     ("jit", "off"),
 ];
 
-trait Socket: AsyncRead + AsyncWrite + Send + Unpin {}
-impl<T: AsyncRead + AsyncWrite + Send + Unpin> Socket for T {}
+trait Transport: AsyncRead + AsyncWrite + Send + Unpin {}
+impl<T: AsyncRead + AsyncWrite + Send + Unpin> Transport for T {}
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Mode {
@@ -45,8 +45,8 @@ pub enum Mode {
     Replication,
 }
 
-pub struct Connection {
-    socket: Box<dyn Socket>,
+pub struct PgConnection {
+    socket: Box<dyn Transport>,
     input: BytesMut,
     /// What is left of an oversized message.
     to_skip: usize,
@@ -59,10 +59,10 @@ pub struct Message {
     pub is_oversized: bool,
 }
 
-impl Connection {
-    pub async fn open(url: &DatabaseUrl, mode: Mode) -> Result<Connection, Error> {
+impl PgConnection {
+    pub async fn open(url: &DatabaseUrl, mode: Mode) -> Result<PgConnection, Error> {
         let open = async {
-            let mut connection = Connection { socket: connect(url).await?, input: BytesMut::new(), to_skip: 0 };
+            let mut connection = PgConnection { socket: connect(url).await?, input: BytesMut::new(), to_skip: 0 };
             connection.log_in(url, mode).await?;
             Ok(connection)
         };
@@ -179,7 +179,7 @@ impl Connection {
     }
 }
 
-async fn connect(url: &DatabaseUrl) -> Result<Box<dyn Socket>, Error> {
+async fn connect(url: &DatabaseUrl) -> Result<Box<dyn Transport>, Error> {
     if let Some(directory) = &url.socket {
         return Ok(Box::new(UnixStream::connect(directory.join(format!(".s.PGSQL.{}", url.port))).await?));
     }
@@ -216,4 +216,3 @@ fn server_error(body: &[u8]) -> Error {
 pub fn unexpected() -> Error {
     Error("the server's answer is not one that PostgreSQL gives; check the URL's host and port".to_owned())
 }
-

@@ -10,12 +10,12 @@ mod tls;
 
 use async_trait::async_trait;
 
-use self::connection::{Connection, Mode, unexpected};
-use self::sql::{identifier, qualified};
+use self::connection::{Mode, PgConnection, unexpected};
 use self::schema::Schema;
+use self::sql::{identifier, qualified};
 use self::stream::Replication;
 use super::catalogue::{Catalogue, TableName};
-use super::driver::{Commit, Driver, EachValue, Error, Finding, LogPosition, Session, Stream, Wanted};
+use super::driver::{ChangeStream, Commit, Driver, EachValue, Error, Finding, LogPosition, QuerySession, WantedTable};
 use crate::config::database_url::DatabaseUrl;
 
 /// Only flushed WAL is streamed, and an asynchronous commit is not flushed yet. Committing an empty message flushes it.
@@ -28,7 +28,7 @@ pub struct Postgres {
 }
 
 struct PostgresSession {
-    connection: Connection,
+    connection: PgConnection,
     publication: String,
 }
 
@@ -40,26 +40,26 @@ impl Postgres {
 
 #[async_trait]
 impl Driver for Postgres {
-    async fn session(&self) -> Result<Box<dyn Session>, Error> {
-        let connection = Connection::open(&self.url, Mode::Queries).await?;
+    async fn session(&self) -> Result<Box<dyn QuerySession>, Error> {
+        let connection = PgConnection::open(&self.url, Mode::Queries).await?;
         Ok(Box::new(PostgresSession { connection, publication: self.publication.clone() }))
     }
 
-    async fn stream(&self) -> Result<Box<dyn Stream>, Error> {
+    async fn stream(&self) -> Result<Box<dyn ChangeStream>, Error> {
         // On an ordinary connection, since a replication connection already takes a WAL sender.
-        let mut connection = Connection::open(&self.url, Mode::Queries).await?;
+        let mut connection = PgConnection::open(&self.url, Mode::Queries).await?;
         let schema = Schema::read(&mut connection, &self.publication).await?;
         if let Some(obstacle) = check::obstacles(&schema).into_iter().chain(check::lack_of_room(&schema)).next() {
             return Err(obstacle.into());
         }
         drop(connection);
-        let connection = Connection::open(&self.url, Mode::Replication).await?;
+        let connection = PgConnection::open(&self.url, Mode::Replication).await?;
         Ok(Box::new(Replication::start(connection, &self.publication).await?))
     }
 }
 
 #[async_trait]
-impl Session for PostgresSession {
+impl QuerySession for PostgresSession {
     async fn catalogue(&mut self) -> Result<Catalogue, Error> {
         let schema = Schema::read(&mut self.connection, &self.publication).await?;
         // Settings and publications change under a running stream, which says nothing of it.
@@ -84,7 +84,7 @@ impl Session for PostgresSession {
         self.connection.query(&format!("SELECT {} FROM {}", identifier(column), qualified(table)), each).await
     }
 
-    async fn check(&mut self, wanted: &[Wanted]) -> Result<Vec<Finding>, Error> {
+    async fn check(&mut self, wanted: &[WantedTable]) -> Result<Vec<Finding>, Error> {
         let schema = Schema::read(&mut self.connection, &self.publication).await?;
         Ok(check::findings(&schema, wanted))
     }

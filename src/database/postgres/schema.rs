@@ -3,7 +3,7 @@
 use postgres_protocol::escape::escape_literal;
 use serde::Deserialize;
 
-use super::connection::{Connection, unexpected};
+use super::connection::{PgConnection, unexpected};
 use crate::base::digest::Digest;
 use crate::database::catalogue::{self, Catalogue, ColumnType, TableName};
 use crate::database::driver::Error;
@@ -16,14 +16,14 @@ pub struct Schema {
     pub publication_name: String,
     pub server: Server,
     /// Sorted by name.
-    pub tables: Vec<Table>,
+    pub tables: Vec<PgTable>,
 }
 
 #[derive(Deserialize)]
 #[serde(rename_all = "lowercase")]
 enum Row {
     Server(Server),
-    Table(Table),
+    Table(PgTable),
 }
 
 #[derive(Deserialize)]
@@ -50,7 +50,7 @@ pub struct Publication {
 }
 
 #[derive(Deserialize)]
-pub struct Table {
+pub struct PgTable {
     pub name: TableName,
     /// `pg_class.relkind`.
     kind: char,
@@ -63,11 +63,11 @@ pub struct Table {
     pub has_full_identity: bool,
     /// Row security applies to this role.
     pub hides_rows: bool,
-    pub columns: Vec<Column>,
+    pub columns: Vec<PgColumn>,
 }
 
 #[derive(Deserialize)]
-pub struct Column {
+pub struct PgColumn {
     pub name: String,
     type_id: u32,
     base_type_id: u32,
@@ -81,7 +81,7 @@ pub struct Column {
 }
 
 impl Schema {
-    pub async fn read(connection: &mut Connection, publication: &str) -> Result<Schema, Error> {
+    pub async fn read(connection: &mut PgConnection, publication: &str) -> Result<Schema, Error> {
         let mut rows = Vec::new();
         let sql = QUERY.replace("$publication", &escape_literal(publication));
         connection.query(&sql, &mut |json| rows.push(serde_json::from_slice(json))).await?;
@@ -97,9 +97,9 @@ impl Schema {
     }
 
     pub fn catalogue(&self) -> Catalogue {
-        let describe = |table: &Table| catalogue::Table {
+        let describe = |table: &PgTable| catalogue::Table {
             name: table.name.clone(),
-            columns: table.columns.iter().map(Column::describe).collect(),
+            columns: table.columns.iter().map(PgColumn::describe).collect(),
             not_followed: self.why_not_followed(table),
             parents: table.parents.clone(),
             cascades: Vec::new(),
@@ -116,7 +116,7 @@ impl Schema {
         Catalogue { tables }
     }
 
-    fn why_not_followed(&self, table: &Table) -> Option<String> {
+    fn why_not_followed(&self, table: &PgTable) -> Option<String> {
         let publication = &self.publication_name;
         Some(match table.kind {
             'p' => return None,
@@ -133,7 +133,7 @@ impl Schema {
     }
 }
 
-impl Table {
+impl PgTable {
     /// It has rows of its own, and they are in the WAL.
     pub fn can_be_published(&self) -> bool {
         self.kind == 'r' && self.is_logged
@@ -161,7 +161,7 @@ impl Table {
     }
 }
 
-impl Column {
+impl PgColumn {
     fn describe(&self) -> catalogue::Column {
         let kind = match self.base_type_id {
             // The stream leaves out its values.

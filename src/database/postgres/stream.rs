@@ -5,16 +5,16 @@ use bytes::{Buf as _, BufMut as _, Bytes, BytesMut};
 use postgres_protocol::message::frontend;
 use tokio::time::{Instant, timeout_at};
 
-use super::connection::{Connection, Message, unexpected};
+use super::connection::{Message, PgConnection, unexpected};
 use super::pgoutput::Decoder;
 use super::sql::identifier;
-use crate::database::driver::{Error, Event, KEEPALIVE_INTERVAL, LogPosition, Stream};
+use crate::database::driver::{ChangeStream, Error, Event, KEEPALIVE_INTERVAL, LogPosition};
 
 /// Before each pgoutput message: two positions and a time.
 const XLOG_HEADER: usize = 24;
 
 pub struct Replication {
-    connection: Connection,
+    connection: PgConnection,
     decoder: Decoder,
     /// The server may drop the WAL before this.
     received: u64,
@@ -22,7 +22,7 @@ pub struct Replication {
 }
 
 impl Replication {
-    pub async fn start(mut connection: Connection, publication: &str) -> Result<Replication, Error> {
+    pub async fn start(mut connection: PgConnection, publication: &str) -> Result<Replication, Error> {
         // Making a slot waits for every open writer. With this setting the server notices meanwhile that seawall has
         // gone, but only in SQL, so the slot is not made by CREATE_REPLICATION_SLOT. Windows lacks the setting.
         let watch =
@@ -82,7 +82,7 @@ impl Replication {
 }
 
 #[async_trait]
-impl Stream for Replication {
+impl ChangeStream for Replication {
     async fn next(&mut self) -> Result<Event, Error> {
         loop {
             if let Some(event) = self.decoder.next() {

@@ -5,7 +5,7 @@ use std::time::Duration;
 use super::client::{Error, Redis, Script};
 use crate::base::digest::Key;
 use crate::base::time::Moment;
-use crate::database::{Lease, LeaseRequest, LogPosition, Progress};
+use crate::database::{LeaseRequest, LogPosition, ReaderLease, StreamProgress};
 
 static READER: Script = Script::new(include_str!("reader.lua"));
 
@@ -13,7 +13,7 @@ static READER: Script = Script::new(include_str!("reader.lua"));
 const LEASE_MILLIS: u64 = 2000;
 
 impl Redis {
-    pub async fn reader_lease(&self, group: Key, me: u64, request: LeaseRequest) -> Result<Lease, Error> {
+    pub async fn reader_lease(&self, group: Key, me: u64, request: LeaseRequest) -> Result<ReaderLease, Error> {
         let (sent, me) = (Moment::now(), me.to_string());
         let (verb, heartbeat) = match request {
             LeaseRequest::Look => ("look", None),
@@ -24,21 +24,21 @@ impl Redis {
         let (holder, heartbeat, age): (String, String, u64) =
             self.run(&READER, &[&self.key("reader", group)], arguments).await?;
         Ok(match holder {
-            _ if holder.is_empty() => Lease::Free,
-            _ if holder == me => Lease::Mine,
-            _ => Lease::Taken(decode(&heartbeat, sent - Duration::from_millis(age))),
+            _ if holder.is_empty() => ReaderLease::Free,
+            _ if holder == me => ReaderLease::Mine,
+            _ => ReaderLease::Taken(decode(&heartbeat, sent - Duration::from_millis(age))),
         })
     }
 }
 
 /// Times travel as ages, since no two clocks agree.
-fn encode(Progress { passed, current_at, lag }: Progress, now: Moment) -> String {
+fn encode(StreamProgress { passed, current_at, lag }: StreamProgress, now: Moment) -> String {
     format!("{} {} {} {}", passed.file, passed.offset, now.since(current_at).as_micros(), lag.as_micros())
 }
 
-fn decode(heartbeat: &str, written: Moment) -> Option<Progress> {
+fn decode(heartbeat: &str, written: Moment) -> Option<StreamProgress> {
     let numbers: Vec<u64> = heartbeat.split(' ').map(|number| number.parse().ok()).collect::<Option<_>>()?;
     let [file, offset, age, lag] = numbers.try_into().ok()?;
     let current_at = written - Duration::from_micros(age);
-    Some(Progress { passed: LogPosition { file, offset }, current_at, lag: Duration::from_micros(lag) })
+    Some(StreamProgress { passed: LogPosition { file, offset }, current_at, lag: Duration::from_micros(lag) })
 }
