@@ -10,7 +10,7 @@ use std::time::{Duration, SystemTime};
 use http::{HeaderName, HeaderValue, Request, StatusCode};
 use seawall::config::{self, Config};
 use seawall::message::coding::Coding;
-use seawall::cache::content::Content;
+use seawall::cache::content::EntryContent;
 use seawall::base::time::Moment;
 use seawall::cache::conditional::{self, Portion};
 use seawall::cache::storing::{ResponseHead, judge};
@@ -35,7 +35,7 @@ libfuzzer_sys::fuzz_target!(|input: &[u8]| {
         }
     }
     let headers = &request.headers;
-    let content = Content::new(headers, b"0123456789");
+    let content = EntryContent::new(headers, b"0123456789");
     assert_eq!(content.headers().count(), headers.len());
     conditional::is_not_modified(headers, |name| content.header(name));
     if let Portion::Bytes(range) = conditional::portion(headers, 10, |name| content.header(name)) {

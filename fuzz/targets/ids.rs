@@ -11,7 +11,7 @@ use seawall::config;
 mod gate {
     pub mod id;
     pub mod source {
-        pub mod harvest;
+        pub mod loaded_ids;
         pub mod json;
         pub mod lines;
         pub mod page;
@@ -28,14 +28,14 @@ static GATES: LazyLock<[config::Gate; 4]> = LazyLock::new(|| {
 });
 
 libfuzzer_sys::fuzz_target!(|input: &[u8]| {
-    use gate::source::{page::Reader, paging};
+    use gate::source::{page::PageReader, paging};
 
     let Some((pick, bytes)) = input.split_first() else { return };
     let settings = &GATES[usize::from(pick % 4)];
-    let mut reader = Reader::new(settings, None);
+    let mut reader = PageReader::new(settings, None);
     if let Ok(page) = reader.read(bytes) {
         let mut pages = paging::Paging::new("/ids?after={last_id}", 0, settings.next.is_some());
-        _ = (pages.turn(&page, reader.harvest.has_total()), reader.harvest.finish());
+        _ = (pages.turn(&page, reader.loaded_ids.has_total()), reader.loaded_ids.finish());
     }
     if let Ok(link) = http::HeaderValue::from_bytes(bytes) {
         paging::next_link(&[(http::header::LINK, link)].into_iter().collect());

@@ -6,13 +6,13 @@ use std::time::Duration;
 use seawall::base::digest::Key;
 use seawall::cache::record::Position;
 use seawall::fleet::redis::entries;
-use seawall::fleet::redis::log::Line;
-use seawall::fleet::redis::shelf::Parcel;
+use seawall::fleet::redis::log::LogRecord;
+use seawall::fleet::redis::store::EncodedValue;
 
 libfuzzer_sys::fuzz_target!(|input: &[u8]| {
-    Line::decode(input);
+    LogRecord::decode(input);
     entries::selector(input);
-    let stored = Parcel::new(Duration::from_secs(9), |out, _| out.0.extend(input)).aged(Duration::from_secs(1));
+    let stored = EncodedValue::new(Duration::from_secs(9), |out, _| out.0.extend(input)).aged(Duration::from_secs(1));
     if let Some(entry) = entries::unpack(&stored, Key::default(), |_| Some(Position(0))) {
         assert!(entry.content.body().len() + entry.content.headers().count() < input.len());
     }

@@ -11,7 +11,7 @@ use crate::message::body::Body;
 use crate::message::fields::split_pair;
 use crate::message::problem::Problem;
 
-pub enum Guard {
+pub enum AccessPolicy {
     /// Digests are compared, so that timing says nothing about the token.
     Token(Key),
     /// Local programs only: a web page can reach loopback too, but not with a local `Host` and `Origin`.
@@ -19,31 +19,31 @@ pub enum Guard {
     Off,
 }
 
-impl Guard {
-    pub fn new(settings: &config::Admin) -> Guard {
+impl AccessPolicy {
+    pub fn new(settings: &config::Admin) -> AccessPolicy {
         match (&settings.token, &settings.listen) {
-            (Some(token), _) => Guard::Token(Key::of(token)),
-            (None, Address::Tcp(address)) if !address.ip().to_canonical().is_loopback() => Guard::Off,
-            (None, _) => Guard::Local,
+            (Some(token), _) => AccessPolicy::Token(Key::of(token)),
+            (None, Address::Tcp(address)) if !address.ip().to_canonical().is_loopback() => AccessPolicy::Off,
+            (None, _) => AccessPolicy::Local,
         }
     }
 
     pub fn admit(&self, request: &HeaderMap) -> Result<(), Box<Response<Body>>> {
         let refusal = |status, why| Box::new(Problem::new(status, "http_request_denied", why).response());
         match self {
-            Guard::Token(token) if bearer(request).map(Key::of) != Some(*token) => {
+            AccessPolicy::Token(token) if bearer(request).map(Key::of) != Some(*token) => {
                 let mut response =
                     refusal(StatusCode::UNAUTHORIZED, "Send the admin token as Authorization: Bearer TOKEN.");
                 response.headers_mut().insert(header::WWW_AUTHENTICATE, HeaderValue::from_static("Bearer"));
                 Err(response)
             }
-            Guard::Local if !is_local(request) => {
+            AccessPolicy::Local if !is_local(request) => {
                 Err(refusal(StatusCode::FORBIDDEN, "Without admin.token, Host and Origin must be local."))
             }
-            Guard::Off => {
+            AccessPolicy::Off => {
                 Err(refusal(StatusCode::FORBIDDEN, "Set admin.token to use this on a listener beyond loopback."))
             }
-            Guard::Token(_) | Guard::Local => Ok(()),
+            AccessPolicy::Token(_) | AccessPolicy::Local => Ok(()),
         }
     }
 }
@@ -69,7 +69,7 @@ mod tests {
 
     fn refusal(admin: &str, request: &[(&str, &str)]) -> Option<u16> {
         let config = config::parse(&format!("[upstream]\nurl = 'http://app'\n[admin]\n{admin}")).unwrap();
-        let guard = Guard::new(&config.admin.unwrap());
+        let guard = AccessPolicy::new(&config.admin.unwrap());
         guard.admit(&headers(request)).err().map(|response| response.status().as_u16())
     }
 

@@ -13,7 +13,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 
 use http::{HeaderValue, Method, Request, Response, StatusCode, header};
 
-use self::guard::Guard;
+use self::guard::AccessPolicy;
 use crate::config;
 use crate::message::body::Body;
 use crate::message::problem::Problem;
@@ -32,7 +32,7 @@ pub struct Readiness {
 pub struct Admin {
     proxy: &'static Proxy,
     readiness: &'static Readiness,
-    guard: Guard,
+    guard: AccessPolicy,
     /// Where clients connect.
     listen: config::Address,
 }
@@ -59,7 +59,7 @@ impl Admin {
         proxy: &'static Proxy,
         readiness: &'static Readiness,
     ) -> Admin {
-        Admin { proxy, readiness, guard: Guard::new(settings), listen }
+        Admin { proxy, readiness, guard: AccessPolicy::new(settings), listen }
     }
 
     async fn answer(&self, request: Request<Body>) -> Result<Response<Body>, Problem> {

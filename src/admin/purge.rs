@@ -5,7 +5,7 @@ use serde::Deserialize;
 use serde::de::DeserializeOwned;
 
 use super::json;
-use crate::message::body::{Body, Gathered, Gatherer};
+use crate::message::body::{Body, BodyCollector, CollectEnd};
 use crate::message::problem::Problem;
 use crate::proxy::Proxy;
 use crate::proxy::purge::{self, Purge};
@@ -14,7 +14,7 @@ const MAX_BODY: usize = 4 << 20;
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
-struct Created {
+struct CreatedRequest {
     paths: Vec<String>,
 }
 
@@ -40,7 +40,7 @@ pub async fn purge(proxy: &Proxy, body: Body) -> Result<Response<Body>, Problem>
 }
 
 pub async fn created(proxy: &Proxy, body: Body) -> Result<Response<Body>, Problem> {
-    let Created { paths } = read(body).await?;
+    let CreatedRequest { paths } = read(body).await?;
     if paths.is_empty() {
         return Err(bad("There is nothing to announce: give the new rows in paths."));
     }
@@ -50,11 +50,11 @@ pub async fn created(proxy: &Proxy, body: Body) -> Result<Response<Body>, Proble
 }
 
 async fn read<T: DeserializeOwned>(body: Body) -> Result<T, Problem> {
-    let mut gatherer = Gatherer::new(body);
-    if gatherer.gather(MAX_BODY).await.map_err(|_| bad("The body was cut off."))? == Gathered::TooLarge {
+    let mut collector = BodyCollector::new(body);
+    if collector.gather(MAX_BODY).await.map_err(|_| bad("The body was cut off."))? == CollectEnd::TooLarge {
         return Err(Problem::refusal(StatusCode::PAYLOAD_TOO_LARGE, "The body is over 4 MiB: send it in parts."));
     }
-    let text = gatherer.bytes().strip_prefix("\u{feff}".as_bytes()).unwrap_or(gatherer.bytes());
+    let text = collector.bytes().strip_prefix("\u{feff}".as_bytes()).unwrap_or(collector.bytes());
     // serde would take a list too, by the order of the fields.
     let object: serde_json::Map<_, _> =
         serde_json::from_slice(text).map_err(|error| bad(format!("The body is not a JSON object: {error}.")))?;

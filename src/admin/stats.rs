@@ -20,8 +20,8 @@ pub struct Overview {
     version: &'static str,
     uptime_seconds: f64,
     reload_failed: bool,
-    totals: Traffic,
-    routes: Vec<Route>,
+    totals: TrafficStats,
+    routes: Vec<RouteStats>,
     suggestions: Vec<Suggestion>,
     /// For the reasons in `not_stored`, the setting that would change each.
     fixes: BTreeMap<&'static str, &'static str>,
@@ -30,16 +30,16 @@ pub struct Overview {
 }
 
 #[derive(Serialize)]
-struct Route {
+struct RouteStats {
     route: &'static str,
     #[serde(flatten)]
-    traffic: Traffic,
+    traffic: TrafficStats,
     #[serde(flatten)]
     state: RouteState,
 }
 
 #[derive(Serialize)]
-struct Traffic {
+struct TrafficStats {
     requests: u64,
     hit_ratio: Option<f64>,
     outcomes: Named,
@@ -72,9 +72,9 @@ pub fn overview(proxy: &Proxy) -> Overview {
         let counts = counters.sum();
         totals.merge(&counts, |count| *count);
         let state = states.remove(counters.route).unwrap_or_default();
-        routes.push(Route { route: counters.route, traffic: Traffic::of(&counts), state });
+        routes.push(RouteStats { route: counters.route, traffic: TrafficStats::of(&counts), state });
     }
-    let idle = |(route, state)| Route { route, traffic: Traffic::of(&Counts::default()), state };
+    let idle = |(route, state)| RouteStats { route, traffic: TrafficStats::of(&Counts::default()), state };
     routes.extend(states.into_iter().map(idle));
     routes.sort_by_key(|route| std::cmp::Reverse(route.traffic.requests));
     let met = Reason::ALL.into_iter().filter(|reason| totals.not_stored[*reason as usize] > 0);
@@ -82,7 +82,7 @@ pub fn overview(proxy: &Proxy) -> Overview {
         version: env!("CARGO_PKG_VERSION"),
         uptime_seconds: Moment::now().since(Moment(0)).as_secs_f64(),
         reload_failed: HAS_RELOAD_FAILED.load(Ordering::Relaxed),
-        totals: Traffic::of(&totals),
+        totals: TrafficStats::of(&totals),
         routes,
         suggestions: background::suggestions(proxy),
         fixes: met.filter_map(|reason| Some((reason.name(), reason.fix()?))).collect(),
@@ -90,10 +90,10 @@ pub fn overview(proxy: &Proxy) -> Overview {
     }
 }
 
-impl Traffic {
-    fn of(counts: &Counts<u64>) -> Traffic {
+impl TrafficStats {
+    fn of(counts: &Counts<u64>) -> TrafficStats {
         let [unanswered, .., server_errors] = counts.upstream_calls;
-        Traffic {
+        TrafficStats {
             requests: counts.total(),
             hit_ratio: hit_ratio(&counts.requests),
             outcomes: named(Class::ALL.map(Class::name), counts.requests),

@@ -12,7 +12,7 @@ use crate::base::time::Moment;
 /// Each newly failing URL adds one to the score, and each success takes one off.
 const OPENING_SCORE: u32 = 32;
 /// After this many newly failing URLs with no success between them, an error of a URL that never worked counts too.
-const TELLING_STREAK: u32 = 4;
+const CONVINCING_STREAK: u32 = 4;
 const PROBE_INTERVAL: Duration = Duration::from_secs(1);
 /// URLs that have already probed take turns of their own, so that the busiest cannot keep the others from probing.
 const REPEAT_INTERVAL: Duration = Duration::from_millis(500);
@@ -54,7 +54,7 @@ struct Probes {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Passage {
+pub enum BreakerPass {
     Closed,
     /// Its success closes the breaker.
     Probe,
@@ -71,24 +71,24 @@ impl Breaker {
         !self.is_open() || self.probes.lock().as_ref().is_none_or(|probes| probes.is_turn_of(url, now))
     }
 
-    pub fn admit(&self, url: u64, now: Moment) -> Option<Passage> {
+    pub fn admit(&self, url: u64, now: Moment) -> Option<BreakerPass> {
         if !self.is_open() {
-            return Some(Passage::Closed);
+            return Some(BreakerPass::Closed);
         }
         match &mut *self.probes.lock() {
-            Some(probes) => probes.take_turn(url, now).then_some(Passage::Probe),
-            None => Some(Passage::Closed),
+            Some(probes) => probes.take_turn(url, now).then_some(BreakerPass::Probe),
+            None => Some(BreakerPass::Closed),
         }
     }
 
     /// Whether an error that a junk URL could cause says anything of the route.
     pub fn believes_an_error_of(&self, url: u64) -> bool {
         let (place, mark) = self.mark(url);
-        place.load(Relaxed) == mark || self.streak.load(Relaxed) >= TELLING_STREAK
+        place.load(Relaxed) == mark || self.streak.load(Relaxed) >= CONVINCING_STREAK
     }
 
     /// True if this closed it.
-    pub fn succeeded(&self, url: u64, passage: Passage) -> bool {
+    pub fn succeeded(&self, url: u64, pass: BreakerPass) -> bool {
         let (place, mark) = self.mark(url);
         place.store(mark, Relaxed);
         self.streak.store(0, Relaxed);
@@ -97,7 +97,7 @@ impl Breaker {
             word.fetch_and(!bit, Relaxed);
         }
         _ = self.score.try_update(Relaxed, Relaxed, |score| score.checked_sub(1));
-        if passage == Passage::Closed {
+        if pass == BreakerPass::Closed {
             return false;
         }
         let mut probes = self.probes.lock();
@@ -165,13 +165,13 @@ mod tests {
 
     /// Whether the request went to the upstream.
     fn ask(breaker: &Breaker, url: u64, works: bool, now: Moment) -> bool {
-        let passage = breaker.admit(url, now);
-        match passage {
-            Some(passage) if works => breaker.succeeded(url, passage),
+        let pass = breaker.admit(url, now);
+        match pass {
+            Some(pass) if works => breaker.succeeded(url, pass),
             Some(_) => breaker.failed(url, now),
             None => false,
         };
-        passage.is_some()
+        pass.is_some()
     }
 
     fn opened() -> Breaker {
@@ -193,7 +193,7 @@ mod tests {
         let (breaker, mut random) = (Breaker::default(), fastrand::Rng::with_seed(1));
         for _ in 0..10_000 {
             let (real, junk) = (random.u64(..), random.u64(..));
-            breaker.succeeded(real, Passage::Closed);
+            breaker.succeeded(real, BreakerPass::Closed);
             assert!(breaker.believes_an_error_of(real) && !breaker.believes_an_error_of(junk));
         }
     }
@@ -212,7 +212,7 @@ mod tests {
     #[test]
     fn only_a_probe_closes_it() {
         let breaker = opened();
-        assert!(!breaker.succeeded(1, Passage::Closed) && breaker.is_open());
+        assert!(!breaker.succeeded(1, BreakerPass::Closed) && breaker.is_open());
     }
 
     #[test]

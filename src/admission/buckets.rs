@@ -16,7 +16,7 @@ use crate::fleet::redis::Redis;
 
 /// A bucket that is forgotten starts full again. Those in use outlast a flood of new keys.
 const MAX_BUCKETS: usize = 100_000;
-const CENSUS_INTERVAL: Duration = Duration::from_secs(1);
+const COUNT_INTERVAL: Duration = Duration::from_secs(1);
 
 pub struct Buckets {
     local: Cache<Key, Arc<TokenBucket>>,
@@ -73,7 +73,7 @@ impl Buckets {
             {
                 self.instances.store(count.max(1), Relaxed);
             }
-            tokio::time::sleep(CENSUS_INTERVAL).await;
+            tokio::time::sleep(COUNT_INTERVAL).await;
         }
     }
 }

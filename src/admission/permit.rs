@@ -6,11 +6,11 @@ use http::StatusCode;
 use http::request::Parts;
 
 use super::backoff::Backoff;
-use super::breaker::{Breaker, Passage};
+use super::breaker::{Breaker, BreakerPass};
 use super::buckets::Buckets;
 use super::rate_limit::RateLimit;
 use super::refusal::Refusal;
-use super::slots::{Lanes, Slot, SlotUsage, Slots};
+use super::slots::{RouteSlots, Slot, SlotUsage, Slots};
 use crate::base::digest::Key;
 use crate::base::time::Moment;
 use crate::cache::storing::is_trouble;
@@ -27,7 +27,7 @@ pub struct Admission {
 pub struct RouteLoad {
     label: &'static str,
     is_configured: bool,
-    lanes: Lanes,
+    groups: RouteSlots,
     breaker: Breaker,
 }
 
@@ -53,7 +53,7 @@ pub struct Permit<'a> {
     url: u64,
     previous: Option<Key>,
     /// `None` where the breaker has no say.
-    passage: Option<Passage>,
+    pass: Option<BreakerPass>,
     is_refresh: bool,
     _slot: Option<Slot>,
     pub issued: Moment,
@@ -61,7 +61,7 @@ pub struct Permit<'a> {
 
 /// How the upstream dealt with a request.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Conduct {
+pub enum UpstreamResult {
     GaveAnEntry,
     Answered(StatusCode),
     /// The body matches `error_when`.
@@ -73,7 +73,7 @@ pub enum Conduct {
 
 impl RouteLoad {
     pub fn new(label: &'static str, is_configured: bool) -> RouteLoad {
-        RouteLoad { label, is_configured, lanes: Lanes::default(), breaker: Breaker::default() }
+        RouteLoad { label, is_configured, groups: RouteSlots::default(), breaker: Breaker::default() }
     }
 
     pub fn is_breaker_open(&self) -> bool {
@@ -111,7 +111,7 @@ impl Admission {
         if let Some(limit) = request.limit {
             Box::pin(self.charge_read(limit, request.head, request.body)).await?;
         }
-        let mut slot = if takes_slot { self.slots.try_take(&route.lanes.clients) } else { None };
+        let mut slot = if takes_slot { self.slots.try_take(&route.groups.clients) } else { None };
         if takes_slot && slot.is_none() {
             slot = Some(Box::pin(self.queue(route, unwanted)).await?);
             now = Moment::now();
@@ -129,7 +129,7 @@ impl Admission {
     }
 
     pub async fn take_slot(&'static self, route: &RouteLoad) -> Result<Slot, Refusal> {
-        self.slots.take(&route.lanes.clients).await.ok_or(Refusal::Busy)
+        self.slots.take(&route.groups.clients).await.ok_or(Refusal::Busy)
     }
 
     /// Whether a refresh may begin. If so, no other of that entry does until `end_refresh`.
@@ -138,7 +138,7 @@ impl Admission {
     }
 
     pub async fn take_refresh_slot(&'static self, route: &RouteLoad) -> Option<Slot> {
-        self.slots.take(&route.lanes.refreshes).await
+        self.slots.take(&route.groups.refreshes).await
     }
 
     pub fn acquire_for_refresh<'a>(&'a self, request: PermitRequest<'a>, slot: Slot) -> Result<Permit<'a>, Refusal> {
@@ -157,11 +157,11 @@ impl Admission {
         now: Moment,
     ) -> Result<Permit<'a>, Refusal> {
         let PermitRequest { route, url, previous, .. } = request;
-        let mut passage = None;
+        let mut pass = None;
         if request.heeds_breaker() {
-            passage = Some(route.breaker.admit(url, now).ok_or(Refusal::Failing)?);
+            pass = Some(route.breaker.admit(url, now).ok_or(Refusal::Failing)?);
         }
-        Ok(Permit { admission: self, route, url, previous, passage, is_refresh, _slot: slot, issued: now })
+        Ok(Permit { admission: self, route, url, previous, pass, is_refresh, _slot: slot, issued: now })
     }
 
     pub async fn charge_read(&self, limit: RateLimit<'_>, head: &Parts, body: &Bytes) -> Result<(), Refusal> {
@@ -179,11 +179,11 @@ impl Admission {
 
     /// From now on, the other routes leave slots for this one.
     pub fn add_route(&self, route: &RouteLoad) {
-        self.slots.enrol(&route.lanes);
+        self.slots.enrol(&route.groups);
     }
 
     pub fn remove_route(&self, route: &RouteLoad) {
-        self.slots.withdraw(&route.lanes);
+        self.slots.withdraw(&route.groups);
     }
 
     /// Counts the instances that share the fleet's limits, at any time that `is_needed`.
@@ -201,21 +201,21 @@ impl Admission {
 }
 
 impl Permit<'_> {
-    pub fn report(self, conduct: Conduct) {
+    pub fn report(self, upstream_result: UpstreamResult) {
         let Permit { admission, route, url, .. } = self;
-        if conduct == Conduct::GaveAnEntry {
+        if upstream_result == UpstreamResult::GaveAnEntry {
             admission.add_route(route);
         }
         match self.previous {
-            Some(key) if conduct.is_trouble() => {
+            Some(key) if upstream_result.is_trouble() => {
                 admission.backoff.failed(key, self.is_refresh, Moment::now(), fastrand::f64());
             }
             Some(key) => admission.backoff.succeeded(key),
             None => {}
         }
-        let Some(passage) = self.passage else { return };
-        match conduct.shows_health(self.previous.is_some(), || route.breaker.believes_an_error_of(url)) {
-            Some(true) if route.breaker.succeeded(url, passage) => {
+        let Some(pass) = self.pass else { return };
+        match upstream_result.shows_health(self.previous.is_some(), || route.breaker.believes_an_error_of(url)) {
+            Some(true) if route.breaker.succeeded(url, pass) => {
                 tracing::info!(route = route.label, "the breaker closed");
             }
             Some(false) if route.breaker.failed(url, Moment::now()) => {
@@ -226,26 +226,28 @@ impl Permit<'_> {
     }
 }
 
-impl Conduct {
+impl UpstreamResult {
     fn is_trouble(self) -> bool {
         match self {
-            Conduct::GaveAnEntry => false,
-            Conduct::Answered(status) => is_trouble(status),
-            Conduct::AnsweredWithError | Conduct::Failed | Conduct::WasCutOff => true,
+            UpstreamResult::GaveAnEntry => false,
+            UpstreamResult::Answered(status) => is_trouble(status),
+            UpstreamResult::AnsweredWithError | UpstreamResult::Failed | UpstreamResult::WasCutOff => true,
         }
     }
 
     /// Whether the upstream works. `None` if this proves nothing.
     fn shows_health(self, had_entry: bool, has_url_worked: impl FnOnce() -> bool) -> Option<bool> {
         match self {
-            Conduct::GaveAnEntry => Some(true),
+            UpstreamResult::GaveAnEntry => Some(true),
             // Many apps answer a junk id with 500.
-            Conduct::Answered(StatusCode::INTERNAL_SERVER_ERROR) => (had_entry || has_url_worked()).then_some(false),
-            Conduct::Answered(status) => Some(!(status.is_server_error() && is_trouble(status))),
+            UpstreamResult::Answered(StatusCode::INTERNAL_SERVER_ERROR) => {
+                (had_entry || has_url_worked()).then_some(false)
+            }
+            UpstreamResult::Answered(status) => Some(!(status.is_server_error() && is_trouble(status))),
             // The body may be asking for a login, unless this key has had a good answer before.
-            Conduct::AnsweredWithError => had_entry.then_some(false),
-            Conduct::Failed => Some(false),
-            Conduct::WasCutOff => None,
+            UpstreamResult::AnsweredWithError => had_entry.then_some(false),
+            UpstreamResult::Failed => Some(false),
+            UpstreamResult::WasCutOff => None,
         }
     }
 }
@@ -256,12 +258,12 @@ mod tests {
 
     #[test]
     fn only_what_has_worked_can_show_that_the_upstream_fails() {
-        let answered = |status| Conduct::Answered(StatusCode::from_u16(status).unwrap());
+        let answered = |status| UpstreamResult::Answered(StatusCode::from_u16(status).unwrap());
         assert_eq!(answered(500).shows_health(false, || false), None);
         assert_eq!(answered(500).shows_health(false, || true), Some(false));
         assert_eq!(answered(503).shows_health(false, || false), Some(false));
         assert_eq!(answered(429).shows_health(false, || false), Some(true));
-        assert_eq!(Conduct::AnsweredWithError.shows_health(false, || true), None);
-        assert_eq!(Conduct::AnsweredWithError.shows_health(true, || false), Some(false));
+        assert_eq!(UpstreamResult::AnsweredWithError.shows_health(false, || true), None);
+        assert_eq!(UpstreamResult::AnsweredWithError.shows_health(true, || false), Some(false));
     }
 }

@@ -25,37 +25,37 @@ pub struct Slots {
     max: usize,
     /// The routes that may want a slot. With one, there is nobody to keep any for.
     routes: AtomicUsize,
-    state: Mutex<State>,
+    state: Mutex<SlotState>,
 }
 
 #[derive(Default)]
-struct State {
+struct SlotState {
     held: usize,
     refreshing: usize,
     /// Only those with waiters, none of whom fits.
-    queues: Vec<Queue>,
+    queues: Vec<SlotQueue>,
     arrivals: u64,
     shed: u64,
 }
 
 /// One route's claim on the slots.
-pub struct Lanes {
-    pub clients: Arc<Lane>,
-    pub refreshes: Arc<Lane>,
+pub struct RouteSlots {
+    pub clients: Arc<SlotGroup>,
+    pub refreshes: Arc<SlotGroup>,
     enrolled: AtomicBool,
 }
 
-pub struct Lane {
+pub struct SlotGroup {
     /// Changed only under the lock of `Slots`.
     held: AtomicUsize,
     is_background: bool,
 }
 
-type Place = (Instant, u64);
+type QueuePosition = (Instant, u64);
 
-struct Queue {
-    lane: Arc<Lane>,
-    waiters: BTreeMap<Place, oneshot::Sender<()>>,
+struct SlotQueue {
+    group: Arc<SlotGroup>,
+    waiters: BTreeMap<QueuePosition, oneshot::Sender<()>>,
     /// When a waiter last gave up, and how long it had waited.
     quit: Option<(Instant, Duration)>,
 }
@@ -63,8 +63,8 @@ struct Queue {
 /// Dropping it gives up the slot, or the place in the queue if its turn has not come.
 pub struct Slot {
     slots: &'static Slots,
-    lane: Arc<Lane>,
-    place: Option<Place>,
+    group: Arc<SlotGroup>,
+    place: Option<QueuePosition>,
 }
 
 #[derive(Debug, PartialEq, Eq, Serialize)]
@@ -76,10 +76,10 @@ pub struct SlotUsage {
     pub shed: u64,
 }
 
-impl Default for Lanes {
-    fn default() -> Lanes {
-        let lane = |is_background| Arc::new(Lane { held: AtomicUsize::new(0), is_background });
-        Lanes { clients: lane(false), refreshes: lane(true), enrolled: AtomicBool::new(false) }
+impl Default for RouteSlots {
+    fn default() -> RouteSlots {
+        let group = |is_background| Arc::new(SlotGroup { held: AtomicUsize::new(0), is_background });
+        RouteSlots { clients: group(false), refreshes: group(true), enrolled: AtomicBool::new(false) }
     }
 }
 
@@ -89,29 +89,29 @@ impl Slots {
     }
 
     /// From now on, the other routes leave room for this one.
-    pub fn enrol(&self, lanes: &Lanes) {
-        if !lanes.enrolled.load(Relaxed) && !lanes.enrolled.swap(true, Relaxed) {
+    pub fn enrol(&self, groups: &RouteSlots) {
+        if !groups.enrolled.load(Relaxed) && !groups.enrolled.swap(true, Relaxed) {
             self.routes.fetch_add(1, Relaxed);
         }
     }
 
     /// For a route that a reload has replaced. Its last requests do not enrol it again.
-    pub fn withdraw(&self, lanes: &Lanes) {
-        if lanes.enrolled.swap(true, Relaxed) {
+    pub fn withdraw(&self, groups: &RouteSlots) {
+        if groups.enrolled.swap(true, Relaxed) {
             self.routes.fetch_sub(1, Relaxed);
         }
     }
 
-    pub fn try_take(&'static self, lane: &Arc<Lane>) -> Option<Slot> {
-        self.grant(&mut self.state.lock(), lane).then(|| Slot { slots: self, lane: lane.clone(), place: None })
+    pub fn try_take(&'static self, group: &Arc<SlotGroup>) -> Option<Slot> {
+        self.grant(&mut self.state.lock(), group).then(|| Slot { slots: self, group: group.clone(), place: None })
     }
 
     /// `None`: the queue is full, or the wait is over.
-    pub async fn take(&'static self, lane: &Arc<Lane>) -> Option<Slot> {
+    pub async fn take(&'static self, group: &Arc<SlotGroup>) -> Option<Slot> {
         let (call, turn) = oneshot::channel();
-        let mut slot = self.enqueue(lane, call)?;
+        let mut slot = self.enqueue(group, call)?;
         if slot.place.is_some() && tokio::time::timeout(QUEUE_WAIT, turn).await.is_err() {
-            self.state.lock().shed += u64::from(!lane.is_background);
+            self.state.lock().shed += u64::from(!group.is_background);
             return None;
         }
         slot.place = None;
@@ -120,37 +120,37 @@ impl Slots {
 
     pub fn usage(&self) -> SlotUsage {
         let state = self.state.lock();
-        let clients = state.queues.iter().filter(|queue| !queue.lane.is_background);
+        let clients = state.queues.iter().filter(|queue| !queue.group.is_background);
         let queued = clients.map(|queue| queue.waiters.len()).sum();
         SlotUsage { max: self.max, in_flight: state.held, refreshing: state.refreshing, queued, shed: state.shed }
     }
 
-    fn enqueue(&'static self, lane: &Arc<Lane>, call: oneshot::Sender<()>) -> Option<Slot> {
+    fn enqueue(&'static self, group: &Arc<SlotGroup>, call: oneshot::Sender<()>) -> Option<Slot> {
         let state = &mut *self.state.lock();
-        if self.grant(state, lane) {
-            return Some(Slot { slots: self, lane: lane.clone(), place: None });
+        if self.grant(state, group) {
+            return Some(Slot { slots: self, group: group.clone(), place: None });
         }
-        let index = state.queue_of(lane).unwrap_or_else(|| {
-            state.queues.push(Queue { lane: lane.clone(), waiters: BTreeMap::new(), quit: None });
+        let index = state.queue_of(group).unwrap_or_else(|| {
+            state.queues.push(SlotQueue { group: group.clone(), waiters: BTreeMap::new(), quit: None });
             state.queues.len() - 1
         });
         let waiters = &mut state.queues[index].waiters;
         if waiters.len() >= QUEUE_LENGTH {
-            state.shed += u64::from(!lane.is_background);
+            state.shed += u64::from(!group.is_background);
             return None;
         }
         state.arrivals += 1;
         let place = (Instant::now(), state.arrivals);
         waiters.insert(place, call);
-        Some(Slot { slots: self, lane: lane.clone(), place: Some(place) })
+        Some(Slot { slots: self, group: group.clone(), place: Some(place) })
     }
 
-    fn fits(&self, state: &State, lane: &Lane) -> bool {
+    fn fits(&self, state: &SlotState, group: &SlotGroup) -> bool {
         let is_contested = self.routes.load(Relaxed) > 1;
         let reserve = |size: usize| if is_contested { size.div_ceil(RESERVE_SHARE).min(size - 1) } else { 0 };
         // A lane gets at most half of what is left of the reserve, so that a second slow route spares a third.
-        let has_room = |size, taken| size - taken > reserve(size).min(lane.held.load(Relaxed));
-        match lane.is_background {
+        let has_room = |size, taken| size - taken > reserve(size).min(group.held.load(Relaxed));
+        match group.is_background {
             true => {
                 self.max - state.held > reserve(self.max)
                     && has_room(self.max.div_ceil(REFRESH_SHARE), state.refreshing)
@@ -159,23 +159,23 @@ impl Slots {
         }
     }
 
-    fn grant(&self, state: &mut State, lane: &Lane) -> bool {
-        let fits = self.fits(state, lane);
+    fn grant(&self, state: &mut SlotState, group: &SlotGroup) -> bool {
+        let fits = self.fits(state, group);
         if fits {
             state.held += 1;
-            state.refreshing += usize::from(lane.is_background);
-            lane.held.store(lane.held.load(Relaxed) + 1, Relaxed);
+            state.refreshing += usize::from(group.is_background);
+            group.held.store(group.held.load(Relaxed) + 1, Relaxed);
         }
         fits
     }
 
-    fn release(&self, state: &mut State, lane: &Lane) {
+    fn release(&self, state: &mut SlotState, group: &SlotGroup) {
         state.held -= 1;
-        state.refreshing -= usize::from(lane.is_background);
-        lane.held.store(lane.held.load(Relaxed) - 1, Relaxed);
+        state.refreshing -= usize::from(group.is_background);
+        group.held.store(group.held.load(Relaxed) - 1, Relaxed);
         while let Some(index) = self.neediest(state) {
-            let lane = state.queues[index].lane.clone();
-            self.grant(state, &lane);
+            let group = state.queues[index].group.clone();
+            self.grant(state, &group);
             let next = state.queues[index].next(Instant::now());
             if let Some(call) = next.and_then(|place| state.leave(index, place)) {
                 _ = call.send(());
@@ -184,21 +184,21 @@ impl Slots {
     }
 
     /// Clients before refreshes, then the route that holds the fewest, then the longest wait.
-    fn neediest(&self, state: &State) -> Option<usize> {
-        let fitting = state.queues.iter().enumerate().filter(|(_, queue)| self.fits(state, &queue.lane));
-        let rank = |Queue { lane, waiters, .. }: &Queue| {
-            (lane.is_background, lane.held.load(Relaxed), waiters.keys().next().copied())
+    fn neediest(&self, state: &SlotState) -> Option<usize> {
+        let fitting = state.queues.iter().enumerate().filter(|(_, queue)| self.fits(state, &queue.group));
+        let rank = |SlotQueue { group, waiters, .. }: &SlotQueue| {
+            (group.is_background, group.held.load(Relaxed), waiters.keys().next().copied())
         };
         fitting.min_by_key(|(_, queue)| rank(queue)).map(|(index, _)| index)
     }
 }
 
-impl State {
-    fn queue_of(&self, lane: &Arc<Lane>) -> Option<usize> {
-        self.queues.iter().position(|queue| Arc::ptr_eq(&queue.lane, lane))
+impl SlotState {
+    fn queue_of(&self, group: &Arc<SlotGroup>) -> Option<usize> {
+        self.queues.iter().position(|queue| Arc::ptr_eq(&queue.group, group))
     }
 
-    fn leave(&mut self, index: usize, place: Place) -> Option<oneshot::Sender<()>> {
+    fn leave(&mut self, index: usize, place: QueuePosition) -> Option<oneshot::Sender<()>> {
         let call = self.queues[index].waiters.remove(&place);
         if self.queues[index].waiters.is_empty() {
             self.queues.swap_remove(index);
@@ -207,11 +207,11 @@ impl State {
     }
 }
 
-impl Queue {
+impl SlotQueue {
     /// The turn goes to the first who has half of its patience left, or else to the last. In a long queue the oldest
     /// would leave before their answers came, and the upstream would work for nobody. Those who give up show how
     /// patient the clients are.
-    fn next(&self, now: Instant) -> Option<Place> {
+    fn next(&self, now: Instant) -> Option<QueuePosition> {
         let quit = self.quit.filter(|(when, _)| now - *when < QUIT_MEMORY);
         let next = match now.checked_sub(quit.map_or(QUEUE_WAIT, |(_, patience)| patience) / 2) {
             Some(cutoff) => self.waiters.range((cutoff, 0)..).next().or(self.waiters.last_key_value()),
@@ -225,13 +225,13 @@ impl Drop for Slot {
     fn drop(&mut self) {
         let state = &mut *self.slots.state.lock();
         if let Some(place) = self.place
-            && let Some(index) = state.queue_of(&self.lane)
+            && let Some(index) = state.queue_of(&self.group)
             && state.queues[index].waiters.contains_key(&place)
         {
             state.queues[index].quit = Some((Instant::now(), place.0.elapsed()));
             state.leave(index, place);
         } else {
-            self.slots.release(state, &self.lane);
+            self.slots.release(state, &self.group);
         }
     }
 }
@@ -245,19 +245,19 @@ mod tests {
     use super::*;
     use crate::seeded;
 
-    fn shared_by<const ROUTES: usize>(max: usize) -> (&'static Slots, &'static [Lanes; ROUTES]) {
+    fn shared_by<const ROUTES: usize>(max: usize) -> (&'static Slots, &'static [RouteSlots; ROUTES]) {
         let slots: &Slots = Box::leak(Box::new(Slots::new(max)));
-        let routes: &[Lanes; ROUTES] = Box::leak(Box::new(std::array::from_fn(|_| Lanes::default())));
-        routes.iter().for_each(|lanes| slots.enrol(lanes));
+        let routes: &[RouteSlots; ROUTES] = Box::leak(Box::new(std::array::from_fn(|_| RouteSlots::default())));
+        routes.iter().for_each(|groups| slots.enrol(groups));
         (slots, routes)
     }
 
-    fn all(slots: &'static Slots, lane: &Arc<Lane>) -> Vec<Slot> {
-        std::iter::from_fn(|| slots.try_take(lane)).collect()
+    fn all(slots: &'static Slots, group: &Arc<SlotGroup>) -> Vec<Slot> {
+        std::iter::from_fn(|| slots.try_take(group)).collect()
     }
 
-    fn queued(slots: &'static Slots, lane: &'static Arc<Lane>) -> BoxFuture<'static, Option<Slot>> {
-        let mut waiter = tokio::task::unconstrained(slots.take(lane)).boxed();
+    fn queued(slots: &'static Slots, group: &'static Arc<SlotGroup>) -> BoxFuture<'static, Option<Slot>> {
+        let mut waiter = tokio::task::unconstrained(slots.take(group)).boxed();
         assert!((&mut waiter).now_or_never().is_none());
         waiter
     }

@@ -29,7 +29,7 @@ const SPELLED_OUT: u8 = u8::MAX;
 const LENGTH: usize = size_of::<u32>();
 
 #[derive(Clone, Debug)]
-pub struct Content {
+pub struct EntryContent {
     /// Where the body starts; for each header its name, the length of its value and the value; then the body.
     packed: Arc<[u8]>,
     charge: Charge,
@@ -40,8 +40,8 @@ enum Name<'a> {
     SpelledOut(&'a [u8]),
 }
 
-impl Content {
-    pub fn new(headers: &HeaderMap, body: &[u8]) -> Content {
+impl EntryContent {
+    pub fn new(headers: &HeaderMap, body: &[u8]) -> EntryContent {
         let mut fields = Vec::with_capacity(64 * headers.len());
         let put = |fields: &mut Vec<u8>, text: &[u8]| {
             fields.put_u32_le(text.len() as u32);
@@ -64,7 +64,7 @@ impl Content {
         room.put_u32_le(body_start as u32);
         room.put_slice(&fields);
         room.put_slice(body);
-        Content { charge: Charge::of(packed.len()), packed }
+        EntryContent { charge: Charge::of(packed.len()), packed }
     }
 
     pub fn headers(&self) -> impl Iterator<Item = (HeaderName, HeaderValue)> {
@@ -82,8 +82,8 @@ impl Content {
         std::hint::black_box(self.packed.iter().step_by(64).take(lines).fold(0, |any, byte| any | byte));
     }
 
-    pub fn lend(&self) -> Loan<'_> {
-        Loan { content: self, shared: Bytes::from_owner(Charged(self.packed.clone(), self.charge.clone())) }
+    pub fn lend(&self) -> LocalContent<'_> {
+        LocalContent { content: self, shared: Bytes::from_owner(Charged(self.packed.clone(), self.charge.clone())) }
     }
 
     /// The first value of a header.
@@ -128,12 +128,12 @@ impl Content {
 }
 
 /// Its slices count their references on this thread, so workers that serve one hot key do not contend for them.
-pub struct Loan<'a> {
-    content: &'a Content,
+pub struct LocalContent<'a> {
+    content: &'a EntryContent,
     shared: Bytes,
 }
 
-impl<'a> Loan<'a> {
+impl<'a> LocalContent<'a> {
     pub fn body(&self) -> Bytes {
         self.shared.slice(self.content.body_start()..)
     }
@@ -165,7 +165,7 @@ mod tests {
             body in prop::collection::vec(any::<u8>(), 0..50),
         ) {
             let given = headers(&fields.iter().map(|(name, value)| (&**name, &**value)).collect::<Vec<_>>());
-            let content = Content::new(&given, &body);
+            let content = EntryContent::new(&given, &body);
             prop_assert_eq!(content.body(), body);
             prop_assert!(given.keys().all(|name| content.header(name) == Some(given[name].as_bytes())));
             prop_assert_eq!(content.headers().collect::<HeaderMap>(), given);

@@ -11,7 +11,7 @@ use crate::patterns::wildcard::is_like;
 
 /// A header or a cookie, as it enters a key.
 #[derive(Clone, Copy, Debug)]
-pub struct Field<'a> {
+pub struct KeyField<'a> {
     pub header: &'a HeaderName,
     /// The name of the cookie or the parameter, where the header is taken apart.
     pub part: &'a [u8],
@@ -69,7 +69,7 @@ impl Credentials {
 
     /// The tags of an entry that is kept for these fields. A header that only looks like a credential may be missing
     /// from the caller's writes, so it counts only for a caller who has nothing better.
-    pub fn entry_tags(&self, fields: &[Field]) -> Vec<Tag> {
+    pub fn entry_tags(&self, fields: &[KeyField]) -> Vec<Tag> {
         let mut tags = self.write_tags(fields);
         if tags.iter().any(|tag| tag.is_credential()) {
             tags.retain(|tag| tag.is_credential());
@@ -78,8 +78,8 @@ impl Credentials {
     }
 
     /// The tags that end the entries of the caller with these fields, whatever it sends besides.
-    pub fn write_tags(&self, fields: &[Field]) -> Vec<Tag> {
-        let tag = |field: &Field| {
+    pub fn write_tags(&self, fields: &[KeyField]) -> Vec<Tag> {
+        let tag = |field: &KeyField| {
             let digest =
                 Digest::default().part("credential").part(field.header).part(field.part).part(field.value).finish();
             if self.headers.contains(field.header) { Tag::credential(digest) } else { Tag::of(digest) }

@@ -6,7 +6,7 @@ use std::sync::{Arc, OnceLock};
 use bytes::Bytes;
 use http::{HeaderName, StatusCode};
 
-pub use super::content::Content;
+pub use super::content::EntryContent;
 use super::record::Position;
 use super::tag::Tags;
 use crate::base::charge::Charge;
@@ -19,7 +19,7 @@ pub struct Entry {
     pub key: Key,
     pub selector: Selector,
     pub status: StatusCode,
-    pub content: Content,
+    pub content: EntryContent,
     pub lifetime: Lifetime,
     /// It says that the row does not exist.
     pub is_null: bool,

@@ -41,7 +41,7 @@ impl Word {
             Hint::Storable => 0,
             Hint::Unstorable(reason) => reason as u32 + 1,
         };
-        Word(print(key) << 32 | u64::from(code << TICK_BITS | tick(now)))
+        Word(fingerprint(key) << 32 | u64::from(code << TICK_BITS | tick(now)))
     }
 
     fn at(place: &AtomicU64) -> Word {
@@ -49,7 +49,7 @@ impl Word {
     }
 
     fn is_for(self, key: Key) -> bool {
-        self.0 >> 32 == print(key)
+        self.0 >> 32 == fingerprint(key)
     }
 
     fn hint(self) -> Hint {
@@ -65,7 +65,7 @@ impl Word {
 }
 
 /// Never zero, which marks an empty place.
-fn print(key: Key) -> u64 {
+fn fingerprint(key: Key) -> u64 {
     key.short() >> 32 | 1
 }
 

@@ -31,12 +31,12 @@ pub struct HotKeys(Mutex<Table>);
 struct Table {
     /// Apart from their counters, so that a search reads little memory.
     keys: Vec<u64>,
-    counters: Vec<Counter>,
+    counters: Vec<KeyCounter>,
     /// The number of half-lives that the counts have been through.
     age: u64,
 }
 
-struct Counter {
+struct KeyCounter {
     /// With what it took over from the key before it.
     rank: u64,
     samples: u64,
@@ -106,7 +106,7 @@ impl HotKeys {
         let mut counters: Vec<_> = table.counters.iter().filter(|counter| counter.samples >= WARM).collect();
         counters.sort_by_key(|counter| std::cmp::Reverse(counter.hits));
         let listed =
-            |it: &&Counter| HotKey { path: it.path.clone(), hits: it.hits, refreshed_ahead: it.samples >= HOT };
+            |it: &&KeyCounter| HotKey { path: it.path.clone(), hits: it.hits, refreshed_ahead: it.samples >= HOT };
         counters.iter().take(LISTED).map(listed).collect()
     }
 }
@@ -125,11 +125,11 @@ impl Table {
 
     fn admit(&mut self, key: u64, path: &str) -> usize {
         let path = without_session(&path[..path.floor_char_boundary(MAX_PATH)]).to_owned();
-        let counter = Counter { rank: 0, samples: 0, hits: 0, path, schedule: Schedule::default() };
+        let counter = KeyCounter { rank: 0, samples: 0, hits: 0, path, schedule: Schedule::default() };
         let least = self.counters.iter().enumerate().min_by_key(|(_, counter)| counter.rank);
         match least.filter(|_| self.keys.len() == COUNTERS) {
             Some((index, least)) => {
-                (self.keys[index], self.counters[index]) = (key, Counter { rank: least.rank, ..counter });
+                (self.keys[index], self.counters[index]) = (key, KeyCounter { rank: least.rank, ..counter });
                 index
             }
             None => {
@@ -144,7 +144,7 @@ impl Table {
         let age = self.age.max(now.since(Moment(0)).as_secs() / HALF_LIFE.as_secs());
         let halvings = (age - std::mem::replace(&mut self.age, age)).min(63);
         if halvings > 0 {
-            for Counter { rank, samples, hits, .. } in &mut self.counters {
+            for KeyCounter { rank, samples, hits, .. } in &mut self.counters {
                 [rank, samples, hits].into_iter().for_each(|count| *count >>= halvings);
             }
         }

@@ -4,7 +4,7 @@ use http::request::Parts;
 use http::{HeaderMap, HeaderName, Method, header};
 use smallvec::SmallVec;
 
-use super::credentials::{Credentials, Field};
+use super::credentials::{Credentials, KeyField};
 use super::entry::Selector;
 use super::header_kinds::{HeaderKind, header_kind};
 use super::omissions::Omissions;
@@ -47,7 +47,7 @@ pub struct RequestKey {
     sent_cookies: Option<Key>,
 }
 
-pub type Fields<'a> = SmallVec<[Field<'a>; 8]>;
+pub type Fields<'a> = SmallVec<[KeyField<'a>; 8]>;
 
 impl KeyRules {
     pub fn new(route: &config::Route, cache: &config::Cache) -> KeyRules {
@@ -132,13 +132,13 @@ impl KeyRules {
         for (header, value) in request {
             let header_kind = self.credentials.header_kind(header);
             let (in_base, credential) = (self.holds(header, header_kind), header_kind == HeaderKind::Credential);
-            let whole = Field { header, part: b"", value: value.as_bytes(), credential, in_base };
+            let whole = KeyField { header, part: b"", value: value.as_bytes(), credential, in_base };
             if !in_base && !credential {
                 continue;
             } else if header == header::COOKIE {
                 if !std::mem::replace(&mut cookies_taken, true) {
                     fields.extend(
-                        cookies(request).filter_map(|(part, value)| self.cookie(Field { part, value, ..whole })),
+                        cookies(request).filter_map(|(part, value)| self.cookie(KeyField { part, value, ..whole })),
                     );
                 }
             } else if header == header::FORWARDED && !self.vary.contains(header) {
@@ -146,7 +146,7 @@ impl KeyRules {
                 let pairs = whole.value.split(|byte| b",;".contains(byte)).map(|pair| split_pair(pair, b'='));
                 let rewriting =
                     pairs.filter(|(name, _)| ![&b"for"[..], b"by"].iter().any(|a| name.eq_ignore_ascii_case(a)));
-                fields.extend(rewriting.map(|(part, value)| Field { part, value, ..whole }));
+                fields.extend(rewriting.map(|(part, value)| KeyField { part, value, ..whole }));
             } else if !self.ignore_headers.contains(header) {
                 fields.push(whole);
             }
@@ -166,7 +166,7 @@ impl KeyRules {
             }
     }
 
-    fn cookie<'a>(&self, cookie: Field<'a>) -> Option<Field<'a>> {
+    fn cookie<'a>(&self, cookie: KeyField<'a>) -> Option<KeyField<'a>> {
         if self.omissions.has_cookie(cookie.part, cookie.value) {
             return None;
         }
@@ -175,7 +175,7 @@ impl KeyRules {
         } else {
             !self.ignore_headers.contains(cookie.header)
         };
-        (credential || self.vary.contains(cookie.header)).then_some(Field { credential, ..cookie })
+        (credential || self.vary.contains(cookie.header)).then_some(KeyField { credential, ..cookie })
     }
 
     /// Whether the route or the response has put a header in the key.

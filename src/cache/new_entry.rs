@@ -7,7 +7,7 @@ use http::response::Parts;
 use http::{HeaderMap, HeaderValue, header};
 
 use super::compression::is_compressible;
-use super::entry::{Content, Entry, Lifetime, Selector, Stamp};
+use super::entry::{Entry, EntryContent, Lifetime, Selector, Stamp};
 use super::key::KeyRules;
 use super::memory_cache::MemoryCache;
 use super::outcome::Reason;
@@ -88,7 +88,7 @@ impl EntryMaker<'_> {
             key: self.request.key.narrow(&selector, &self.request.head.headers),
             selector,
             status: head.status,
-            content: Content::new(&head.headers, body),
+            content: EntryContent::new(&head.headers, body),
             lifetime,
             is_null: false,
             compressible,

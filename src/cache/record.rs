@@ -30,13 +30,13 @@ pub struct Created {
     /// The path pattern of the gate's route.
     pub gate: String,
     /// A digest of its id, since the id may be a credential. `None`: a row was made, but its id could not be seen.
-    pub print: Option<u64>,
+    pub id_hash: Option<u64>,
 }
 
 impl Created {
     /// No row: it says that the record's writer had the gate or the rules with this digest. No route has an empty pattern.
     pub fn seal(digest: u64) -> Created {
-        Created { gate: String::new(), print: Some(digest) }
+        Created { gate: String::new(), id_hash: Some(digest) }
     }
 
     /// The seal of a record that comes from the database, to which no instance's write rules could add anything.

@@ -10,7 +10,7 @@ use http::{HeaderMap, HeaderName, HeaderValue, Method, Response, StatusCode, hea
 
 use super::compression::Compressor;
 use super::conditional::{PARTIAL_HEADERS, Portion, coded_etag, is_not_modified, may_resume_a_coded_body, portion};
-use super::content::Loan;
+use super::content::LocalContent;
 use super::directives::forbids_transforming;
 use super::entry::Entry;
 use super::outcome::{Outcome, Reason};
@@ -44,7 +44,7 @@ pub fn add_cache_status(response: &mut HeaderMap, outcome: Outcome) {
 /// The form of an entry that a request asks for.
 pub struct Representation<'a> {
     entry: &'a Entry,
-    content: Loan<'a>,
+    content: LocalContent<'a>,
     body: Bytes,
     coding: Option<Coding>,
     form: Form,

@@ -10,7 +10,7 @@ use parking_lot::Mutex;
 use quick_cache::sync::{Cache, DefaultLifecycle, EntryAction};
 use quick_cache::{DefaultHashBuilder, OptionsBuilder, Weighter};
 
-use super::entry::{Content, Entry, Selector};
+use super::entry::{Entry, EntryContent, Selector};
 use crate::base::charge::{self, Stay};
 use crate::base::digest::Key;
 use crate::base::memory::{BUDGET, Reservation, SMALL};
@@ -25,8 +25,8 @@ const OVERHEAD: usize = 192;
 const TYPICAL_WEIGHT: usize = 2048;
 
 pub struct Store {
-    rows: Shelf,
-    nulls: Shelf,
+    rows: Partition,
+    nulls: Partition,
     limit: usize,
 }
 
@@ -38,33 +38,33 @@ pub struct StoreUsage {
     pub entries: usize,
 }
 
-type Shelf = Cache<Key, Slot, BySlot>;
+type Partition = Cache<Key, WeightedItem, ItemWeighter>;
 
-struct Slot {
+struct WeightedItem {
     item: Item,
     /// Kept here because an entry grows when it is compressed, and the cache must see each change.
     weight: usize,
     stay: Stay,
 }
 
-impl Slot {
-    fn of(entry: &Arc<Entry>) -> Slot {
+impl WeightedItem {
+    fn of(entry: &Arc<Entry>) -> WeightedItem {
         let item = Item::Entry(entry.clone(), entry.content.clone());
-        Slot { item, weight: entry.weight() + OVERHEAD, stay: Stay::of(entry.charged()) }
+        WeightedItem { item, weight: entry.weight() + OVERHEAD, stay: Stay::of(entry.charged()) }
     }
 }
 
 /// Only the slot that the cache holds is in the store.
-impl Clone for Slot {
-    fn clone(&self) -> Slot {
-        Slot { item: self.item.clone(), weight: self.weight, stay: Stay::default() }
+impl Clone for WeightedItem {
+    fn clone(&self) -> WeightedItem {
+        WeightedItem { item: self.item.clone(), weight: self.weight, stay: Stay::default() }
     }
 }
 
 enum Item {
     /// The entry's content is named here too, so that the two can be fetched from memory side by side.
-    Entry(Arc<Entry>, Content),
-    Signpost(Arc<Signpost>),
+    Entry(Arc<Entry>, EntryContent),
+    VaryIndex(Arc<VaryIndex>),
 }
 
 /// The cache hands out clones, so this is a hit's first touch of an entry. Counting a reference stalls all later loads,
@@ -77,12 +77,12 @@ impl Clone for Item {
                 content.preload();
                 Item::Entry(entry.clone(), content.clone())
             }
-            Item::Signpost(signpost) => Item::Signpost(signpost.clone()),
+            Item::VaryIndex(vary_index) => Item::VaryIndex(vary_index.clone()),
         }
     }
 }
 
-struct Signpost {
+struct VaryIndex {
     selector: Selector,
     variants: Mutex<Variants>,
 }
@@ -93,10 +93,10 @@ struct Variants {
 }
 
 #[derive(Clone)]
-struct BySlot;
+struct ItemWeighter;
 
-impl Weighter<Key, Slot> for BySlot {
-    fn weight(&self, _: &Key, slot: &Slot) -> u64 {
+impl Weighter<Key, WeightedItem> for ItemWeighter {
+    fn weight(&self, _: &Key, slot: &WeightedItem) -> u64 {
         slot.weight as u64
     }
 }
@@ -105,14 +105,14 @@ impl Item {
     fn selector(&self) -> &Selector {
         match self {
             Item::Entry(entry, _) => &entry.selector,
-            Item::Signpost(signpost) => &signpost.selector,
+            Item::VaryIndex(vary_index) => &vary_index.selector,
         }
     }
 
     fn into_entry(self) -> Option<Arc<Entry>> {
         match self {
             Item::Entry(entry, _) => Some(entry),
-            Item::Signpost(_) => None,
+            Item::VaryIndex(_) => None,
         }
     }
 
@@ -132,7 +132,7 @@ pub struct StoreLookup {
 impl Store {
     pub fn new(memory: usize, max_body: usize) -> Store {
         let nulls = memory / NULL_SHARE;
-        Store { rows: shelf(memory - nulls, max_body), nulls: shelf(nulls, max_body), limit: memory }
+        Store { rows: partition(memory - nulls, max_body), nulls: partition(nulls, max_body), limit: memory }
     }
 
     /// `narrow` gives the request's key under a selector.
@@ -174,39 +174,39 @@ impl Store {
 
     /// False if the entry is too large for the memory. A `personal` variant does not count towards `MAX_VARIANTS`.
     pub fn insert(&self, base: Key, entry: &Arc<Entry>, personal: bool) -> bool {
-        let slot = Slot::of(entry);
+        let slot = WeightedItem::of(entry);
         // The cache would drop an item near one shard's budget without saying so.
-        if slot.weight as u64 > self.shelves(entry.is_null).0.shard_capacity() / 4 * 3 {
+        if slot.weight as u64 > self.partitions(entry.is_null).0.shard_capacity() / 4 * 3 {
             return false;
         }
         self.put(entry.key, slot, entry.is_null);
         self.overflow();
         if entry.key != base {
-            self.post(base, entry, personal);
+            self.index_variant(base, entry, personal);
         }
         true
     }
 
     /// Removes the entry, unless a newer one has taken its place.
     pub fn remove(&self, entry: &Arc<Entry>) {
-        self.shelves(entry.is_null).0.remove_if(&entry.key, |slot| slot.item.is(entry));
+        self.partitions(entry.is_null).0.remove_if(&entry.key, |slot| slot.item.is(entry));
     }
 
     /// Drops the entries that `is_dead` names, and the signposts to nothing. It holds no lock for long.
     pub fn sweep(&self, now: Moment, is_dead: impl Fn(&Entry) -> bool) {
-        let is_spent = |slot: &Slot| match &slot.item {
+        let is_spent = |slot: &WeightedItem| match &slot.item {
             Item::Entry(entry, _) => is_dead(entry),
-            Item::Signpost(signpost) => signpost.variants.lock().keep_until <= now,
+            Item::VaryIndex(vary_index) => vary_index.variants.lock().keep_until <= now,
         };
-        for shelf in [&self.rows, &self.nulls] {
-            for (key, _) in shelf.iter().filter(|(_, slot)| is_spent(slot)) {
-                shelf.remove_if(&key, is_spent);
+        for partition in [&self.rows, &self.nulls] {
+            for (key, _) in partition.iter().filter(|(_, slot)| is_spent(slot)) {
+                partition.remove_if(&key, is_spent);
             }
         }
     }
 
     pub(super) fn reweigh(&self, entry: &Arc<Entry>) {
-        self.shelves(entry.is_null).0.entry(&entry.key, Some(Duration::ZERO), |_, slot| {
+        self.partitions(entry.is_null).0.entry(&entry.key, Some(Duration::ZERO), |_, slot| {
             if slot.item.is(entry) {
                 (slot.weight, slot.stay) = (entry.weight() + OVERHEAD, Stay::of(entry.charged()));
             }
@@ -215,26 +215,26 @@ impl Store {
     }
 
     /// Makes the base key lead to a variant.
-    fn post(&self, base: Key, entry: &Entry, personal: bool) {
+    fn index_variant(&self, base: Key, entry: &Entry, personal: bool) {
         let keep_until = entry.lifetime.keep_until;
         // A signpost among the nulls would not last through a flood, so a row needs one of its own.
         let held = if entry.is_null { self.item(base) } else { self.rows.get(&base).map(|slot| slot.item) };
-        let signpost = match held.filter(|item| *item.selector() == entry.selector) {
+        let vary_index = match held.filter(|item| *item.selector() == entry.selector) {
             Some(Item::Entry(..)) => return,
-            Some(Item::Signpost(signpost)) => signpost,
+            Some(Item::VaryIndex(vary_index)) => vary_index,
             None => {
                 let variants = Mutex::new(Variants { counted: VecDeque::new(), keep_until });
-                let signpost = Arc::new(Signpost { selector: entry.selector.clone(), variants });
-                let weight = size_of::<Signpost>() + entry.selector.weight() + OVERHEAD;
+                let vary_index = Arc::new(VaryIndex { selector: entry.selector.clone(), variants });
+                let weight = size_of::<VaryIndex>() + entry.selector.weight() + OVERHEAD;
                 self.put(
                     base,
-                    Slot { item: Item::Signpost(signpost.clone()), weight, stay: Stay::default() },
+                    WeightedItem { item: Item::VaryIndex(vary_index.clone()), weight, stay: Stay::default() },
                     entry.is_null,
                 );
-                signpost
+                vary_index
             }
         };
-        let mut variants = signpost.variants.lock();
+        let mut variants = vary_index.variants.lock();
         variants.keep_until = variants.keep_until.max(keep_until);
         if !personal && !variants.counted.contains(&entry.key) {
             variants.counted.push_back(entry.key);
@@ -251,13 +251,13 @@ impl Store {
         self.rows.get(&key).or_else(|| self.nulls.get(&key)).map(|slot| slot.item)
     }
 
-    fn put(&self, key: Key, slot: Slot, null: bool) {
-        let (own, other) = self.shelves(null);
+    fn put(&self, key: Key, slot: WeightedItem, null: bool) {
+        let (own, other) = self.partitions(null);
         own.insert(key, slot);
         other.remove(&key);
     }
 
-    fn shelves(&self, null: bool) -> (&Shelf, &Shelf) {
+    fn partitions(&self, null: bool) -> (&Partition, &Partition) {
         if null { (&self.nulls, &self.rows) } else { (&self.rows, &self.nulls) }
     }
 }
@@ -269,7 +269,7 @@ fn find(base: Key, narrow: impl FnOnce(&Selector) -> Key, item_at: impl Fn(Key) 
     StoreLookup { key, entry: item.and_then(Item::into_entry), is_known: true }
 }
 
-fn shelf(bytes: usize, max_body: usize) -> Shelf {
+fn partition(bytes: usize, max_body: usize) -> Partition {
     // As many shards as leave each with room for the largest body.
     let shards = 1 << (bytes / max_body.saturating_mul(2).max(1 << 20)).clamp(1, 64).ilog2();
     let options = OptionsBuilder::new()
@@ -278,5 +278,5 @@ fn shelf(bytes: usize, max_body: usize) -> Shelf {
         .estimated_items_capacity((bytes / TYPICAL_WEIGHT).max(64))
         .build()
         .expect("both capacities are given");
-    Cache::with_options(options, BySlot, DefaultHashBuilder::default(), DefaultLifecycle::default())
+    Cache::with_options(options, ItemWeighter, DefaultHashBuilder::default(), DefaultLifecycle::default())
 }

@@ -57,13 +57,13 @@ pub fn judge(route: &Route, caller: Caller, head: &ResponseHead, chance: f64) ->
     check_status(route, status)?;
     let own_ttl = route_lifetime(route, head);
     let forced = route.force_ttl && own_ttl.is_some();
-    let mut said = if forced { Directives::default() } else { Directives::of(headers) };
-    check_permission(&said, status)?;
+    let mut directives = if forced { Directives::default() } else { Directives::of(headers) };
+    check_permission(&directives, status)?;
 
     let age = initial_age(headers, head.wall_clock, head.delay);
-    let stated = if forced { None } else { said.lifetime(headers, head.wall_clock) };
+    let stated = if forced { None } else { directives.lifetime(headers, head.wall_clock) };
     // RFC 9111 5.2.2.4: with a lifetime and a tag it is worth keeping, to be validated on every use.
-    if said.no_cache && !(stated > Some(age) && status == StatusCode::OK && headers.contains_key(header::ETAG)) {
+    if directives.no_cache && !(stated > Some(age) && status == StatusCode::OK && headers.contains_key(header::ETAG)) {
         return Err(Reason::NoCache);
     }
     // The upstream may have read its data at any time since the request was sent.
@@ -77,25 +77,25 @@ pub fn judge(route: &Route, caller: Caller, head: &ResponseHead, chance: f64) ->
     };
     if let Some(ttl) = route.ttl.filter(|_| route.force_ttl && !forced) {
         expires = expires.min(sent + ttl);
-        (said.stale_while_revalidate, said.stale_if_error) = (None, None);
+        (directives.stale_while_revalidate, directives.stale_if_error) = (None, None);
     }
     let is_own_lifetime = stated.is_none();
     check_sharing(route, headers, is_own_lifetime)?;
 
-    let public = said.public || said.s_maxage.is_some();
+    let public = directives.public || directives.s_maxage.is_some();
     let by_credential = route.ttl.is_none() && !route.shared && !public;
     // RFC 9111 3.5 would let `must-revalidate` share the answer too; frameworks send it on personal pages.
-    if by_credential && caller.has_authorization && !said.must_revalidate {
+    if by_credential && caller.has_authorization && !directives.must_revalidate {
         return Err(Reason::Authorization);
     }
-    if said.no_cache {
+    if directives.no_cache {
         let lifetime = Lifetime { keep_until: expires, ..Lifetime::spent(now - age) };
         return Ok(Storable { lifetime, by_credential, is_own_lifetime });
     }
     let personal = caller.is_in_key || (by_credential && caller.has_credentials);
-    let (serve, cover) = stale_windows(route, &said, personal, head.is_null);
+    let (stale_while_revalidate, stale_if_error) = stale_windows(route, &directives, personal, head.is_null);
     // An answer that expired on its way is still the one that its waiters need, so the fetch's time does not count here.
-    if expires + serve.max(said.stale_if_error.unwrap_or_default()) <= sent {
+    if expires + stale_while_revalidate.max(directives.stale_if_error.unwrap_or_default()) <= sent {
         return Err(Reason::Expired);
     }
     let has_validator = has_any(headers, &[header::ETAG, header::LAST_MODIFIED]);
@@ -103,9 +103,9 @@ pub fn judge(route: &Route, caller: Caller, head: &ResponseHead, chance: f64) ->
     let mut lifetime = Lifetime {
         born: now - age,
         fresh_until: expires - expires.since(now).mul_f64(route.jitter * chance),
-        serve_stale_until: expires + serve,
-        stale_if_error_until: expires + cover,
-        keep_until: expires + serve.max(cover).max(grace),
+        serve_stale_until: expires + stale_while_revalidate,
+        stale_if_error_until: expires + stale_if_error,
+        keep_until: expires + stale_while_revalidate.max(stale_if_error).max(grace),
         unsettled: false,
     };
     if status.is_server_error() {
@@ -161,8 +161,8 @@ fn check_status(route: &Route, status: StatusCode) -> Result<(), Reason> {
     }
 }
 
-fn check_permission(said: &Directives, status: StatusCode) -> Result<(), Reason> {
-    match said {
+fn check_permission(directives: &Directives, status: StatusCode) -> Result<(), Reason> {
+    match directives {
         // RFC 9111 5.2.2.3: its `no-store` is meant for caches that do not know the status.
         Directives { must_understand: true, .. } if status.canonical_reason().is_none() => Err(Reason::Status),
         Directives { no_store: true, must_understand: false, .. } => Err(Reason::NoStore),
@@ -187,18 +187,21 @@ fn check_sharing(route: &Route, headers: &HeaderMap, is_own_lifetime: bool) -> R
 }
 
 /// How long past its lifetime an entry is served during a refresh, and how long it covers for errors.
-fn stale_windows(route: &Route, said: &Directives, personal: bool, is_null: bool) -> (Duration, Duration) {
-    if said.must_revalidate {
+fn stale_windows(route: &Route, directives: &Directives, personal: bool, is_null: bool) -> (Duration, Duration) {
+    if directives.must_revalidate {
         return (Duration::ZERO, Duration::ZERO);
     }
     // A null's short lifetime is the point of `null_ttl`, so only "forever" stretches it.
-    let serve = route.stale_while_revalidate.filter(|window| !is_null || *window == Duration::MAX);
-    let cover = route.stale_if_error.or(Some(DEFAULT_STALE_IF_ERROR).filter(|_| !personal));
+    let stale_while_revalidate = route.stale_while_revalidate.filter(|window| !is_null || *window == Duration::MAX);
+    let stale_if_error = route.stale_if_error.or(Some(DEFAULT_STALE_IF_ERROR).filter(|_| !personal));
     // RFC 9111 5.2.2.10: `s-maxage` forbids serving stale, unless the response itself allows it.
     let window = |stated: Option<Duration>, own: Option<Duration>| {
-        stated.or(own.filter(|_| said.s_maxage.is_none())).unwrap_or_default()
+        stated.or(own.filter(|_| directives.s_maxage.is_none())).unwrap_or_default()
     };
-    (window(said.stale_while_revalidate, serve), window(said.stale_if_error, cover))
+    (
+        window(directives.stale_while_revalidate, stale_while_revalidate),
+        window(directives.stale_if_error, stale_if_error),
+    )
 }
 
 #[cfg(test)]

@@ -8,7 +8,7 @@ use serde_json::Value;
 use super::Exit;
 use super::arguments::AdminTarget;
 use crate::config::{self, Address, Origin};
-use crate::message::body::{Body, Gatherer};
+use crate::message::body::{Body, BodyCollector};
 use crate::upstream::{Retry, Upstream};
 
 const TIMEOUT: Duration = Duration::from_secs(10);
@@ -38,7 +38,7 @@ pub async fn call(target: &AdminTarget, method: Method, path: &str, body: Body) 
     let (head, body) = request.body(body).map_err(Exit::usage)?.into_parts();
     let response = client.send(&head, &|_| {}, body, Retry::Never).await.map_err(unreachable)?;
     let status = response.status();
-    let mut reply = Gatherer::new(response.into_body());
+    let mut reply = BodyCollector::new(response.into_body());
     reply.gather(MAX_REPLY).await.map_err(Exit::failure)?;
     match serde_json::from_slice::<Value>(reply.bytes()) {
         Ok(reply) if status.is_success() => Ok(reply),

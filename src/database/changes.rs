@@ -31,7 +31,7 @@ pub struct TableChanges {
 pub struct NewIds {
     /// There may be others.
     is_incomplete: bool,
-    prints: Vec<u64>,
+    id_hashes: Vec<u64>,
 }
 
 impl Changes {
@@ -68,9 +68,9 @@ impl Changes {
         for (route, ids) in other.gates {
             let gate = self.gate(&route);
             if ids.is_incomplete {
-                gate.doubt();
+                gate.distrust();
             }
-            ids.prints.into_iter().for_each(|print| gate.add(print));
+            ids.id_hashes.into_iter().for_each(|id_hash| gate.add(id_hash));
         }
     }
 
@@ -92,11 +92,11 @@ impl Changes {
             }
         }
         for (route, ids) in &self.gates {
-            let created = |print| Created { gate: route.to_string(), print };
+            let created = |id_hash| Created { gate: route.to_string(), id_hash };
             if ids.is_incomplete {
                 record.created.push(created(None));
             }
-            record.created.extend(ids.prints.iter().map(|print| created(Some(*print))));
+            record.created.extend(ids.id_hashes.iter().map(|id_hash| created(Some(*id_hash))));
         }
         record
     }
@@ -123,15 +123,15 @@ impl NewIds {
         self.is_incomplete
     }
 
-    pub fn doubt(&mut self) {
-        *self = NewIds { is_incomplete: true, prints: Vec::new() };
+    pub fn distrust(&mut self) {
+        *self = NewIds { is_incomplete: true, id_hashes: Vec::new() };
     }
 
-    pub fn add(&mut self, print: u64) {
-        if self.prints.len() >= CAP {
-            self.doubt();
+    pub fn add(&mut self, id_hash: u64) {
+        if self.id_hashes.len() >= CAP {
+            self.distrust();
         } else if !self.is_incomplete {
-            self.prints.push(print);
+            self.id_hashes.push(id_hash);
         }
     }
 }

@@ -25,10 +25,10 @@ pub struct GateFeed {
     /// The path pattern of its route.
     pub route: Arc<str>,
     pub source: ColumnName,
-    /// Differs between two gates whose `prints` differ.
+    /// Differs between two gates whose `id_hashes` differ.
     pub pattern: String,
     /// What the gate has to be told of an id.
-    pub prints: Box<PrintsOfId>,
+    pub id_hashes: Box<PrintsOfId>,
 }
 
 type PrintsOfId = dyn Fn(&str) -> Vec<u64> + Send + Sync;
@@ -60,6 +60,6 @@ impl Interests {
 
     pub fn everything(&self, changes: &mut Changes) {
         changes.everything();
-        self.gates.iter().for_each(|gate| changes.gate(&gate.route).doubt());
+        self.gates.iter().for_each(|gate| changes.gate(&gate.route).distrust());
     }
 }

@@ -48,8 +48,8 @@ fn parse(depends_on: &[&str]) -> Vec<Dependency> {
 
 /// A reader with a gate on `shops.id`, whose prints are the ids themselves.
 fn reader(depends_on: &[&str], ignore: &[&str]) -> Translator {
-    let prints = Box::new(|id: &str| vec![id.parse().unwrap()]);
-    let gate = GateFeed { route: "/s".into(), source: "shops.id".parse().unwrap(), pattern: String::new(), prints };
+    let id_hashes = Box::new(|id: &str| vec![id.parse().unwrap()]);
+    let gate = GateFeed { route: "/s".into(), source: "shops.id".parse().unwrap(), pattern: String::new(), id_hashes };
     let dependent = Dependent { name: String::new(), depends_on: Some(parse(depends_on)) };
     let interests = Interests { dependents: vec![dependent], gates: vec![Arc::new(gate)] };
     let ignore: Vec<Ignored> = ignore.iter().map(|text| text.parse().unwrap()).collect();
@@ -85,7 +85,7 @@ fn ends(record: &Record, dependency: &str) -> bool {
 }
 
 fn ids(record: &Record) -> Vec<Option<u64>> {
-    record.created.iter().map(|created| created.print).collect()
+    record.created.iter().map(|created| created.id_hash).collect()
 }
 
 #[test]

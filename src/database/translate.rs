@@ -120,7 +120,7 @@ impl Translator {
     /// There may be new ids too.
     fn any_rows(&self, name: &TableName, changes: &mut Changes) {
         self.all_rows(name, changes);
-        self.interests.gates_of(name).for_each(|gate| changes.gate(&gate.route).doubt());
+        self.interests.gates_of(name).for_each(|gate| changes.gate(&gate.route).distrust());
     }
 
     fn is_ignored(&self, name: &TableName) -> bool {
@@ -234,10 +234,10 @@ fn teach(gate: &GateFeed, row: &RowChange, column: Option<usize>, changes: &mut 
         Some(Cell::Value(value)) => {
             let ids = changes.gate(&gate.route);
             if !ids.is_incomplete() {
-                (gate.prints)(&id_text(value)).into_iter().for_each(|print| ids.add(print));
+                (gate.id_hashes)(&id_text(value)).into_iter().for_each(|id_hash| ids.add(id_hash));
             }
         }
-        _ => changes.gate(&gate.route).doubt(),
+        _ => changes.gate(&gate.route).distrust(),
     }
 }
 

@@ -3,9 +3,9 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::leases::{Contest, Lease, Turn};
+use super::leases::{Lease, LeaseAttempt, LeaseOutcome};
 use super::log::Log;
-use super::redis::shelf::{Shelf, Stored};
+use super::redis::store::{RedisStore, StoredValue};
 use super::redis::{Redis, entries};
 use super::relay::FleetRelay;
 use crate::base::digest::Key;
@@ -25,14 +25,14 @@ const MAX_LOOKUPS: usize = 4;
 /// The same entry seems this much younger or older, at most, from one transfer to the next.
 const TRANSFER_ERROR: Duration = Duration::from_millis(50);
 /// An entry that a write has already ended is kept this long, for the instances that wait for it.
-const FOR_WAITERS: Duration = Duration::from_secs(1);
+const INVALIDATED_ENTRY_TTL: Duration = Duration::from_secs(1);
 
 pub struct Fleet {
     /// Tells this instance from the others.
     id: u64,
     redis: Redis,
     log: Log,
-    store: Shelf,
+    store: RedisStore,
     outage_ttl: Duration,
 }
 
@@ -44,7 +44,7 @@ pub enum GetOrLease {
 }
 
 /// What `get_or_lease` looks for.
-pub struct Wish<'a> {
+pub struct SharedLookup<'a> {
     pub request: &'a CacheRequest,
     pub key: Key,
     /// For a refresh: only an entry that is newer than this will do.
@@ -59,7 +59,7 @@ impl Fleet {
             id: fastrand::u64(..),
             redis: redis.clone(),
             log,
-            store: Shelf::new(redis),
+            store: RedisStore::new(redis),
             outage_ttl: settings.outage_ttl,
         }
     }
@@ -72,7 +72,7 @@ impl Fleet {
         FleetRelay { redis: &self.redis, log: &self.log, me: self.id }
     }
 
-    pub fn store(&self) -> &Shelf {
+    pub fn store(&self) -> &RedisStore {
         &self.store
     }
 
@@ -83,27 +83,27 @@ impl Fleet {
     }
 
     /// Gets an entry from Redis into memory, or else the right to fetch it for all instances.
-    pub async fn get_or_lease(&self, cache: &MemoryCache, wish: Wish<'_>) -> GetOrLease {
-        let Wish { request, key, replaces, wait_until } = wish;
+    pub async fn get_or_lease(&self, cache: &MemoryCache, lookup: SharedLookup<'_>) -> GetOrLease {
+        let SharedLookup { request, key, replaces, wait_until } = lookup;
         if self.log.is_cut_off() {
             return GetOrLease::Fetch(None);
         }
         let began = cache.position();
-        let mut contest = Contest::new(&self.store, key, wait_until.unwrap_or(Moment::now() + LONGEST_WAIT));
-        contest.follows_signposts = key == request.key.base && replaces.is_none();
-        contest.began = self.log.cursor_at(began);
+        let mut attempt = LeaseAttempt::new(&self.store, key, wait_until.unwrap_or(Moment::now() + LONGEST_WAIT));
+        attempt.follows_vary_index = key == request.key.base && replaces.is_none();
+        attempt.began = self.log.cursor_at(began);
         let is_outdated = |cursor| self.log.position_of(cursor).is_some_and(|at| cache.is_outdated(request, at));
         for _ in 0..MAX_LOOKUPS {
-            let turn = contest.next(is_outdated).await;
+            let turn = attempt.next(is_outdated).await;
             // A fetch from a position that is out of date would be of no use to the others.
-            let is_late = contest.has_waited || replaces.is_some();
+            let is_late = attempt.has_waited || replaces.is_some();
             self.log.catch_up(if is_late { Moment::now() } else { request.arrived }).await;
             let selector = match turn {
-                Turn::Lead(lease) => return GetOrLease::Fetch(Some(lease)),
-                Turn::Alone => break,
-                Turn::Signpost(encoded) => entries::selector(&encoded),
-                Turn::Value(stored) => {
-                    let Some(entry) = self.decode(&stored, contest.key) else { continue };
+                LeaseOutcome::Lead(lease) => return GetOrLease::Fetch(Some(lease)),
+                LeaseOutcome::Alone => break,
+                LeaseOutcome::VaryIndex(encoded) => entries::selector(&encoded),
+                LeaseOutcome::Value(stored) => {
+                    let Some(entry) = self.decode(&stored, attempt.key) else { continue };
                     if request.fits(&entry) {
                         // Without room, the answer streams from the upstream, and no slow client can hold all of it.
                         if !cache.has_room(entry.content.charged()) {
@@ -111,7 +111,7 @@ impl Fleet {
                         }
                         if replaces.is_none_or(|old| is_newer(&entry, old)) && self.adopt(cache, request, &entry, began)
                         {
-                            return GetOrLease::Got { entry, has_waited: contest.has_waited };
+                            return GetOrLease::Got { entry, has_waited: attempt.has_waited };
                         }
                         continue;
                     }
@@ -119,21 +119,27 @@ impl Fleet {
                 }
             };
             if let Some(selector) = selector {
-                contest.key = request.key.narrow(&selector, &request.head.headers);
+                attempt.key = request.key.narrow(&selector, &request.head.headers);
             }
-            contest.follows_signposts = false;
+            attempt.follows_vary_index = false;
         }
         GetOrLease::Fetch(None)
     }
 
     /// Takes a value from Redis into memory, and returns its entry if that may answer the request now.
-    pub fn take(&self, cache: &MemoryCache, request: &CacheRequest, key: Key, stored: &Stored) -> Option<Arc<Entry>> {
+    pub fn take(
+        &self,
+        cache: &MemoryCache,
+        request: &CacheRequest,
+        key: Key,
+        stored: &StoredValue,
+    ) -> Option<Arc<Entry>> {
         let entry = self.decode(stored, key)?;
         let is_usable = request.fits(&entry) && cache.has_room(entry.content.charged());
         (is_usable && self.adopt(cache, request, &entry, cache.position())).then_some(entry)
     }
 
-    fn decode(&self, stored: &Stored, key: Key) -> Option<Arc<Entry>> {
+    fn decode(&self, stored: &StoredValue, key: Key) -> Option<Arc<Entry>> {
         entries::unpack(stored, key, |cursor| self.log.position_of(cursor)).map(Arc::new)
     }
 
@@ -169,7 +175,7 @@ impl Fleet {
             return false;
         }
         if cache.validity(entry) != Validity::Valid {
-            ttl = ttl.min(FOR_WAITERS);
+            ttl = ttl.min(INVALIDATED_ENTRY_TTL);
         }
         let entry = entry.clone();
         tokio::spawn(async move {
@@ -184,7 +190,7 @@ impl Fleet {
                 None => self.store.put(entry.key, None, &value).await,
             };
             if is_stored && entry.key != base {
-                self.store.post(base, &entries::directions(&entry.selector), ttl).await;
+                self.store.put_vary_index(base, &entries::directions(&entry.selector), ttl).await;
             }
             if let Some(lease) = other_lease.filter(|lease| is_stored && lease.key == base) {
                 lease.release().await;

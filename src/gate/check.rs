@@ -4,15 +4,15 @@ use std::sync::Arc;
 
 use tokio::sync::OwnedSemaphorePermit;
 
-use super::ration::Claim;
-use super::{Doubt, Gate, Reading, Verdict};
+use super::verify_budget::CheckKind;
+use super::{DistrustReason, Gate, Reading, Verdict};
 use crate::base::time::Moment;
 
 /// Leave to ask the upstream. However it ends, it spends the budget unless it is told otherwise.
 pub struct Check {
     pub(super) gate: Arc<Gate>,
     pub(super) readings: Vec<Reading>,
-    pub(super) owed: Option<Claim>,
+    pub(super) owed: Option<CheckKind>,
     pub(super) _turn: OwnedSemaphorePermit,
 }
 
@@ -38,16 +38,16 @@ impl Check {
         let ids = || self.readings.iter().flatten();
         // A word such as `search` among numbers says nothing about the list.
         if ids().any(|id| self.gate.verdict(id) == Verdict::Suspect) {
-            self.gate.doubt(Doubt::ProvedWrong);
+            self.gate.distrust(DistrustReason::ProvedWrong);
         }
-        ids().flat_map(|id| self.gate.prints(id)).for_each(|print| self.gate.learn(print));
+        ids().flat_map(|id| self.gate.id_hashes(id)).for_each(|id_hash| self.gate.learn(id_hash));
     }
 }
 
 impl Drop for Check {
     fn drop(&mut self) {
         if let Some(claim) = self.owed {
-            self.gate.ration.spend(claim, Moment::now());
+            self.gate.verify_budget.spend(claim, Moment::now());
         }
     }
 }

@@ -44,7 +44,7 @@ impl Creation<'_> {
         for gated in gates.iter().filter(|gated| !gated.gate.follows_table()) {
             self.teach(record, gated);
             if self.may_have_made_a_row(gated) && !self.names_a_row(gated) {
-                record.created.push(Created { gate: gated.name().to_owned(), print: None });
+                record.created.push(Created { gate: gated.name().to_owned(), id_hash: None });
                 record.tags.extend(gated.collection_of(self.uri.path()).map(|path| node_at(&path).nulls()));
             }
         }
@@ -132,7 +132,7 @@ pub fn add_row(record: &mut Record, gates: &[GatedRoute], target: &str, headers:
 }
 
 fn learn(record: &mut Record, gated: &GatedRoute, id: &str) {
-    for print in gated.gate.prints(id) {
-        record.created.push(Created { gate: gated.name().to_owned(), print: Some(print) });
+    for id_hash in gated.gate.id_hashes(id) {
+        record.created.push(Created { gate: gated.name().to_owned(), id_hash: Some(id_hash) });
     }
 }

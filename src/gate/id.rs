@@ -11,9 +11,9 @@ use crate::patterns::fold::fold;
 
 /// 64 bits of a folded id's digest, the same on every instance. A collision only lets a request through.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub struct Print(pub u64);
+pub struct IdHash(pub u64);
 
-impl Hash for Print {
+impl Hash for IdHash {
     /// Integers hash in the machine's byte order, which would tie a filter's bits to the machine.
     fn hash<H: Hasher>(&self, hasher: &mut H) {
         hasher.write(&self.0.to_le_bytes());
@@ -44,9 +44,9 @@ impl Shapes {
 
 #[derive(Clone, Copy, Debug)]
 pub struct Id {
-    pub whole: Print,
+    pub whole: IdHash,
     /// What the pattern's group captured. A source may list either `7-slug` or `7`, so both count.
-    pub captured: Option<Print>,
+    pub captured: Option<IdHash>,
     pub shape: Shape,
     /// Whether it matches the pattern, if there is one.
     pub fits: Option<bool>,
@@ -67,19 +67,19 @@ impl Id {
             folded if is_digits(folded.strip_prefix('-').unwrap_or(folded)) => Shape::Number,
             _ => Shape::Text,
         };
-        let mut id = Id { whole: print(&folded), captured: None, shape, fits: None };
+        let mut id = Id { whole: hash_of(&folded), captured: None, shape, fits: None };
         if let Some(pattern) = pattern {
             let decoded = percent_decode_str(text).decode_utf8_lossy();
             let spelling = [&*decoded, text, &*folded].into_iter().find(|spelling| pattern.is_match(spelling));
             id.fits = Some(spelling.is_some());
             let groups = spelling.filter(|_| pattern.captures_len() > 1).and_then(|text| pattern.captures(text));
             let group = groups.and_then(|groups| groups.iter().skip(1).flatten().next());
-            id.captured = group.map(|group| print(&canonical(group.as_str()))).filter(|part| *part != id.whole);
+            id.captured = group.map(|group| hash_of(&canonical(group.as_str()))).filter(|part| *part != id.whole);
         }
         id
     }
 
-    pub fn prints(&self) -> impl Iterator<Item = Print> {
+    pub fn id_hashes(&self) -> impl Iterator<Item = IdHash> {
         std::iter::once(self.whole).chain(self.captured)
     }
 }
@@ -93,8 +93,8 @@ fn canonical(text: &str) -> String {
     folded.split('/').filter(|segment| !segment.is_empty()).collect::<Vec<_>>().join("/")
 }
 
-fn print(folded: &str) -> Print {
-    Print(Key::of(folded).short())
+fn hash_of(folded: &str) -> IdHash {
+    IdHash(Key::of(folded).short())
 }
 
 fn is_digits(text: &str) -> bool {
@@ -129,7 +129,7 @@ mod tests {
 
         #[test]
         fn the_print_is_that_of_the_folded_form(text in "[0-9]{1,40}|[0-9a-fA-F%.-]{0,40}|.{0,9}") {
-            prop_assert_eq!(Id::read(&text, None).whole, print(&canonical(&text)));
+            prop_assert_eq!(Id::read(&text, None).whole, hash_of(&canonical(&text)));
         }
     }
 }

@@ -3,7 +3,7 @@
 use bloomfilter::Bloom;
 use foldhash::HashMap;
 
-use super::id::{Id, Print, Shapes};
+use super::id::{Id, IdHash, Shapes};
 
 /// Learned ids that no load has listed yet. This many fill a table of 9 MiB.
 pub const MAX_LEARNED: usize = 450_000;
@@ -12,15 +12,15 @@ const MIN_CAPACITY: usize = 1000;
 
 /// One load. It is never added to, so it cannot overfill.
 pub struct Filter {
-    bloom: Bloom<Print>,
+    bloom: Bloom<IdHash>,
     shapes: Shapes,
 }
 
 impl Filter {
-    pub fn build(prints: impl Iterator<Item = Print>, shapes: Shapes, rate: f64) -> Result<Filter, String> {
+    pub fn build(id_hashes: impl Iterator<Item = IdHash>, shapes: Shapes, rate: f64) -> Result<Filter, String> {
         // Two filters are asked, so each gets half of the rate.
-        let mut bloom = Bloom::new_for_fp_rate(prints.size_hint().0.max(MIN_CAPACITY), rate / 2.0)?;
-        prints.for_each(|print| bloom.set(&print));
+        let mut bloom = Bloom::new_for_fp_rate(id_hashes.size_hint().0.max(MIN_CAPACITY), rate / 2.0)?;
+        id_hashes.for_each(|id_hash| bloom.set(&id_hash));
         Ok(Filter { bloom, shapes })
     }
 
@@ -35,18 +35,18 @@ impl Filter {
 }
 
 #[derive(Default)]
-pub struct Known {
+pub struct KnownIds {
     latest: Option<Filter>,
     /// Pages shift under deletes, so one load can miss a row that was there all along.
     previous: Option<Filter>,
     /// Each with the number of loads that had ended when it was learned.
-    learned: HashMap<Print, u64>,
+    learned: HashMap<IdHash, u64>,
     loads: u64,
 }
 
 /// What is left for learned ids.
 #[derive(Debug, PartialEq, Eq)]
-pub enum Room {
+pub enum SpaceLeft {
     Plenty,
     /// A load should take them into the filter.
     Low,
@@ -54,14 +54,14 @@ pub enum Room {
     None,
 }
 
-impl Known {
+impl KnownIds {
     pub fn is_loaded(&self) -> bool {
         self.latest.is_some()
     }
 
     pub fn contains(&self, id: &Id) -> bool {
-        let listed = |print| self.latest.iter().chain(&self.previous).any(|filter| filter.bloom.check(&print));
-        id.prints().any(|print| listed(print) || self.learned.contains_key(&print))
+        let listed = |id_hash| self.latest.iter().chain(&self.previous).any(|filter| filter.bloom.check(&id_hash));
+        id.id_hashes().any(|id_hash| listed(id_hash) || self.learned.contains_key(&id_hash))
     }
 
     pub fn shapes(&self) -> Shapes {
@@ -69,27 +69,27 @@ impl Known {
     }
 
     /// Keeps the id even if a filter claims it: that may be a false positive, which the next filter will not repeat.
-    pub fn learn(&mut self, print: Print) -> Room {
+    pub fn learn(&mut self, id_hash: IdHash) -> SpaceLeft {
         if self.learned.len() >= MAX_LEARNED {
-            return Room::None;
+            return SpaceLeft::None;
         }
-        self.learned.insert(print, self.loads);
-        if self.is_crowded() { Room::Low } else { Room::Plenty }
+        self.learned.insert(id_hash, self.loads);
+        if self.is_crowded() { SpaceLeft::Low } else { SpaceLeft::Plenty }
     }
 
-    pub fn inherit(&mut self, old: &Known) {
-        self.learned.extend(old.learned.keys().map(|print| (*print, self.loads)));
+    pub fn inherit(&mut self, old: &KnownIds) {
+        self.learned.extend(old.learned.keys().map(|id_hash| (*id_hash, self.loads)));
     }
 
-    pub fn learned(&self) -> Vec<Print> {
+    pub fn learned(&self) -> Vec<IdHash> {
         self.learned.keys().copied().collect()
     }
 
     /// Swaps in a load, which holds the learned ids in `listed`. Returns the retired filter, to be freed outside locks.
-    pub fn install(&mut self, filter: Filter, listed: &[Print]) -> Option<Filter> {
+    pub fn install(&mut self, filter: Filter, listed: &[IdHash]) -> Option<Filter> {
         self.loads += 1;
-        for print in listed {
-            self.learned.remove(print);
+        for id_hash in listed {
+            self.learned.remove(id_hash);
         }
         // The rest stay while there is room, since a source can lag by any time. One load may have been under way when
         // an id was learned, so it takes three to know that two have missed it.

@@ -5,7 +5,6 @@ pub mod creates;
 pub mod gated_route;
 mod id;
 mod known;
-mod ration;
 mod readings;
 mod refusals;
 mod reload;
@@ -16,6 +15,7 @@ mod source;
 #[cfg(test)]
 mod tests;
 mod trust;
+mod verify_budget;
 
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
@@ -26,13 +26,13 @@ use tokio::sync::{OwnedSemaphorePermit, Semaphore, watch};
 
 pub use self::check::Check;
 pub use self::id::is_text;
-use self::id::{Id, Print};
-use self::known::{Known, Room};
-use self::ration::{Claim, Ration};
+use self::id::{Id, IdHash};
+use self::known::{KnownIds, SpaceLeft};
 pub use self::readings::{Reading, splits};
 use self::reply::Replies;
-pub use self::sharing::{Heard, Sharing};
+pub use self::sharing::{LogCoverage, Sharing};
 use self::trust::Trust;
+use self::verify_budget::{CheckKind, VerifyBudget};
 use crate::admission::token_bucket::TokenBucket;
 use crate::base::digest::Key;
 use crate::base::time::Moment;
@@ -53,16 +53,16 @@ pub struct Gate {
     route: String,
     settings: config::Gate,
     error_when: Option<JsonRule>,
-    state: RwLock<State>,
+    state: RwLock<GateState>,
     /// The source has every row, and every create is seen. Only then is there anything to doubt.
     is_complete: bool,
-    ration: Ration,
+    verify_budget: VerifyBudget,
     new_origins: TokenBucket,
     checks: Arc<Semaphore>,
     waiters: Semaphore,
     replies: Replies,
     /// Wakes the reload loop, and ends it when the gate is dropped.
-    nudge: watch::Sender<()>,
+    wake: watch::Sender<()>,
     tried: watch::Sender<bool>,
     born: Moment,
     sharing: OnceLock<Sharing>,
@@ -73,8 +73,8 @@ pub struct Gate {
 }
 
 /// Under one lock, so that nobody pairs an old filter with the trust that its successor earned.
-struct State {
-    known: Known,
+struct GateState {
+    known: KnownIds,
     trust: Trust,
     /// The id of the last filter that was taken from the fleet, or given to it.
     shared: u64,
@@ -109,7 +109,7 @@ pub struct Health {
     pub failed_loads: u32,
 }
 
-pub enum Admission {
+pub enum GateDecision {
     /// The id is no suspect.
     Pass,
     /// Ask the upstream, and tell the check what it said.
@@ -121,15 +121,15 @@ pub enum Admission {
 
 /// Why the filter may lack an id that exists.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Doubt {
+pub enum DistrustReason {
     ProvedWrong,
     UnseenCreate,
     TooManyLearned,
     RowsMoved,
     /// Redis was out of reach, or lost its data.
-    Unheard,
+    RedisOutage,
     /// A write went through an instance that lacks this gate.
-    Stranger,
+    WriterLacksGate,
 }
 
 /// What the database has to tell a route's gate, if that has a `table:` source.
@@ -140,7 +140,7 @@ pub fn feed_for(route: &config::Route) -> Option<GateFeed> {
         route: route.path.folded().as_str().into(),
         source: settings.table()?.clone(),
         pattern: pattern.as_ref().map(ToString::to_string).unwrap_or_default(),
-        prints: Box::new(move |id| Id::read(id, pattern.as_ref()).prints().map(|print| print.0).collect()),
+        id_hashes: Box::new(move |id| Id::read(id, pattern.as_ref()).id_hashes().map(|id_hash| id_hash.0).collect()),
     })
 }
 
@@ -149,19 +149,19 @@ impl Gate {
         let settings = route.gate.clone()?;
         let follows_table = settings.table().is_some();
         let trust = if follows_table { Trust::of_table() } else { Trust::new(settings.reload) };
-        let state = State { known: Known::default(), trust, shared: 0 };
+        let state = GateState { known: KnownIds::default(), trust, shared: 0 };
         let never_verifies = settings.verify.count == 0;
         Some(Arc::new(Gate {
             route: route.path.as_str().to_owned(),
             error_when: route.error_when.clone(),
             state: RwLock::new(state),
             is_complete: settings.source.is_some() && (settings.complete || never_verifies || follows_table),
-            ration: Ration::new(if never_verifies { UNLISTABLE } else { settings.verify }),
+            verify_budget: VerifyBudget::new(if never_verifies { UNLISTABLE } else { settings.verify }),
             new_origins: TokenBucket::new(NEW_ORIGINS),
             checks: Arc::new(Semaphore::new(MAX_CHECKS)),
             waiters: Semaphore::new(MAX_WAITERS),
             replies: Replies::new(settings.reply.as_ref(), settings.verify),
-            nudge: watch::Sender::new(()),
+            wake: watch::Sender::new(()),
             tried: watch::Sender::new(settings.source.is_none()),
             born: Moment::now(),
             sharing: OnceLock::new(),
@@ -191,9 +191,9 @@ impl Gate {
     }
 
     pub fn health(&self) -> Health {
-        let State { known, trust, .. } = &*self.state.read();
+        let GateState { known, trust, .. } = &*self.state.read();
         let loaded = known.is_loaded() || self.settings.source.is_none();
-        Health { loaded, doubted: self.is_doubted(trust), ids: trust.size(), failed_loads: trust.failures() }
+        Health { loaded, doubted: self.is_distrusted(trust), ids: trust.size(), failed_loads: trust.failures() }
     }
 
     /// Whether a value is of a kind that the source lists. Among numbers, `new` and `bulk` are not.
@@ -203,22 +203,22 @@ impl Gate {
     }
 
     /// Decides what becomes of a request.
-    pub fn admit(self: &Arc<Self>, readings: &[Reading], request: &HeaderMap) -> Admission {
+    pub fn admit(self: &Arc<Self>, readings: &[Reading], request: &HeaderMap) -> GateDecision {
         self.decide(readings, request, Moment::now(), || self.checks.clone().try_acquire_owned().ok())
     }
 
     /// Queues for a check, and never returns `Wait`. A waiter that no longer needs its turn hands it to the next.
-    pub async fn wait(self: &Arc<Self>, readings: &[Reading], request: &HeaderMap) -> Admission {
+    pub async fn wait(self: &Arc<Self>, readings: &[Reading], request: &HeaderMap) -> GateDecision {
         let turn = match self.waiters.try_acquire() {
             Ok(_place) => tokio::time::timeout(MAX_WAIT, self.checks.clone().acquire_owned()).await.ok(),
             Err(_) => None,
         };
         let now = Moment::now();
         match self.decide(readings, request, now, || turn?.ok()) {
-            Admission::Wait => {
+            GateDecision::Wait => {
                 let (_, suspect) = self.judge_request(&self.state.read().known, readings);
-                self.ration.refuse(suspect, now);
-                Admission::Refuse(self.replies.unsure(request, now))
+                self.verify_budget.refuse(suspect, now);
+                GateDecision::Refuse(self.replies.unsure(request, now))
             }
             decided => decided,
         }
@@ -230,8 +230,8 @@ impl Gate {
     }
 
     /// What `learn` has to be told of an id, here or on another instance.
-    pub fn prints(&self, id: &str) -> Vec<u64> {
-        self.read(id).prints().map(|print| print.0).collect()
+    pub fn id_hashes(&self, id: &str) -> Vec<u64> {
+        self.read(id).id_hashes().map(|id_hash| id_hash.0).collect()
     }
 
     /// Takes over what a gate with other settings knew of rows that its source may not list yet.
@@ -243,59 +243,61 @@ impl Gate {
         }
     }
 
-    pub fn learn(&self, print: u64) {
+    pub fn learn(&self, id_hash: u64) {
         let mut state = self.state.write();
-        match state.known.learn(Print(print)) {
-            Room::Plenty => {}
-            Room::Low => {
-                state.trust.hasten(Moment::now());
-                self.nudge.send_replace(());
+        match state.known.learn(IdHash(id_hash)) {
+            SpaceLeft::Plenty => {}
+            SpaceLeft::Low => {
+                state.trust.request_early_load(Moment::now());
+                self.wake.send_replace(());
             }
-            Room::None => {
+            SpaceLeft::None => {
                 drop(state);
-                self.doubt(Doubt::TooManyLearned);
+                self.distrust(DistrustReason::TooManyLearned);
             }
         }
     }
 
     /// Stops the gate saying "not found" until a load that begins after now has succeeded.
-    pub fn doubt(&self, why: Doubt) {
+    pub fn distrust(&self, why: DistrustReason) {
         if !self.is_complete {
             return;
         }
-        let is_new = self.state.write().trust.doubt(why, Moment::now());
+        let is_new = self.state.write().trust.distrust(why, Moment::now());
         // A table's gate is in doubt at every start, until its first load.
         if is_new && (!self.follows_table() || self.state.read().known.is_loaded()) {
             let why = match why {
-                Doubt::UnseenCreate if self.follows_table() => {
+                DistrustReason::UnseenCreate if self.follows_table() => {
                     "the database may have rows that its stream did not list"
                 }
-                Doubt::ProvedWrong => "the upstream has an id that the gate took for absent",
-                Doubt::UnseenCreate => {
+                DistrustReason::ProvedWrong => "the upstream has an id that the gate took for absent",
+                DistrustReason::UnseenCreate => {
                     "a write may have made a row that it does not name; a write rule's `creates` can name it"
                 }
-                Doubt::TooManyLearned => "more ids were created since the last load than the gate can remember",
-                Doubt::RowsMoved => "rows were deleted while the pages were read",
-                Doubt::Unheard => "ids that other instances created may not have reached this one",
-                Doubt::Stranger => "a write went through an instance that does not have this gate",
+                DistrustReason::TooManyLearned => {
+                    "more ids were created since the last load than the gate can remember"
+                }
+                DistrustReason::RowsMoved => "rows were deleted while the pages were read",
+                DistrustReason::RedisOutage => "ids that other instances created may not have reached this one",
+                DistrustReason::WriterLacksGate => "a write went through an instance that does not have this gate",
             };
             tracing::warn!(route = self.route, "the gate is in doubt, and answers a flood with 429 for now: {why}");
         }
-        self.nudge.send_replace(());
+        self.wake.send_replace(());
     }
 
     /// While Redis is out of reach, other instances may be creating ids that this one cannot hear of.
-    fn is_doubted(&self, trust: &Trust) -> bool {
+    fn is_distrusted(&self, trust: &Trust) -> bool {
         let is_cut_off = |sharing: &Sharing| sharing.heard.borrow().is_none();
         let lacks_stream = self.database.get().is_some_and(|database| !database.is_up(Moment::now()));
-        self.is_complete && (trust.is_doubted() || self.sharing.get().is_some_and(is_cut_off) || lacks_stream)
+        self.is_complete && (trust.is_distrusted() || self.sharing.get().is_some_and(is_cut_off) || lacks_stream)
     }
 
     fn read(&self, id: &str) -> Id {
         Id::read(id, self.settings.pattern.as_ref().map(|pattern| &pattern.0))
     }
 
-    fn judge(&self, known: &Known, id: &Id) -> Verdict {
+    fn judge(&self, known: &KnownIds, id: &Id) -> Verdict {
         let listed = self.settings.source.is_some();
         match id.fits {
             _ if listed && !known.is_loaded() => Verdict::NotLoaded,
@@ -308,7 +310,7 @@ impl Gate {
     }
 
     /// A request passes if it does in any reading. The number stands for its ids among those that were refused.
-    fn judge_request(&self, known: &Known, readings: &[Reading]) -> (Verdict, u64) {
+    fn judge_request(&self, known: &KnownIds, readings: &[Reading]) -> (Verdict, u64) {
         let (mut verdict, mut suspect) = (Verdict::NotLoaded, 0u64);
         for reading in readings {
             let mut worst = Verdict::NotLoaded;
@@ -334,14 +336,14 @@ impl Gate {
         request: &HeaderMap,
         now: Moment,
         turn: impl FnOnce() -> Option<OwnedSemaphorePermit>,
-    ) -> Admission {
+    ) -> GateDecision {
         // Judged afresh after a wait: a load may have brought the id and ended a doubt.
         let state = self.state.read();
         let (verdict, suspect) = self.judge_request(&state.known, readings);
         let is_absent = match verdict {
-            Verdict::NotLoaded | Verdict::Present => return Admission::Pass,
+            Verdict::NotLoaded | Verdict::Present => return GateDecision::Pass,
             Verdict::Misfit => true,
-            Verdict::Suspect => self.is_complete && !self.is_doubted(&state.trust),
+            Verdict::Suspect => self.is_complete && !self.is_distrusted(&state.trust),
             Verdict::OtherShape | Verdict::Several => false,
         };
         drop(state);
@@ -349,15 +351,15 @@ impl Gate {
         let verifies = self.settings.verify.count > 0;
         if verifies || matches!(verdict, Verdict::OtherShape | Verdict::Several) {
             let verify = |claim, turn| {
-                Admission::Verify(Check {
+                GateDecision::Verify(Check {
                     gate: self.clone(),
                     readings: readings.to_vec(),
                     owed: Some(claim),
                     _turn: turn,
                 })
             };
-            if let Some(claim) = self.ration.claim(suspect, now) {
-                return turn().map_or(Admission::Wait, |turn| verify(claim, turn));
+            if let Some(claim) = self.verify_budget.claim(suspect, now) {
+                return turn().map_or(GateDecision::Wait, |turn| verify(claim, turn));
             }
             if verifies
                 && self.replies.is_new_origin(request, now)
@@ -365,10 +367,14 @@ impl Gate {
                 && let Some(turn) = turn()
             {
                 self.new_origins.spend(now);
-                return verify(Claim::First, turn);
+                return verify(CheckKind::First, turn);
             }
-            self.ration.refuse(suspect, now);
+            self.verify_budget.refuse(suspect, now);
         }
-        Admission::Refuse(if is_absent { self.replies.absent(request, now) } else { self.replies.unsure(request, now) })
+        GateDecision::Refuse(if is_absent {
+            self.replies.absent(request, now)
+        } else {
+            self.replies.unsure(request, now)
+        })
     }
 }

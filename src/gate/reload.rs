@@ -3,11 +3,11 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::id::Print;
+use super::id::IdHash;
 use super::known::Filter;
-use super::sharing::{Shared, Sharing};
-use super::source::{self, Harvest};
-use super::{Doubt, Gate};
+use super::sharing::{FleetAnswer, Sharing};
+use super::source::{self, LoadedIds};
+use super::{DistrustReason, Gate};
 use crate::base::time::Moment;
 use crate::config::{self, GateSource};
 use crate::database::Database;
@@ -39,13 +39,13 @@ impl Gate {
             database.first_try().await;
         }
         sharing.into_iter().for_each(|sharing| _ = self.sharing.set(sharing));
-        let (mut nudged, weak) = (self.nudge.subscribe(), Arc::downgrade(&self));
+        let (mut woken, weak) = (self.wake.subscribe(), Arc::downgrade(&self));
         drop(self);
         while let Some(gate) = weak.upgrade() {
-            let rest = gate.tend(upstream).await;
+            let rest = gate.load_if_due(upstream).await;
             drop(gate);
             // Nudged, dropped or rested: each calls for another look.
-            let _ = tokio::time::timeout(rest, nudged.changed()).await;
+            let _ = tokio::time::timeout(rest, woken.changed()).await;
         }
     }
 
@@ -55,7 +55,7 @@ impl Gate {
     }
 
     /// Loads if that is due, and returns how long there is nothing to do.
-    async fn tend(self: &Arc<Self>, upstream: &config::Upstream) -> Duration {
+    async fn load_if_due(self: &Arc<Self>, upstream: &config::Upstream) -> Duration {
         let now = Moment::now();
         let Some(source) = &self.settings.source else {
             return Moment::NEVER.since(now);
@@ -89,8 +89,8 @@ impl Gate {
         let (lease, began) = match sharing {
             None => (None, began),
             Some(sharing) => match self.ask_fleet(sharing).await {
-                Shared::Turn(lease) => (lease, Moment::now()),
-                Shared::Filter(id, load, filter) => {
+                FleetAnswer::LoadHere(lease) => (lease, Moment::now()),
+                FleetAnswer::Filter(id, load, filter) => {
                     self.state.write().shared = id;
                     self.state.write().trust.accept(load.ids, Moment::now())?;
                     self.install(filter, &[], load);
@@ -98,41 +98,47 @@ impl Gate {
                 }
             },
         };
-        let (expected, shelf) = (self.state.read().trust.size(), sharing.map(|sharing| &sharing.shelf));
-        let servers = source::Servers { upstream, redis: shelf, database: self.database.get().copied() };
-        let harvest = source::load(source, &self.settings, self.error_when.as_ref(), servers, expected).await?;
+        let (expected, store) = (self.state.read().trust.size(), sharing.map(|sharing| &sharing.store));
+        let servers = source::Servers { upstream, redis: store, database: self.database.get().copied() };
+        let loaded_ids = source::load(source, &self.settings, self.error_when.as_ref(), servers, expected).await?;
         let (gate, for_all) = (self.clone(), lease.is_some());
-        let (load, bytes) = source::blocking(move || gate.build(harvest, began, for_all)).await?;
+        let (load, bytes) = source::blocking(move || gate.build(loaded_ids, began, for_all)).await?;
         // A load frees several times what the filter holds.
         _ = tokio::task::spawn_blocking(|| mimalloc::collect(true)).await;
-        if let Some(((shelf, lease), bytes)) = shelf.zip(lease).zip(bytes) {
-            self.share(shelf, lease, load, bytes).await;
+        if let Some(((store, lease), bytes)) = store.zip(lease).zip(bytes) {
+            self.share(store, lease, load, bytes).await;
         }
         Ok(())
     }
 
     /// Makes and installs a filter. With `for_all`, it returns the filter's bytes too.
-    fn build(&self, mut harvest: Harvest, began: Moment, for_all: bool) -> Result<(Load, Option<Vec<u8>>), String> {
-        let ids = harvest.finish()?;
+    fn build(
+        &self,
+        mut loaded_ids: LoadedIds,
+        began: Moment,
+        for_all: bool,
+    ) -> Result<(Load, Option<Vec<u8>>), String> {
+        let ids = loaded_ids.finish()?;
         self.state.write().trust.accept(ids, Moment::now())?;
-        let filter = Filter::build(harvest.prints(), harvest.shapes(), self.settings.false_positive_rate)?;
+        let filter = Filter::build(loaded_ids.id_hashes(), loaded_ids.shapes(), self.settings.false_positive_rate)?;
         let mut listed = self.state.read().known.learned();
-        listed.retain(|print| harvest.contains(*print));
+        listed.retain(|id_hash| loaded_ids.contains(*id_hash));
         let bytes = for_all.then(|| filter.to_bytes());
-        let load = Load { ids, began, ended: Moment::now(), rows_moved: harvest.rows_moved, written: harvest.written };
+        let load =
+            Load { ids, began, ended: Moment::now(), rows_moved: loaded_ids.rows_moved, written: loaded_ids.written };
         self.install(filter, &listed, load);
         Ok((load, bytes))
     }
 
-    fn install(&self, filter: Filter, listed: &[Print], Load { ids, began, ended, rows_moved, written }: Load) {
+    fn install(&self, filter: Filter, listed: &[IdHash], Load { ids, began, ended, rows_moved, written }: Load) {
         // With no earlier filter to make up for a row that slipped between two pages, it takes a second load.
         let first = !self.state.read().known.is_loaded();
         if first && rows_moved {
-            self.doubt(Doubt::RowsMoved);
+            self.distrust(DistrustReason::RowsMoved);
         }
         let mut state = self.state.write();
         let _retired = state.known.install(filter, listed);
-        let recovered = state.trust.is_doubted();
+        let recovered = state.trust.is_distrusted();
         state.trust.loaded(began, written, ended);
         drop(state);
 
@@ -147,7 +153,7 @@ impl Gate {
     fn fail(&self, cause: &str, began: Moment) {
         let mut state = self.state.write();
         state.trust.failed(began, Moment::now());
-        let effect = match (state.known.is_loaded(), self.is_doubted(&state.trust)) {
+        let effect = match (state.known.is_loaded(), self.is_distrusted(&state.trust)) {
             (false, _) => "lets everything through",
             (true, false) => "keeps the ids it has",
             (true, true) => "answers a flood with 429",

@@ -7,7 +7,7 @@ use http::request::Parts;
 use http::{HeaderMap, Response};
 
 use super::gated_route::GatedRoute;
-use super::{Admission, Check, Gate, Reading, Verdict, splits};
+use super::{Check, Gate, GateDecision, Reading, Verdict, splits};
 use crate::message::body::Body;
 use crate::patterns::fold::{fold, splits_one_way};
 use crate::patterns::path::{Parameters, Pattern, Segment, segments};
@@ -17,7 +17,7 @@ use crate::patterns::template::{PastLimits, Scope};
 pub struct Suspect {
     gate: Arc<Gate>,
     readings: Readings,
-    admission: Admission,
+    decision: GateDecision,
 }
 
 /// Most paths have one reading, which needs no list.
@@ -41,9 +41,9 @@ impl Deref for Readings {
 pub fn screen(gated: &GatedRoute, request: &Parts) -> Result<Option<Box<Suspect>>, Box<Response<Body>>> {
     let Some(readings) = ids_of(gated, request) else { return Ok(None) };
     match gated.gate.admit(&readings, &request.headers) {
-        Admission::Pass => Ok(None),
-        Admission::Refuse(reply) => Err(Box::new(reply)),
-        admission => Ok(Some(Box::new(Suspect { gate: gated.gate.clone(), readings, admission }))),
+        GateDecision::Pass => Ok(None),
+        GateDecision::Refuse(reply) => Err(Box::new(reply)),
+        decision => Ok(Some(Box::new(Suspect { gate: gated.gate.clone(), readings, decision }))),
     }
 }
 
@@ -73,14 +73,14 @@ fn ids_of(gated: &GatedRoute, request: &Parts) -> Option<Readings> {
 impl Suspect {
     /// Waits for its turn. `None` if the id has become known meanwhile; an error is the gate's own reply.
     pub async fn begin_check(self, request: &HeaderMap) -> Result<Option<Check>, Response<Body>> {
-        let admission = match self.admission {
-            Admission::Wait => self.gate.wait(&self.readings, request).await,
+        let decision = match self.decision {
+            GateDecision::Wait => self.gate.wait(&self.readings, request).await,
             decided => decided,
         };
-        match admission {
-            Admission::Refuse(reply) => Err(reply),
-            Admission::Verify(check) => Ok(Some(check)),
-            Admission::Pass | Admission::Wait => Ok(None),
+        match decision {
+            GateDecision::Refuse(reply) => Err(reply),
+            GateDecision::Verify(check) => Ok(Some(check)),
+            GateDecision::Pass | GateDecision::Wait => Ok(None),
         }
     }
 }

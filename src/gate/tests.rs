@@ -43,7 +43,7 @@ impl Fixture {
         ids.map(|id| self.gate.verdict(id))
     }
 
-    fn admit(&self, id: &str) -> Admission {
+    fn admit(&self, id: &str) -> GateDecision {
         self.gate.admit(&one(id), &HeaderMap::new())
     }
 
@@ -53,7 +53,7 @@ impl Fixture {
     }
 
     fn learn(&self, id: &str) {
-        self.gate.prints(id).into_iter().for_each(|print| self.gate.learn(print));
+        self.gate.id_hashes(id).into_iter().for_each(|id_hash| self.gate.learn(id_hash));
     }
 }
 
@@ -62,14 +62,14 @@ fn headers<const N: usize>(pairs: [(HeaderName, &'static str); N]) -> HeaderMap 
 }
 
 #[track_caller]
-fn check(admission: Admission) -> Check {
-    let Admission::Verify(check) = admission else { panic!("no check was given") };
+fn check(admission: GateDecision) -> Check {
+    let GateDecision::Verify(check) = admission else { panic!("no check was given") };
     check
 }
 
 #[track_caller]
-fn refusal(admission: Admission) -> Response<Body> {
-    let Admission::Refuse(response) = admission else { panic!("the request was not refused") };
+fn refusal(admission: GateDecision) -> Response<Body> {
+    let GateDecision::Refuse(response) = admission else { panic!("the request was not refused") };
     response
 }
 
@@ -110,7 +110,7 @@ async fn a_pattern_picks_out_the_id_and_suspects_the_rest() {
 #[test]
 fn a_pattern_needs_no_source() {
     let fixture = Fixture::new(0, "pattern = '[1-9][0-9]*'");
-    fixture.gate.doubt(Doubt::UnseenCreate);
+    fixture.gate.distrust(DistrustReason::UnseenCreate);
     assert_eq!(fixture.verdicts(["7", "0"]), [Verdict::Present, Verdict::Misfit]);
     assert_eq!(refusal(fixture.admit("x")).status(), 404);
 }
@@ -170,7 +170,7 @@ async fn being_proved_wrong_turns_404_into_429_until_a_load() {
     assert_eq!(fixture.verdicts(["2", "3"]), [Verdict::Present, Verdict::Suspect]);
     assert!(refusal(fixture.admit("3")).headers().contains_key("retry-after"));
     fixture.load("1 2 3").await.unwrap();
-    assert!(matches!(fixture.admit("3"), Admission::Pass));
+    assert!(matches!(fixture.admit("3"), GateDecision::Pass));
     assert_eq!(refusal(fixture.admit("9")).status(), 404);
 }
 
@@ -179,7 +179,7 @@ async fn a_word_that_exists_is_learned_without_doubt_even_where_nothing_is_verif
     let fixture = Fixture::loaded(0, "", "1").await;
     check(fixture.admit("search")).present();
     (0..UNLISTABLE.count).for_each(|_| confirm(check(fixture.admit("x"))));
-    assert!(matches!(fixture.admit("search"), Admission::Pass));
+    assert!(matches!(fixture.admit("search"), GateDecision::Pass));
     assert_eq!(["y", "2"].map(|id| refusal(fixture.admit(id)).status()), [429, 404]);
 }
 
@@ -189,14 +189,14 @@ async fn a_check_that_a_create_overtook_raises_no_doubt() {
     let overtaken = check(fixture.admit("2"));
     fixture.learn("2");
     overtaken.present();
-    assert!(!fixture.gate.state.read().trust.is_doubted());
+    assert!(!fixture.gate.state.read().trust.is_distrusted());
 }
 
 #[tokio::test(start_paused = true)]
 async fn suspects_wait_for_the_checks_in_flight() {
     let fixture = Fixture::loaded(1, "", "1").await;
     let mut checks: Vec<Check> = (0..MAX_CHECKS).map(|_| check(fixture.admit("2"))).collect();
-    assert!(matches!(fixture.admit("3"), Admission::Wait));
+    assert!(matches!(fixture.admit("3"), GateDecision::Wait));
     let none = HeaderMap::new();
     let wait = async |id| fixture.gate.wait(&one(id), &none).await;
     assert_eq!(refusal(wait("3").await).status(), 429);
@@ -209,7 +209,7 @@ async fn suspects_wait_for_the_checks_in_flight() {
     let began = tokio::time::Instant::now();
     let (first, learned, last, ()) = tokio::join!(biased; wait("3"), wait("4"), wait("5"), verdict);
     assert_eq!([refusal(first).status(), refusal(last).status()], [404, 404]);
-    assert!(matches!(learned, Admission::Pass));
+    assert!(matches!(learned, GateDecision::Pass));
     assert_eq!(began.elapsed(), Duration::ZERO);
 }
 
@@ -237,7 +237,7 @@ async fn a_new_origin_is_asked_about_even_in_a_flood() {
     assert_eq!(fixture.granted("https://a").unwrap(), "https://a");
     let (other, now) = (headers([(ORIGIN, "https://b")]), Moment::now());
     let admit = || fixture.gate.decide(&one("2"), &other, now, || fixture.gate.checks.clone().try_acquire_owned().ok());
-    assert!((0..100).filter(|_| matches!(admit(), Admission::Verify(_))).count() <= 4);
+    assert!((0..100).filter(|_| matches!(admit(), GateDecision::Verify(_))).count() <= 4);
 }
 
 #[tokio::test]

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use super::Doubt;
+use super::DistrustReason;
 use crate::base::time::Moment;
 use crate::config::DEFAULT_SETTLE;
 
@@ -24,7 +24,7 @@ pub struct Trust {
     /// The source cannot list too few ids by mistake.
     is_exact: bool,
     /// The latest reason for doubt that no load has answered.
-    doubted: Option<Moment>,
+    distrusted: Option<Moment>,
     /// The latest create whose id is in no table. Reading an old file again does not find it.
     lost: Option<Moment>,
     /// Since when a load is wanted ahead of its time.
@@ -47,8 +47,8 @@ impl Trust {
         Trust { reload: Duration::MAX, pause: MIN_PAUSE, is_exact: true, ..Trust::default() }
     }
 
-    pub fn is_doubted(&self) -> bool {
-        self.doubted.or(self.lost).is_some() || self.failures >= MAX_FAILURES
+    pub fn is_distrusted(&self) -> bool {
+        self.distrusted.or(self.lost).is_some() || self.failures >= MAX_FAILURES
     }
 
     /// The loads that have failed in a row.
@@ -57,24 +57,24 @@ impl Trust {
     }
 
     /// True if there was no doubt before.
-    pub fn doubt(&mut self, why: Doubt, now: Moment) -> bool {
-        let is_new = !self.is_doubted();
-        self.hasten(now);
-        self.doubted = Some(now);
+    pub fn distrust(&mut self, why: DistrustReason, now: Moment) -> bool {
+        let is_new = !self.is_distrusted();
+        self.request_early_load(now);
+        self.distrusted = Some(now);
         // Before the first load, a stranger's write is from the log's past, and the file may well be younger.
-        let is_news = why == Doubt::Stranger && self.last.is_some();
-        if is_news || matches!(why, Doubt::UnseenCreate | Doubt::TooManyLearned) {
+        let is_news = why == DistrustReason::WriterLacksGate && self.last.is_some();
+        if is_news || matches!(why, DistrustReason::UnseenCreate | DistrustReason::TooManyLearned) {
             self.lost = Some(now);
         }
         is_new
     }
 
     pub fn inherit(&mut self, old: &Trust) {
-        self.doubted = self.doubted.max(old.doubted);
+        self.distrusted = self.distrusted.max(old.distrusted);
         self.lost = self.lost.max(old.lost);
     }
 
-    pub fn hasten(&mut self, now: Moment) {
+    pub fn request_early_load(&mut self, now: Moment) {
         self.wanted.get_or_insert(now);
     }
 
@@ -118,10 +118,10 @@ impl Trust {
         self.ended(began, now);
         self.failures = 0;
         // A row made just before the load began may not have reached the replica that it read.
-        self.doubted = self.doubted.filter(|doubted| *doubted + self.settle > began);
+        self.distrusted = self.distrusted.filter(|distrusted| *distrusted + self.settle > began);
         self.lost = self.lost.filter(|lost| written.is_some_and(|written| written + WRITE_TO_ANSWER < *lost));
         // A file that is not rewritten soon is left to the regular reloads.
-        self.wanted = self.doubted.or(self.lost.filter(|lost| now.since(*lost) < MAX_PAUSE * 2));
+        self.wanted = self.distrusted.or(self.lost.filter(|lost| now.since(*lost) < MAX_PAUSE * 2));
     }
 
     pub fn failed(&mut self, began: Moment, now: Moment) {
@@ -156,57 +156,57 @@ mod tests {
     #[test]
     fn doubt_brings_the_load_forward_and_ends_with_it() {
         let mut trust = loaded();
-        trust.doubt(Doubt::ProvedWrong, at(100));
-        assert_eq!((trust.is_doubted(), trust.next_load()), (true, at(101)));
+        trust.distrust(DistrustReason::ProvedWrong, at(100));
+        assert_eq!((trust.is_distrusted(), trust.next_load()), (true, at(101)));
         trust.loaded(at(101), None, at(102));
-        assert_eq!((trust.is_doubted(), trust.next_load()), (false, at(402)));
+        assert_eq!((trust.is_distrusted(), trust.next_load()), (false, at(402)));
     }
 
     #[test]
     fn doubt_raised_during_a_load_or_just_before_it_needs_another() {
         for raised in [at(301), at(300) - Duration::from_millis(10)] {
             let mut trust = loaded();
-            trust.doubt(Doubt::ProvedWrong, raised);
+            trust.distrust(DistrustReason::ProvedWrong, raised);
             trust.loaded(at(300), None, at(302));
-            assert_eq!((trust.is_doubted(), trust.next_load()), (true, at(306)));
+            assert_eq!((trust.is_distrusted(), trust.next_load()), (true, at(306)));
             trust.loaded(at(306), None, at(308));
-            assert!(!trust.is_doubted());
+            assert!(!trust.is_distrusted());
         }
     }
 
     #[test]
     fn only_a_newer_file_can_hold_a_row_whose_id_was_not_seen() {
         let mut trust = loaded();
-        trust.doubt(Doubt::UnseenCreate, at(100));
+        trust.distrust(DistrustReason::UnseenCreate, at(100));
         trust.loaded(at(101), Some(at(0)), at(101));
-        assert_eq!((trust.is_doubted(), trust.next_load()), (true, at(101) + MIN_PAUSE));
+        assert_eq!((trust.is_distrusted(), trust.next_load()), (true, at(101) + MIN_PAUSE));
         trust.loaded(at(200), Some(at(0)), at(200));
-        assert_eq!((trust.is_doubted(), trust.next_load()), (true, at(500)));
+        assert_eq!((trust.is_distrusted(), trust.next_load()), (true, at(500)));
         trust.loaded(at(500), Some(at(400)), at(500));
-        assert!(!trust.is_doubted());
+        assert!(!trust.is_distrusted());
     }
 
     #[test]
     fn a_failed_load_ends_no_doubt_and_three_raise_it() {
         let mut trust = loaded();
-        trust.doubt(Doubt::ProvedWrong, at(1));
+        trust.distrust(DistrustReason::ProvedWrong, at(1));
         trust.failed(at(5), at(5));
-        assert!(trust.is_doubted());
+        assert!(trust.is_distrusted());
         trust.loaded(at(9), None, at(9));
-        let doubted = [10, 20, 30].map(|second| {
+        let distrusted = [10, 20, 30].map(|second| {
             trust.failed(at(second), at(second));
-            trust.is_doubted()
+            trust.is_distrusted()
         });
-        assert_eq!(doubted, [false, false, true]);
+        assert_eq!(distrusted, [false, false, true]);
         trust.loaded(at(40), None, at(40));
-        assert!(!trust.is_doubted());
+        assert!(!trust.is_distrusted());
     }
 
     #[test]
     fn endless_doubt_loads_at_a_bounded_rate() {
         let (mut trust, mut loads) = (loaded(), 0);
         for now in (0..6000).map(|tenth| Moment(tenth * 100_000)) {
-            trust.doubt(Doubt::ProvedWrong, now);
+            trust.distrust(DistrustReason::ProvedWrong, now);
             if trust.next_load() <= now {
                 trust.loaded(now, None, now);
                 loads += 1;

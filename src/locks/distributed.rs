@@ -23,12 +23,12 @@ const LONGEST_POLL: Duration = Duration::from_millis(20);
 
 /// Dropping it releases whatever it holds, in the background.
 pub struct FleetLock {
-    tenure: Arc<Tenure>,
+    tenure: Arc<LockLease>,
     renewal: AbortHandle,
     released: bool,
 }
 
-struct Tenure {
+struct LockLease {
     nodes: &'static LockNodes,
     names: Vec<Key>,
     owner: Owner,
@@ -42,7 +42,7 @@ impl FleetLock {
     /// `names` are sorted. It waits for as long as it is polled.
     pub async fn take(nodes: &'static LockNodes, names: Vec<Key>, arrived: Instant) -> Result<FleetLock, Unreachable> {
         let owner = Owner::arrived(arrived.elapsed());
-        let tenure = Arc::new(Tenure { nodes, names, owner, token: AtomicU64::new(0) });
+        let tenure = Arc::new(LockLease { nodes, names, owner, token: AtomicU64::new(0) });
         let lock = FleetLock { renewal: tokio::spawn(tenure.clone().renew()).abort_handle(), tenure, released: false };
         let tenure = &lock.tenure;
         loop {
@@ -85,7 +85,7 @@ impl Drop for FleetLock {
     }
 }
 
-impl Tenure {
+impl LockLease {
     async fn wait_for(&self, name: Key, arrived: Instant) -> Result<u64, Unreachable> {
         let began = Instant::now();
         loop {

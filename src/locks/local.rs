@@ -18,12 +18,12 @@ const MAX_NAMES: usize = 100_000;
 
 #[derive(Default)]
 pub struct LocalLocks {
-    table: Mutex<HashMap<Key, Queue>>,
+    table: Mutex<HashMap<Key, LockQueue>>,
     last_token: AtomicU64,
 }
 
 #[derive(Default)]
-struct Queue {
+struct LockQueue {
     /// Tokio's mutex is fair.
     turn: Arc<tokio::sync::Mutex<()>>,
     /// The holder and the waiters.
@@ -31,7 +31,7 @@ struct Queue {
 }
 
 /// Dropping it gives up the lock, or the place in its queue.
-pub struct Claim {
+pub struct LocalLock {
     locks: &'static LocalLocks,
     name: Key,
     turn: Option<OwnedMutexGuard<()>>,
@@ -45,7 +45,7 @@ pub struct LockUsage {
 
 impl LocalLocks {
     /// `names` are sorted, so no two writes can wait for each other. `None`: too many wait already.
-    pub async fn take(&'static self, names: &[Key]) -> Option<Vec<Claim>> {
+    pub async fn take(&'static self, names: &[Key]) -> Option<Vec<LocalLock>> {
         let mut claims = Vec::with_capacity(names.len());
         for &name in names {
             let (mut claim, turn) = self.claim(name)?;
@@ -67,18 +67,18 @@ impl LocalLocks {
         LockUsage { held: table.len(), waiting: table.values().map(|queue| queue.claims - 1).sum() }
     }
 
-    fn claim(&'static self, name: Key) -> Option<(Claim, Arc<tokio::sync::Mutex<()>>)> {
+    fn claim(&'static self, name: Key) -> Option<(LocalLock, Arc<tokio::sync::Mutex<()>>)> {
         let mut table = self.table.lock();
         if table.get(&name).map_or(table.len() >= MAX_NAMES, |queue| queue.claims >= MAX_CLAIMS_ON_ONE) {
             return None;
         }
         let queue = table.entry(name).or_default();
         queue.claims += 1;
-        Some((Claim { locks: self, name, turn: None }, queue.turn.clone()))
+        Some((LocalLock { locks: self, name, turn: None }, queue.turn.clone()))
     }
 }
 
-impl Drop for Claim {
+impl Drop for LocalLock {
     fn drop(&mut self) {
         self.turn = None;
         if let Entry::Occupied(mut queue) = self.locks.table.lock().entry(self.name) {

@@ -7,7 +7,7 @@ use http::{HeaderMap, HeaderName, Response, StatusCode};
 use tokio::time::Instant;
 
 use super::distributed::{FleetLock, Unreachable};
-use super::local::{Claim, LocalLocks, LockUsage};
+use super::local::{LocalLock, LocalLocks, LockUsage};
 use crate::base::digest::Key;
 use crate::config;
 use crate::fleet::redis::Redis;
@@ -31,7 +31,7 @@ pub struct LockGuard {
     token: u64,
     hold: Duration,
     fleet: Option<FleetLock>,
-    _claims: Vec<Claim>,
+    _claims: Vec<LocalLock>,
 }
 
 pub struct WriteLocks {

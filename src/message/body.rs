@@ -71,7 +71,7 @@ impl http_body::Body for Body {
 }
 
 /// Reads a body into memory without losing the means to send it on whole.
-pub struct Gatherer {
+pub struct BodyCollector {
     read: Held,
     /// Data that has been read, and that `read` has no room for yet.
     next: Bytes,
@@ -81,7 +81,7 @@ pub struct Gatherer {
 }
 
 #[derive(Debug, PartialEq, Eq)]
-pub enum Gathered {
+pub enum CollectEnd {
     Complete,
     TooLarge,
     /// All the data was read, and trailers follow it.
@@ -90,19 +90,19 @@ pub enum Gathered {
     NoRoom,
 }
 
-impl Gatherer {
+impl BodyCollector {
     /// For the operator's own requests, which are counted but never lack room.
-    pub fn new(body: Body) -> Gatherer {
-        Gatherer { may_overdraw: true, ..Gatherer::within_budget(body) }
+    pub fn new(body: Body) -> BodyCollector {
+        BodyCollector { may_overdraw: true, ..BodyCollector::within_budget(body) }
     }
 
-    pub fn within_budget(body: Body) -> Gatherer {
+    pub fn within_budget(body: Body) -> BodyCollector {
         let read = Held { bytes: Vec::new(), room: BUDGET.empty() };
-        Gatherer { read, next: Bytes::new(), trailers: None, rest: Some(body), may_overdraw: false }
+        BodyCollector { read, next: Bytes::new(), trailers: None, rest: Some(body), may_overdraw: false }
     }
 
     /// Reads to the end, or until the body is known to pass `limit` or the budget. Cancelling it loses nothing.
-    pub async fn gather(&mut self, limit: usize) -> Result<Gathered, BodyError> {
+    pub async fn gather(&mut self, limit: usize) -> Result<CollectEnd, BodyError> {
         loop {
             if let Some(end) = self.step(limit).await? {
                 return Ok(end);
@@ -111,11 +111,11 @@ impl Gatherer {
     }
 
     /// Takes in one more frame; `None` while there is more to read.
-    pub async fn step(&mut self, limit: usize) -> Result<Option<Gathered>, BodyError> {
+    pub async fn step(&mut self, limit: usize) -> Result<Option<CollectEnd>, BodyError> {
         let limit = if self.may_overdraw { limit } else { limit.min(BUDGET.body_limit()) };
         if self.next.is_empty() && self.known_length() <= limit {
             let Some(rest) = &mut self.rest else {
-                return Ok(Some(if self.trailers.is_some() { Gathered::Trailers } else { Gathered::Complete }));
+                return Ok(Some(if self.trailers.is_some() { CollectEnd::Trailers } else { CollectEnd::Complete }));
             };
             match rest.frame().await.transpose()?.map(Frame::into_data) {
                 Some(Ok(data)) => {
@@ -129,14 +129,14 @@ impl Gatherer {
             }
         }
         if self.known_length() > limit {
-            return Ok(Some(Gathered::TooLarge));
+            return Ok(Some(CollectEnd::TooLarge));
         }
         if let Some(capacity) = self.wanted_capacity(limit) {
             let mut room = BUDGET.empty();
             if self.may_overdraw {
                 room.resize(capacity);
             } else if !room.try_grow(capacity) {
-                return Ok(Some(Gathered::NoRoom));
+                return Ok(Some(CollectEnd::NoRoom));
             }
             self.read.move_into(room);
         }

@@ -10,7 +10,7 @@ use http::request::Parts;
 use http::{HeaderMap, HeaderName, HeaderValue, header};
 use parking_lot::Mutex;
 
-use crate::cache::credentials::Field;
+use crate::cache::credentials::KeyField;
 use crate::cache::header_kinds::{HeaderKind, header_kind, is_negotiating};
 use crate::cache::key::KeyRules;
 use crate::cache::outcome::Reason;
@@ -112,12 +112,12 @@ impl Advice {
         let Some(mut splits) = self.splits.try_lock() else { return };
         let hasher = FixedState::default();
         let fields = key_rules.fields(&request.headers);
-        let hashed = |field: &Field| (hasher.hash_one((field.header, field.part)), hasher.hash_one(field.value));
+        let hashed = |field: &KeyField| (hasher.hash_one((field.header, field.part)), hasher.hash_one(field.value));
         let target = hasher.hash_one((request.uri.path(), request.uri.query()));
         let miss = (target, fields.iter().map(hashed).collect());
         let last = splits.last_miss.insert(target as usize % SAMPLED_TARGETS, miss);
         let Some((_, last)) = last.filter(|(last_target, _)| *last_target == target) else { return };
-        let (same, changed): (Vec<&Field>, Vec<&Field>) =
+        let (same, changed): (Vec<&KeyField>, Vec<&KeyField>) =
             fields.iter().partition(|field| last.contains(&hashed(field)));
         let same_caller =
             same.iter().any(|field| field.credential) && !changed.iter().any(|f| f.header == header::AUTHORIZATION);
@@ -203,7 +203,7 @@ fn unsplit(header: &str) -> &'static str {
 }
 
 impl Splits {
-    fn blame(&mut self, route: &str, field: &Field) {
+    fn blame(&mut self, route: &str, field: &KeyField) {
         let name = field.header.as_str();
         if self.blame.len() >= MAX_SUSPECTS && !self.blame.contains_key(name) {
             return;

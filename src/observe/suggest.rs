@@ -31,24 +31,24 @@ const MIN_REQUESTS: u64 = 3;
 const LISTED: usize = 20;
 
 pub struct Suggestions {
-    root: Mutex<Node>,
+    root: Mutex<PathTree>,
     /// The keys that a route with a `ttl` would make, and until when each would be fresh.
     key_rules: KeyRules,
     fresh_until: LazyLock<Cache<Key, Moment>>,
 }
 
 #[derive(Default)]
-struct Node {
-    names: BTreeMap<String, Node>,
-    id: Option<Box<Node>>,
+struct PathTree {
+    names: BTreeMap<String, PathTree>,
+    id: Option<Box<PathTree>>,
     takes_any_name: bool,
     /// The nodes beneath this one.
     size: usize,
-    traffic: Traffic,
+    traffic: PathTraffic,
 }
 
 #[derive(Clone, Copy, Default)]
-struct Traffic {
+struct PathTraffic {
     requests: u64,
     repeats: u64,
     is_forbidden: bool,
@@ -85,7 +85,7 @@ impl Suggestions {
         let is_forbidden =
             matches!(refused, Some(Reason::NoStore | Reason::NoCache | Reason::Private | Reason::Expired));
         let sets_cookie = response.contains_key(header::SET_COOKIE);
-        self.root.lock().learn(path, Traffic { requests: 1, repeats: is_repeat.into(), is_forbidden, sets_cookie });
+        self.root.lock().learn(path, PathTraffic { requests: 1, repeats: is_repeat.into(), is_forbidden, sets_cookie });
     }
 
     /// Those that would save the most calls, among the paths that still lack a route.
@@ -97,8 +97,8 @@ impl Suggestions {
     }
 }
 
-impl Node {
-    fn learn(&mut self, path: &str, seen: Traffic) {
+impl PathTree {
+    fn learn(&mut self, path: &str, seen: PathTraffic) {
         let path: Vec<&str> = segments(path).take(MAX_DEPTH + 1).collect();
         // `/{id}` would take in most of an API.
         if path.len() <= MAX_DEPTH && path.first().is_none_or(|first| is_name(first)) {
@@ -106,7 +106,7 @@ impl Node {
         }
     }
 
-    fn add(&mut self, path: &[&str], seen: Traffic, is_root: bool, may_grow: bool) {
+    fn add(&mut self, path: &[&str], seen: PathTraffic, is_root: bool, may_grow: bool) {
         let Some((segment, rest)) = path.split_first() else { return self.traffic.merge(seen) };
         let is_new_name = is_name(segment) && !self.names.contains_key(*segment);
         if is_new_name && !is_root && self.names.len() >= MAX_NAMES {
@@ -128,7 +128,7 @@ impl Node {
         self.size = self.names.values().chain(self.id.as_deref()).map(|child| child.size + 1).sum();
     }
 
-    fn patterns(&self) -> Vec<(String, Traffic)> {
+    fn patterns(&self) -> Vec<(String, PathTraffic)> {
         let (mut found, mut pending) = (Vec::new(), vec![(self, String::new(), 0)]);
         while let Some((node, path, ids)) = pending.pop() {
             pending.extend(node.names.iter().map(|(name, child)| (child, format!("{path}/{name}"), ids)));
@@ -154,8 +154,8 @@ fn is_name(segment: &str) -> bool {
         && (capitals <= 4 || segment.len() <= 8)
 }
 
-impl Traffic {
-    fn merge(&mut self, other: Traffic) {
+impl PathTraffic {
+    fn merge(&mut self, other: PathTraffic) {
         self.requests += other.requests;
         self.repeats += other.repeats;
         self.is_forbidden |= other.is_forbidden;
@@ -190,9 +190,10 @@ mod tests {
     use super::*;
     use crate::seeded;
 
-    fn learned(paths: impl IntoIterator<Item = String>) -> Node {
-        let mut root = Node::default();
-        let seen = Traffic { requests: MIN_REQUESTS, is_forbidden: true, sets_cookie: true, ..Traffic::default() };
+    fn learned(paths: impl IntoIterator<Item = String>) -> PathTree {
+        let mut root = PathTree::default();
+        let seen =
+            PathTraffic { requests: MIN_REQUESTS, is_forbidden: true, sets_cookie: true, ..PathTraffic::default() };
         paths.into_iter().for_each(|path| root.learn(&path, seen));
         root
     }

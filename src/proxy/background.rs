@@ -45,16 +45,16 @@ fn follow_database(proxy: &'static Proxy, database: &'static Database) -> std::i
 
 async fn follow_log(proxy: &Proxy, fleet: &Fleet) {
     let apply = |record: &_| proxy.invalidator().apply_from_log(record);
-    let doubt = |why| proxy.routes.load().gated.iter().for_each(|gated| gated.gate.doubt(why));
+    let distrust = |why| proxy.routes.load().gated.iter().for_each(|gated| gated.gate.distrust(why));
     // Asking for nothing opens the connection that the first miss will need.
-    tokio::join!(fleet.log().follow(apply, doubt), fleet.store().get(Key::default()));
+    tokio::join!(fleet.log().follow(apply, distrust), fleet.store().get(Key::default()));
 }
 
 pub(super) async fn keep_gate_loaded(proxy: &'static Proxy, gate: Arc<Gate>, upstream: &'static config::Upstream) {
     // A gate can take another instance's filter only once it has the ids in the log.
     proxy.catch_up().await;
     let sharing =
-        proxy.fleet.as_ref().map(|fleet| Sharing { shelf: fleet.store().clone(), heard: fleet.log().heard() });
+        proxy.fleet.as_ref().map(|fleet| Sharing { store: fleet.store().clone(), heard: fleet.log().heard() });
     gate.run(upstream, sharing, proxy.database.as_ref()).await;
 }
 

@@ -12,7 +12,7 @@ use crate::cache::tag::Tag;
 use crate::cache::tagging::all_named_by;
 use crate::database::Database;
 use crate::fleet::shared_cache::Fleet;
-use crate::gate::Doubt;
+use crate::gate::DistrustReason;
 
 #[derive(Clone, Copy)]
 pub struct Invalidator<'a> {
@@ -68,7 +68,7 @@ impl Invalidator<'_> {
         let routes = self.routes.load();
         let lacks = |seal| !record.created.contains(&Created::seal(seal));
         for gated in routes.gated.iter().filter(|gated| lacks(gated.seal) && !gated.gate.follows_table()) {
-            gated.gate.doubt(Doubt::Stranger);
+            gated.gate.distrust(DistrustReason::WriterLacksGate);
         }
         if !routes.seal_of_writes.is_some_and(lacks) {
             return self.apply(record);

@@ -11,7 +11,7 @@ use parking_lot::RwLock;
 use super::route::{Route, RunningRoutes};
 use crate::cache::record::Created;
 use crate::config::{self, Config};
-use crate::gate::Doubt;
+use crate::gate::DistrustReason;
 use crate::gate::gated_route::GatedRoute;
 use crate::message::body::Body;
 use crate::message::method::{self, is_safe};
@@ -93,9 +93,9 @@ impl RouteTable {
         let routes = self.load();
         for row in created {
             for gated in routes.gated.iter().filter(|gated| gated.name() == row.gate) {
-                match row.print {
-                    Some(print) => gated.gate.learn(print),
-                    None => gated.gate.doubt(Doubt::UnseenCreate),
+                match row.id_hash {
+                    Some(id_hash) => gated.gate.learn(id_hash),
+                    None => gated.gate.distrust(DistrustReason::UnseenCreate),
                 }
             }
         }

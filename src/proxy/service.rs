@@ -22,7 +22,7 @@ use crate::cache::lookup::{Lookup, Miss};
 use crate::cache::outcome::Outcome;
 use crate::cache::request::CacheRequest;
 use crate::cache::respond::HeaderSource;
-use crate::message::body::{Body, Gathered};
+use crate::message::body::{Body, CollectEnd};
 use crate::message::problem::Problem;
 use crate::observe::counters::RouteCounters;
 use crate::observe::request_log::RequestLog;
@@ -124,10 +124,10 @@ impl Proxy {
 
     async fn read_with_body(&'static self, route: Arc<Route>, head: Parts, body: Body, peer: Peer) -> Answer {
         match gather_upload(body, self.cache.max_body()).await {
-            Ok((Body::Whole(body), Gathered::Complete)) => {
+            Ok((Body::Whole(body), CollectEnd::Complete)) => {
                 self.read(&route, head, body, &peer, Moment::now()).response().await
             }
-            Ok((body, Gathered::NoRoom)) => bypass(self, route, head, body, peer, BypassCause::NoRoomForBody).await,
+            Ok((body, CollectEnd::NoRoom)) => bypass(self, route, head, body, peer, BypassCause::NoRoomForBody).await,
             Ok((body, _)) => bypass(self, route, head, body, peer, BypassCause::BodyTooLarge).await,
             Err(problem) => Answer::problem(&problem),
         }

@@ -13,7 +13,7 @@ use http_body::Body as _;
 use super::answer::Answer;
 use super::parts::Proxy;
 use super::read::commit::commit;
-use super::read::download::{CompleteResponse, Download};
+use super::read::download::{CompleteResponse, FetchedResponse};
 use super::read::fill::{Fill, Purpose};
 use super::read::request::Read;
 use crate::base::digest::Digest;
@@ -83,12 +83,12 @@ async fn forward_and_record(proxy: &'static Proxy, read: &Arc<Read>, found: Look
         }
         let download = match whole_body.or(is_partial.then(Bytes::new)) {
             Some(body) if !status.is_server_error() || storable.is_ok() => {
-                Download::Complete(CompleteResponse { head, body, storable, is_revalidated: false })
+                FetchedResponse::Complete(CompleteResponse { head, body, storable, is_revalidated: false })
             }
             _ => {
                 let why_not_whole =
                     if body.size_hint().lower() > max_body as u64 { Reason::TooLarge } else { Reason::Slow };
-                Download::Unread { head, body: Body::empty(), reason: storable.err().unwrap_or(why_not_whole) }
+                FetchedResponse::Unread { head, body: Body::empty(), reason: storable.err().unwrap_or(why_not_whole) }
             }
         };
         not_stored = commit(proxy, &mut fill, download).await.result.not_stored();

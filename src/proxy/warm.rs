@@ -19,7 +19,7 @@ use crate::cache::hot_keys::Schedule;
 use crate::cache::lookup::Lookup;
 use crate::cache::request::CacheRequest;
 use crate::config::Warm;
-use crate::message::body::{Body, Gatherer};
+use crate::message::body::{Body, BodyCollector};
 use crate::message::fields::CACHE_STATUS;
 use crate::server::Peer;
 use crate::upstream::STALL_LIMIT;
@@ -108,7 +108,7 @@ impl Keeper {
                 let answer = proxy.read(route, head.clone(), Bytes::new(), &peer, now).response().await;
                 let (answer, body) = answer.into_response().into_parts();
                 // A slow body is stored only if somebody reads it.
-                _ = tokio::time::timeout(STALL_LIMIT, Gatherer::new(body).gather(proxy.cache.max_body())).await;
+                _ = tokio::time::timeout(STALL_LIMIT, BodyCollector::new(body).gather(proxy.cache.max_body())).await;
                 let said = answer.headers.get_all(CACHE_STATUS).iter().next_back().and_then(|said| said.to_str().ok());
                 cold = Warmth::Cold(answer.status, said.unwrap_or_default().to_owned());
             }

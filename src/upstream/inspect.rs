@@ -10,7 +10,7 @@ use tokio::time::{Instant, timeout, timeout_at};
 use super::Failure;
 use crate::base::memory::{BUDGET, Reservation};
 use crate::json::{Document, Wanted};
-use crate::message::body::{Body, Gathered, Gatherer};
+use crate::message::body::{Body, BodyCollector, CollectEnd};
 use crate::message::coding::{Unreadable, is_encoded};
 use crate::message::problem::{Problem, Refuser};
 
@@ -29,18 +29,18 @@ pub fn no_room() -> Problem {
 }
 
 /// A client's body, which is whole only if the end is `Complete`. While it waits for room, it reads no further.
-pub async fn gather_upload(body: Body, limit: usize) -> Result<(Body, Gathered), Problem> {
-    let mut gatherer = Gatherer::within_budget(body);
+pub async fn gather_upload(body: Body, limit: usize) -> Result<(Body, CollectEnd), Problem> {
+    let mut collector = BodyCollector::within_budget(body);
     let mut deadline = None;
     loop {
-        let end = gatherer.gather(limit).await.map_err(|error| Failure::from_upload_error(&error).problem())?;
-        if end == Gathered::NoRoom {
+        let end = collector.gather(limit).await.map_err(|error| Failure::from_upload_error(&error).problem())?;
+        if end == CollectEnd::NoRoom {
             let deadline = *deadline.get_or_insert_with(|| Instant::now() + ROOM_WAIT);
-            if timeout_at(deadline, gatherer.wait_for_room(limit)).await.is_ok() {
+            if timeout_at(deadline, collector.wait_for_room(limit)).await.is_ok() {
                 continue;
             }
         }
-        return Ok((gatherer.into_body(0), end));
+        return Ok((collector.into_body(0), end));
     }
 }
 
@@ -49,10 +49,10 @@ pub async fn gather_briefly(body: Body, limit: usize) -> Result<Body, Failure> {
     if body.whole().is_some_and(|bytes| bytes.len() <= limit) {
         return Ok(body);
     }
-    let mut gatherer = Gatherer::within_budget(body);
-    match timeout(SLOW_BODY_AFTER, gatherer.gather(limit)).await {
+    let mut collector = BodyCollector::within_budget(body);
+    match timeout(SLOW_BODY_AFTER, collector.gather(limit)).await {
         Ok(Err(error)) => Err(Failure::from_body_error(error)),
-        _ => Ok(gatherer.into_body(0)),
+        _ => Ok(collector.into_body(0)),
     }
 }
 

@@ -9,35 +9,35 @@ use super::{Appended, Log};
 use crate::base::time::Moment;
 use crate::cache::record::{Position, Record};
 use crate::fleet::redis::Error;
-use crate::fleet::redis::log::{Cursor, LogClient, Page};
-use crate::gate::{Doubt, Heard};
+use crate::fleet::redis::log::{Cursor, LogClient, LogPage};
+use crate::gate::{DistrustReason, LogCoverage};
 
 /// Between polls that nobody has asked for: when idle, after a recent write, and while Redis is out of reach.
-const IDLE: Duration = Duration::from_secs(5);
-const WATCHFUL: Duration = Duration::from_secs(1);
+const POLL_WHEN_IDLE: Duration = Duration::from_secs(5);
+const POLL_AFTER_WRITE: Duration = Duration::from_secs(1);
 const RETRY: Duration = Duration::from_millis(50);
 /// A new epoch knows of no windows yet, so the largest of the last one holds for this long.
 const WINDOW_MEMORY: Duration = Duration::from_secs(10);
 /// How many times the usual wait a starting instance spends on the log. What it skips, it cannot start warm from.
-const STARTING_PATIENCE: u32 = 8;
+const STARTUP_TIMEOUT_FACTOR: u32 = 8;
 
 struct Follower<'a, A, D> {
     log: &'a Log,
     client: LogClient,
     apply: A,
-    doubt: D,
-    heard: Option<Heard>,
+    distrust: D,
+    heard: Option<LogCoverage>,
     old_window: (Duration, Moment),
     /// Writes up to this ticket were answered while Redis lacked them. Nothing is taken from it until it has them.
     owed: u64,
 }
 
 impl Log {
-    /// `apply` applies a record to this process, and `doubt` tells every gate that it may have missed an id.
-    pub async fn follow(&self, apply: impl Fn(&Record) -> Position, doubt: impl Fn(Doubt)) {
+    /// `apply` applies a record to this process, and `distrust` tells every gate that it may have missed an id.
+    pub async fn follow(&self, apply: impl Fn(&Record) -> Position, distrust: impl Fn(DistrustReason)) {
         let old_window = (Duration::ZERO, Moment::LONG_AGO);
         let client = LogClient::new(&self.redis, self.window);
-        let mut follower = Follower { log: self, client, apply, doubt, heard: None, old_window, owed: 0 };
+        let mut follower = Follower { log: self, client, apply, distrust, heard: None, old_window, owed: 0 };
         loop {
             // A connection that was closed while it was idle is no outage.
             let result = match follower.read_to_end().await {
@@ -45,8 +45,8 @@ impl Log {
                 Err(_) => follower.read_to_end().await,
             };
             let rest = match result {
-                Ok(()) if self.outbox.lock().is_at_risk(Moment::now()) => WATCHFUL,
-                Ok(()) => IDLE,
+                Ok(()) if self.outbox.lock().is_at_risk(Moment::now()) => POLL_AFTER_WRITE,
+                Ok(()) => POLL_WHEN_IDLE,
                 Err(error) => {
                     self.cut();
                     self.appended.send_modify(|appended| appended.failed = true);
@@ -71,10 +71,10 @@ impl Log {
     }
 }
 
-impl<A: Fn(&Record) -> Position, D: Fn(Doubt)> Follower<'_, A, D> {
+impl<A: Fn(&Record) -> Position, D: Fn(DistrustReason)> Follower<'_, A, D> {
     async fn read_to_end(&mut self) -> Result<(), Error> {
         let log = self.log;
-        let deadline = Moment::now() + log.timeout * if log.is_starting() { STARTING_PATIENCE } else { 1 };
+        let deadline = Moment::now() + log.timeout * if log.is_starting() { STARTUP_TIMEOUT_FACTOR } else { 1 };
         loop {
             let sent = Moment::now();
             let is_synced = self.poll(sent, deadline).await?;
@@ -123,15 +123,15 @@ impl<A: Fn(&Record) -> Position, D: Fn(Doubt)> Follower<'_, A, D> {
         Ok(ticket >= self.owed && log.positions.lock().seen() == end)
     }
 
-    fn read(&mut self, page: Page) {
-        let (Page { end, lines, .. }, now) = (page, Moment::now());
+    fn read(&mut self, page: LogPage) {
+        let (LogPage { end, lines, .. }, now) = (page, Moment::now());
         if end.epoch != self.log.positions.lock().seen().epoch {
             if self.heard.is_some() {
                 tracing::warn!("Redis was flushed, restarted or failed over; everything will be fetched again");
-                (self.doubt)(Doubt::Unheard);
+                (self.distrust)(DistrustReason::RedisOutage);
             }
             self.restart(Cursor { sequence: 0, ..end });
-            self.heard = Some(Heard { epoch: end.epoch, since: Moment::LONG_AGO, told_from: now });
+            self.heard = Some(LogCoverage { epoch: end.epoch, since: Moment::LONG_AGO, told_from: now });
         }
         if lines.is_empty() {
             self.skip_to(end, now);
@@ -139,7 +139,7 @@ impl<A: Fn(&Record) -> Position, D: Fn(Doubt)> Follower<'_, A, D> {
         for (sequence, age, mut line) in lines {
             self.skip_to(Cursor { sequence: sequence.saturating_sub(1), ..end }, now - age);
             if line.lost_ids {
-                (self.doubt)(Doubt::UnseenCreate);
+                (self.distrust)(DistrustReason::UnseenCreate);
             }
             line.record.settle = line.record.settle.saturating_sub(age);
             let position = (self.apply)(&line.record);
@@ -157,10 +157,10 @@ impl<A: Fn(&Record) -> Position, D: Fn(Doubt)> Follower<'_, A, D> {
             tracing::warn!(
                 "the log in Redis has lost records, or has too many to read in time; everything will be fetched again"
             );
-            (self.doubt)(Doubt::UnseenCreate);
+            (self.distrust)(DistrustReason::UnseenCreate);
         }
         self.restart(cursor);
-        self.heard = self.heard.map(|heard| Heard { since: before, ..heard });
+        self.heard = self.heard.map(|heard| LogCoverage { since: before, ..heard });
     }
 
     fn restart(&self, cursor: Cursor) {
@@ -174,7 +174,7 @@ impl<A: Fn(&Record) -> Position, D: Fn(Doubt)> Follower<'_, A, D> {
         if log.is_cut_off() {
             tracing::info!("Redis is in reach again");
             // The others may have ids in their outboxes still.
-            (self.doubt)(Doubt::Unheard);
+            (self.distrust)(DistrustReason::RedisOutage);
         }
         log.heard.send_if_modified(|heard| std::mem::replace(heard, self.heard) != self.heard);
         log.synced_at.store(sent.0, Ordering::Release);

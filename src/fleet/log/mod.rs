@@ -25,7 +25,7 @@ use super::redis::log::Cursor;
 use crate::base::time::Moment;
 use crate::cache::record::{Position, Record};
 use crate::config;
-use crate::gate::Heard;
+use crate::gate::LogCoverage;
 
 pub struct Log {
     redis: Redis,
@@ -39,7 +39,7 @@ pub struct Log {
     wanted: Notify,
     /// Changes after every poll.
     appended: watch::Sender<Appended>,
-    heard: watch::Sender<Option<Heard>>,
+    heard: watch::Sender<Option<LogCoverage>>,
     outbox: Mutex<Outbox>,
     positions: Mutex<Positions>,
 }
@@ -129,7 +129,7 @@ impl Log {
     }
 
     /// How much of the log the gates have been told of. `None` while Redis is out of reach.
-    pub fn heard(&self) -> watch::Receiver<Option<Heard>> {
+    pub fn heard(&self) -> watch::Receiver<Option<LogCoverage>> {
         self.heard.subscribe()
     }
 

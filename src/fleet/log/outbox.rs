@@ -6,7 +6,7 @@ use std::time::Duration;
 use crate::base::time::Moment;
 use crate::cache::record::{Created, Record};
 use crate::config::DEFAULT_SETTLE;
-use crate::fleet::redis::log::{BATCH, Line};
+use crate::fleet::redis::log::{BATCH, LogRecord};
 
 /// Past this many lines, a queue becomes one that invalidates everything.
 const CAPACITY: usize = 10_000;
@@ -19,13 +19,13 @@ const AT_RISK_FOR: Duration = Duration::from_secs(30);
 #[derive(Default)]
 pub struct Outbox {
     tickets: u64,
-    waiting: VecDeque<Letter>,
-    sent: VecDeque<Letter>,
+    waiting: VecDeque<PendingRecord>,
+    sent: VecDeque<PendingRecord>,
 }
 
-struct Letter {
+struct PendingRecord {
     ticket: u64,
-    line: Line,
+    line: LogRecord,
     written: Moment,
     /// When it was last queued or appended.
     moved: Moment,
@@ -41,7 +41,7 @@ impl Outbox {
         while ids.peek().is_some() || tags.peek().is_some() {
             let created = [ids.next().unwrap_or_default(), &seals].concat();
             let tags = tags.next_if(|_| ids.peek().is_none()).unwrap_or_default().to_vec();
-            self.queue(Line { record: Record { tags, soft, settle, created }, lost_ids: false }, now, now);
+            self.queue(LogRecord { record: Record { tags, soft, settle, created }, lost_ids: false }, now, now);
         }
         self.tickets
     }
@@ -55,48 +55,48 @@ impl Outbox {
     }
 
     /// The next lines, each with what remains of its settle, and the last one's ticket.
-    pub fn batch(&self, now: Moment) -> (Vec<Line>, Option<u64>) {
-        let letters = self.waiting.iter().take(BATCH);
-        let lines = letters.clone().map(|letter| {
-            let mut line = letter.line.clone();
-            line.record.settle = (letter.written + line.record.settle).since(now);
+    pub fn batch(&self, now: Moment) -> (Vec<LogRecord>, Option<u64>) {
+        let batch = self.waiting.iter().take(BATCH);
+        let lines = batch.clone().map(|pending| {
+            let mut line = pending.line.clone();
+            line.record.settle = (pending.written + line.record.settle).since(now);
             line
         });
-        (lines.collect(), letters.map(|letter| letter.ticket).next_back())
+        (lines.collect(), batch.map(|pending| pending.ticket).next_back())
     }
 
     pub fn acknowledge(&mut self, ticket: u64, now: Moment) {
-        while let Some(letter) = self.waiting.pop_front_if(|letter| letter.ticket <= ticket) {
-            add(&mut self.sent, Letter { moved: now, ..letter });
+        while let Some(pending) = self.waiting.pop_front_if(|pending| pending.ticket <= ticket) {
+            add(&mut self.sent, PendingRecord { moved: now, ..pending });
         }
     }
 
     /// Whether an append is recent enough that a failover could lose it.
     pub fn is_at_risk(&mut self, now: Moment) -> bool {
-        while self.sent.pop_front_if(|letter| letter.moved + AT_RISK_FOR < now).is_some() {}
+        while self.sent.pop_front_if(|pending| pending.moved + AT_RISK_FOR < now).is_some() {}
         !self.sent.is_empty()
     }
 
     pub fn send_again(&mut self, now: Moment) {
-        for letter in std::mem::take(&mut self.sent) {
-            self.queue(letter.line, letter.written, now);
+        for pending in std::mem::take(&mut self.sent) {
+            self.queue(pending.line, pending.written, now);
         }
     }
 
-    fn queue(&mut self, line: Line, written: Moment, moved: Moment) {
+    fn queue(&mut self, line: LogRecord, written: Moment, moved: Moment) {
         self.tickets += 1;
-        add(&mut self.waiting, Letter { ticket: self.tickets, line, written, moved });
+        add(&mut self.waiting, PendingRecord { ticket: self.tickets, line, written, moved });
     }
 }
 
-fn add(queue: &mut VecDeque<Letter>, letter: Letter) {
+fn add(queue: &mut VecDeque<PendingRecord>, pending: PendingRecord) {
     if queue.len() >= CAPACITY {
         let lost_ids = queue.iter().any(|held| held.line.lost_ids || !held.line.record.created.is_empty());
-        let line = Line { record: Record { settle: DEFAULT_SETTLE, ..Record::everything() }, lost_ids };
+        let line = LogRecord { record: Record { settle: DEFAULT_SETTLE, ..Record::everything() }, lost_ids };
         // With the new ticket, so that no answer to an earlier batch can be taken for its own.
-        *queue = [Letter { line, ..letter }].into();
+        *queue = [PendingRecord { line, ..pending }].into();
     }
-    queue.push_back(letter);
+    queue.push_back(pending);
 }
 
 #[cfg(test)]
@@ -105,7 +105,7 @@ mod tests {
     use crate::cache::tag::Tag;
 
     fn record(tags: u64, ids: usize) -> Record {
-        let created = vec![Created { gate: "/a/{id}".into(), print: Some(1) }; ids];
+        let created = vec![Created { gate: "/a/{id}".into(), id_hash: Some(1) }; ids];
         Record { tags: (1..=tags).map(Tag).collect(), soft: false, settle: Duration::from_secs(5), created }
     }
 

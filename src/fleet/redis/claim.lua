@@ -1,20 +1,20 @@
 #!lua flags=allow-oom
 -- Returns a value that the caller has not seen, or else tries for the lease. One script does both, so nothing can
 -- land between the look and the win.
-local value, lease, signpost = KEYS[1], KEYS[2], KEYS[3]
-local seen, follows, token, deposed, life = ARGV[1], ARGV[2] == '1', ARGV[3], ARGV[4], ARGV[5]
+local value, lease, vary_index = KEYS[1], KEYS[2], KEYS[3]
+local seen, follows, token, replaced_holder, life = ARGV[1], ARGV[2] == '1', ARGV[3], ARGV[4], ARGV[5]
 local last_byte = ARGV[6]
 
 local id = redis.pcall('GETRANGE', value, '0', '7')
 if type(id) == 'string' and id ~= '' and id ~= seen then
   return { 'value', redis.call('GETRANGE', value, '0', last_byte), redis.call('PTTL', value) }
 end
-local directions = follows and redis.pcall('GET', signpost)
-if type(directions) == 'string' then return { 'signpost', directions, 0 } end
+local selector = follows and redis.pcall('GET', vary_index)
+if type(selector) == 'string' then return { 'vary_index', selector, 0 } end
 
 local holder = redis.pcall('GET', lease)
 if holder == 'open' then return { 'open', '', 0 } end
-if type(holder) == 'string' and holder ~= deposed and redis.call('PTTL', lease) >= 0 then
+if type(holder) == 'string' and holder ~= replaced_holder and redis.call('PTTL', lease) >= 0 then
   return { 'held', holder, 0 }
 end
 redis.call('SET', lease, token, 'PX', life)

@@ -6,7 +6,7 @@ use std::time::Duration;
 use redis::{Cmd, FromRedisValue, RedisError, RedisResult, ToRedisArgs, Value};
 
 use super::endpoint::describe;
-use super::link::{Lane, Node};
+use super::link::{LinkKind, RedisNode};
 use super::topology::Topology;
 use crate::base::time::Moment;
 use crate::config::{self, RedisUrl};
@@ -21,7 +21,7 @@ const RUN_ID_LENGTH: usize = 40;
 pub struct Redis {
     topology: Arc<Topology>,
     namespace: Arc<str>,
-    lane: Lane,
+    link_kind: LinkKind,
 }
 
 /// The cause has been logged already.
@@ -59,7 +59,7 @@ impl Redis {
     /// It connects in the background, on the caller's runtime, so it does not matter whether Redis is up.
     pub fn new(settings: &config::Redis) -> Result<Redis, String> {
         let topology = Topology::start(settings)?;
-        Ok(Redis { topology, namespace: settings.namespace.as_str().into(), lane: Lane::Quick })
+        Ok(Redis { topology, namespace: settings.namespace.as_str().into(), link_kind: LinkKind::Quick })
     }
 
     /// A further, independent server, with the namespace, timeout and certificates of `settings`.
@@ -69,8 +69,8 @@ impl Redis {
     }
 
     /// The same servers over other connections, so that values hold up nothing urgent.
-    pub(super) fn on_lane(&self, lane: Lane) -> Redis {
-        Redis { lane, ..self.clone() }
+    pub(super) fn with_link_kind(&self, link_kind: LinkKind) -> Redis {
+        Redis { link_kind, ..self.clone() }
     }
 
     pub(super) fn timeout(&self) -> Duration {
@@ -120,7 +120,7 @@ impl Redis {
                 }
                 Err(error) => {
                     if !matches!(error.code(), Some("NOSCRIPT" | "MOVED" | "ASK")) {
-                        node.link(self.lane).warn(&describe(&error));
+                        node.link(self.link_kind).warn(&describe(&error));
                     }
                     return Err(Error::Refused(error));
                 }
@@ -143,7 +143,7 @@ impl Redis {
     }
 
     /// Follows redirects, and returns the last server with its answer.
-    async fn send(&self, key: &str, command: &Cmd) -> Result<(Arc<Node>, RedisResult<Value>), Error> {
+    async fn send(&self, key: &str, command: &Cmd) -> Result<(Arc<RedisNode>, RedisResult<Value>), Error> {
         let mut node = self.topology.holder(key).await?;
         let mut answer = self.send_to(&node, command, false).await?;
         for _ in 0..MAX_REDIRECTS {
@@ -156,12 +156,12 @@ impl Redis {
     }
 
     /// The inner error is the server's refusal.
-    async fn send_to(&self, node: &Node, command: &Cmd, asking: bool) -> Result<RedisResult<Value>, Error> {
-        match node.link(self.lane).send(command, asking).await {
+    async fn send_to(&self, node: &RedisNode, command: &Cmd, asking: bool) -> Result<RedisResult<Value>, Error> {
+        match node.link(self.link_kind).send(command, asking).await {
             Ok(value) => Ok(Ok(value)),
             Err(Error::Refused(error)) => Ok(Err(error)),
             Err(error) => {
-                self.topology.doubt();
+                self.topology.recheck();
                 Err(error)
             }
         }

@@ -9,8 +9,8 @@ use redis::{RedisError, RedisResult};
 use tokio::sync::Notify;
 use tokio::task::JoinSet;
 
-use super::link::patiently;
-use super::tls::{self, Tls};
+use super::link::pause_safe_timeout;
+use super::tls::{self, RedisTls};
 
 /// The least time allowed for DNS, TCP, TLS and the login together.
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(1);
@@ -20,12 +20,12 @@ const UNSUPPORTED: &str = "this server is not supported: seawall needs Redis 7 o
 pub struct Endpoint {
     pub info: ConnectionInfo,
     /// Present if any URL is `rediss://`.
-    pub tls: Option<Arc<Tls>>,
+    pub tls: Option<Arc<RedisTls>>,
 }
 
 /// It closes when its last clone is dropped.
 #[derive(Clone)]
-pub struct Connection {
+pub struct RedisConnection {
     pub calls: MultiplexedConnection,
     /// The task that reads and writes a TLS stream. The redis crate has its own for other streams.
     _driver: Option<Arc<JoinSet<()>>>,
@@ -44,7 +44,7 @@ impl Endpoint {
     }
 
     /// A connection that has just answered in time. `wake` hears of its end, and of any message that it subscribes to.
-    pub async fn connect(&self, timeout: Duration, wake: Arc<Notify>) -> Result<Connection, String> {
+    pub async fn connect(&self, timeout: Duration, wake: Arc<Notify>) -> Result<RedisConnection, String> {
         let on_push = move |push: PushInfo| {
             if matches!(push.kind, PushKind::Disconnection | PushKind::Message) {
                 wake.notify_one();
@@ -57,23 +57,23 @@ impl Endpoint {
         Ok(connection)
     }
 
-    async fn open(&self, settings: AsyncConnectionConfig) -> RedisResult<Connection> {
+    async fn open(&self, settings: AsyncConnectionConfig) -> RedisResult<RedisConnection> {
         let (ConnectionAddr::TcpTls { host, port, .. }, Some(tls)) = (self.address(), &self.tls) else {
             let client = Client::open(self.info.clone())?;
             let calls = client.get_multiplexed_async_connection_with_config(&settings).await?;
-            return Ok(Connection { calls, _driver: None });
+            return Ok(RedisConnection { calls, _driver: None });
         };
         let stream = tls.connect(host, *port).await?;
         let (calls, work) =
             MultiplexedConnection::new_with_config(self.info.redis_settings(), stream, settings).await?;
         let mut driver = JoinSet::new();
         driver.spawn(work);
-        Ok(Connection { calls, _driver: Some(Arc::new(driver)) })
+        Ok(RedisConnection { calls, _driver: Some(Arc::new(driver)) })
     }
 }
 
 pub async fn answer<T>(limit: Duration, call: impl Future<Output = RedisResult<T>>) -> Result<T, String> {
-    let result = patiently(limit, call).await.ok_or_else(|| format!("it did not answer within {limit:?}"))?;
+    let result = pause_safe_timeout(limit, call).await.ok_or_else(|| format!("it did not answer within {limit:?}"))?;
     result.map_err(|error| describe(&error))
 }
 

@@ -5,19 +5,19 @@ use std::time::Duration;
 use http::{HeaderMap, HeaderName, HeaderValue, StatusCode};
 
 use super::log::Cursor;
-use super::shelf::{Parcel, Stored};
+use super::store::{EncodedValue, StoredValue};
 use super::wire::{Reader, Writer};
 use crate::base::digest::Key;
-use crate::cache::entry::{Content, Entry, Lifetime, Selector, Stamp};
+use crate::cache::entry::{Entry, EntryContent, Lifetime, Selector, Stamp};
 use crate::cache::record::Position;
 
 /// Fewer than a header table can hold, and more than an upstream may send.
 const MAX_HEADERS: u64 = 10_000;
 
 /// `began` is where the fleet's log stood when the entry's fetch began.
-pub fn pack(entry: &Entry, began: Cursor, life: Duration) -> Parcel {
+pub fn pack(entry: &Entry, began: Cursor, life: Duration) -> EncodedValue {
     let body = entry.content.body();
-    Parcel::with_payload(body.len(), life, |out, now| {
+    EncodedValue::with_payload(body.len(), life, |out, now| {
         let Lifetime { born, fresh_until, serve_stale_until, stale_if_error_until, keep_until, unsettled } =
             entry.lifetime;
         out.number(began.epoch).number(began.sequence).flags([entry.is_null, entry.compressible, unsettled]);
@@ -34,7 +34,7 @@ pub fn pack(entry: &Entry, began: Cursor, life: Duration) -> Parcel {
 }
 
 /// `locate` gives the local position that corresponds to a cursor, if there is one.
-pub fn unpack(stored: &Stored, key: Key, locate: impl FnOnce(Cursor) -> Option<Position>) -> Option<Entry> {
+pub fn unpack(stored: &StoredValue, key: Key, locate: impl FnOnce(Cursor) -> Option<Position>) -> Option<Entry> {
     let (mut from, written) = stored.open()?;
     let position = locate(Cursor { epoch: from.number()?, sequence: from.number()? })?;
     let [null, compressible, unsettled] = from.flags()?;
@@ -58,7 +58,7 @@ pub fn unpack(stored: &Stored, key: Key, locate: impl FnOnce(Cursor) -> Option<P
         key,
         selector,
         status,
-        content: Content::new(&headers, from.bytes()?),
+        content: EntryContent::new(&headers, from.bytes()?),
         lifetime: life,
         is_null: null,
         compressible,
@@ -103,7 +103,7 @@ mod tests {
             key: Key::of("a"),
             selector: Selector::new(vec![http::header::ACCEPT], true),
             status: StatusCode::GONE,
-            content: Content::new(&fields, b"{}"),
+            content: EntryContent::new(&fields, b"{}"),
             lifetime: Lifetime {
                 fresh_until: now + SECOND * 100,
                 serve_stale_until: Moment::NEVER,
@@ -137,7 +137,7 @@ mod tests {
 
         #[test]
         fn junk_with_a_right_checksum_is_a_miss(junk: Vec<u8>) {
-            let stored = Parcel::new(SECOND, |out, _| out.0.extend(&junk)).aged(Duration::ZERO);
+            let stored = EncodedValue::new(SECOND, |out, _| out.0.extend(&junk)).aged(Duration::ZERO);
             prop_assert!(unpack(&stored, Key::default(), |_| Some(Position(0))).is_none());
         }
     }

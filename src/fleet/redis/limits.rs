@@ -7,7 +7,7 @@ use crate::base::digest::Key;
 use crate::config::Rate;
 
 static LIMIT: Script = Script::new(concat!(include_str!("clock.lua"), include_str!("limit.lua")));
-static CENSUS: Script = Script::new(concat!(include_str!("clock.lua"), include_str!("census.lua")));
+static COUNT_INSTANCES: Script = Script::new(concat!(include_str!("clock.lua"), include_str!("count_instances.lua")));
 
 const COUNTED_FOR_SECONDS: u32 = 5;
 
@@ -21,6 +21,6 @@ impl Redis {
 
     pub async fn count_instances(&self, this: u64) -> Result<u32, Error> {
         let keys = [&*self.key("census", "limits"), &*self.key("clock", "limits")];
-        self.run(&CENSUS, &keys, (this, COUNTED_FOR_SECONDS)).await
+        self.run(&COUNT_INSTANCES, &keys, (this, COUNTED_FOR_SECONDS)).await
     }
 }

@@ -10,14 +10,14 @@ use tokio::sync::{Notify, watch};
 use tokio::task::AbortHandle;
 
 use super::Error;
-use super::endpoint::{Connection, Endpoint};
+use super::endpoint::{Endpoint, RedisConnection};
 use crate::base::time::Moment;
 
 const RETRY: Duration = Duration::from_millis(200);
 pub const BETWEEN_WARNINGS: Duration = Duration::from_secs(30);
 
 #[derive(Clone, Copy)]
-pub enum Lane {
+pub enum LinkKind {
     /// The log, locks, limits and the renewal of leases.
     Quick,
     /// Small values, and the user's sets.
@@ -27,57 +27,57 @@ pub enum Lane {
 }
 
 /// A server. Each of its connections is opened when it is first needed.
-pub struct Node {
+pub struct RedisNode {
     pub endpoint: Endpoint,
     timeout: Duration,
     runtime: Handle,
-    links: [OnceLock<(Arc<Link>, AbortHandle)>; 3],
+    links: [OnceLock<(Arc<RedisLink>, AbortHandle)>; 3],
 }
 
-pub struct Link {
+pub struct RedisLink {
     endpoint: Endpoint,
     timeout: Duration,
-    state: watch::Sender<State>,
+    state: watch::Sender<LinkState>,
     answered: AtomicI64,
     warned: AtomicI64,
 }
 
 #[derive(Clone)]
-enum State {
+enum LinkState {
     /// There is no reason yet to expect a failure, so calls wait.
     Connecting,
     /// With what wakes the task that replaces it.
-    Up(Connection, Arc<Notify>),
+    Up(RedisConnection, Arc<Notify>),
     Down,
 }
 
-impl Node {
-    pub fn new(endpoint: Endpoint, timeout: Duration, runtime: Handle) -> Node {
-        Node { endpoint, timeout, runtime, links: Default::default() }
+impl RedisNode {
+    pub fn new(endpoint: Endpoint, timeout: Duration, runtime: Handle) -> RedisNode {
+        RedisNode { endpoint, timeout, runtime, links: Default::default() }
     }
 
-    pub fn link(&self, lane: Lane) -> &Link {
+    pub fn link(&self, link_kind: LinkKind) -> &RedisLink {
         let start = || {
-            let link = Arc::new(Link {
+            let link = Arc::new(RedisLink {
                 endpoint: self.endpoint.clone(),
                 timeout: self.timeout,
-                state: watch::Sender::new(State::Connecting),
+                state: watch::Sender::new(LinkState::Connecting),
                 answered: AtomicI64::new(Moment::LONG_AGO.0),
                 warned: AtomicI64::new(Moment::LONG_AGO.0),
             });
             (link.clone(), self.runtime.spawn(link.keep_connected()).abort_handle())
         };
-        &self.links[lane as usize].get_or_init(start).0
+        &self.links[link_kind as usize].get_or_init(start).0
     }
 }
 
-impl Drop for Node {
+impl Drop for RedisNode {
     fn drop(&mut self) {
         self.links.iter().filter_map(OnceLock::get).for_each(|(_, task)| task.abort());
     }
 }
 
-impl Link {
+impl RedisLink {
     /// `asking` follows a Cluster's ASK. A refusal is left to the caller to log.
     pub async fn send(&self, command: &Cmd, asking: bool) -> Result<Value, Error> {
         let (mut connection, broken) = self.connection().await.ok_or(Error::Unreachable)?;
@@ -90,11 +90,11 @@ impl Link {
             pipeline.cmd("ASKING").add_command(command.clone());
             connection.calls.send_packed_commands(&pipeline, 1, 1).await?.pop().unwrap_or(Value::Nil).extract_error()
         };
-        let Some(result) = patiently(self.timeout, exchange).await else {
+        let Some(result) = pause_safe_timeout(self.timeout, exchange).await else {
             // A connection that answers others is busy, not dead.
             if self.answered.load(Ordering::Relaxed) < sent.0 {
                 self.warn(&format!("it did not answer within {:?}", self.timeout));
-                self.hang_up(&broken, State::Down);
+                self.hang_up(&broken, LinkState::Down);
             }
             return Err(Error::Unanswered);
         };
@@ -105,13 +105,13 @@ impl Link {
     fn classify(&self, error: RedisError, broken: &Arc<Notify>) -> Error {
         match error.code() {
             None => {
-                self.hang_up(broken, State::Connecting);
+                self.hang_up(broken, LinkState::Connecting);
                 return Error::Unanswered;
             }
             // Its name may lead to the new primary by now.
             Some("READONLY") => {
                 self.warn("it is a replica, and seawall needs the primary");
-                self.hang_up(broken, State::Down);
+                self.hang_up(broken, LinkState::Down);
                 return Error::Unreachable;
             }
             Some(_) => {}
@@ -119,22 +119,22 @@ impl Link {
         Error::Refused(error)
     }
 
-    async fn connection(&self) -> Option<(Connection, Arc<Notify>)> {
+    async fn connection(&self) -> Option<(RedisConnection, Arc<Notify>)> {
         let mut state = self.state.borrow().clone();
-        if matches!(state, State::Connecting) {
+        if matches!(state, LinkState::Connecting) {
             let mut changes = self.state.subscribe();
             let settled =
-                async { Some(changes.wait_for(|state| !matches!(state, State::Connecting)).await.ok()?.clone()) };
-            state = patiently(self.timeout, settled).await??;
+                async { Some(changes.wait_for(|state| !matches!(state, LinkState::Connecting)).await.ok()?.clone()) };
+            state = pause_safe_timeout(self.timeout, settled).await??;
         }
-        let State::Up(connection, broken) = state else { return None };
+        let LinkState::Up(connection, broken) = state else { return None };
         Some((connection, broken))
     }
 
     /// Ends a connection, unless another has replaced it already.
-    fn hang_up(&self, broken: &Arc<Notify>, next: State) {
+    fn hang_up(&self, broken: &Arc<Notify>, next: LinkState) {
         self.state.send_if_modified(|state| {
-            let current = matches!(state, State::Up(_, held) if Arc::ptr_eq(held, broken));
+            let current = matches!(state, LinkState::Up(_, held) if Arc::ptr_eq(held, broken));
             if current {
                 *state = next;
             }
@@ -148,18 +148,18 @@ impl Link {
             let (began, broken) = (Moment::now(), Arc::new(Notify::new()));
             match self.endpoint.connect(self.timeout, broken.clone()).await {
                 Ok(connection) => {
-                    self.state.send_replace(State::Up(connection, broken.clone()));
+                    self.state.send_replace(LinkState::Up(connection, broken.clone()));
                     broken.notified().await;
-                    self.hang_up(&broken, State::Connecting);
+                    self.hang_up(&broken, LinkState::Connecting);
                 }
                 Err(cause) => {
                     self.warn(&cause);
-                    self.state.send_replace(State::Down);
+                    self.state.send_replace(LinkState::Down);
                 }
             }
             let rest = (began + RETRY.mul_f64(0.5 + fastrand::f64())).since(Moment::now());
             if !rest.is_zero() {
-                self.state.send_replace(State::Down);
+                self.state.send_replace(LinkState::Down);
                 tokio::time::sleep(rest).await;
             }
         }
@@ -176,7 +176,7 @@ impl Link {
 
 /// A time limit in two halves. A process that was paused wakes to a timer that has run out, and the second half
 /// lets it read the answer that came meanwhile.
-pub async fn patiently<T>(limit: Duration, work: impl Future<Output = T>) -> Option<T> {
+pub async fn pause_safe_timeout<T>(limit: Duration, work: impl Future<Output = T>) -> Option<T> {
     let mut work = std::pin::pin!(work);
     match tokio::time::timeout(limit / 2, &mut work).await {
         Ok(done) => Some(done),

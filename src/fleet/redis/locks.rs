@@ -17,9 +17,9 @@ static KEEP: Script = Script::new(concat!(include_str!("clock.lua"), include_str
 static RELEASE: Script = Script::new(include_str!("lock_release.lua"));
 
 /// A waiter that has not asked for this long loses its place.
-const PATIENCE_MILLIS: u64 = 250;
+const WAITER_TIMEOUT_MILLIS: u64 = 250;
 /// How long a lock's last token outlives its lease. After that the clock is past it, even on a server that is behind.
-const MEMORY_MILLIS: u64 = 60_000;
+const TOKEN_RETENTION_MILLIS: u64 = 60_000;
 
 pub struct LockNodes {
     nodes: Vec<Redis>,
@@ -64,7 +64,8 @@ impl LockNodes {
     }
 
     pub async fn take(&self, name: Key, owner: &Owner, lease: Duration) -> Attempt {
-        let arguments = (&owner.0, millis(lease), PATIENCE_MILLIS, MEMORY_MILLIS, self.highest_token.load(Relaxed));
+        let arguments =
+            (&owner.0, millis(lease), WAITER_TIMEOUT_MILLIS, TOKEN_RETENTION_MILLIS, self.highest_token.load(Relaxed));
         let answers = self.on_all(&TAKE, name, arguments).await;
         let tokens = || answers.iter().flatten().copied().filter(|token| *token > 0);
         if let Some(token) = tokens().max().filter(|_| self.is_majority(tokens().count())) {
@@ -79,7 +80,7 @@ impl LockNodes {
 
     /// Whether a majority still names the owner. They then all know `token`, so the next majority goes above it.
     pub async fn keep(&self, name: Key, owner: &Owner, lease: Duration, token: u64) -> bool {
-        let answers = self.on_all(&KEEP, name, (&owner.0, millis(lease), MEMORY_MILLIS, token)).await;
+        let answers = self.on_all(&KEEP, name, (&owner.0, millis(lease), TOKEN_RETENTION_MILLIS, token)).await;
         self.is_majority(answers.iter().filter(|answer| matches!(answer, Ok(1))).count())
     }
 

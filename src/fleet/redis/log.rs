@@ -42,24 +42,24 @@ pub struct Cursor {
 }
 
 #[derive(Clone, Debug, Default, PartialEq)]
-pub struct Line {
+pub struct LogRecord {
     pub record: Record,
     /// It stands for records that were given up, and some of those named new rows.
     pub lost_ids: bool,
 }
 
-pub struct Page {
+pub struct LogPage {
     /// Where the log ends, which may be past the last of `lines`.
     pub end: Cursor,
     /// The largest sync window in the fleet.
     pub window: Duration,
     /// Each with its sequence number and its age. One that cannot be read stands for anything.
-    pub lines: Vec<(u64, Duration, Line)>,
+    pub lines: Vec<(u64, Duration, LogRecord)>,
 }
 
-impl Line {
-    pub fn anything() -> Line {
-        Line { record: Record { settle: DEFAULT_SETTLE, ..Record::everything() }, lost_ids: true }
+impl LogRecord {
+    pub fn anything() -> LogRecord {
+        LogRecord { record: Record { settle: DEFAULT_SETTLE, ..Record::everything() }, lost_ids: true }
     }
 
     fn encode(&self) -> Vec<u8> {
@@ -67,20 +67,20 @@ impl Line {
         let mut out = Writer::default();
         out.byte(VERSION).flags([*soft, self.lost_ids]).duration(*settle).tags(tags).number(created.len() as u64);
         for row in created {
-            out.bytes(&row.gate).flags([row.print.is_some()]).number(row.print.unwrap_or_default());
+            out.bytes(&row.gate).flags([row.id_hash.is_some()]).number(row.id_hash.unwrap_or_default());
         }
         out.0
     }
 
-    pub fn decode(bytes: &[u8]) -> Option<Line> {
+    pub fn decode(bytes: &[u8]) -> Option<LogRecord> {
         let mut from = Reader(bytes);
         from.byte().filter(|version| *version == VERSION)?;
         let ([soft, lost_ids], settle, tags): (_, _, Vec<Tag>) = (from.flags()?, from.duration()?, from.tags()?);
         let created = from.list(|from| {
-            let (gate, [was_seen], print) = (from.text()?, from.flags()?, from.number()?);
-            Some(Created { gate, print: was_seen.then_some(print) })
+            let (gate, [was_seen], id_hash) = (from.text()?, from.flags()?, from.number()?);
+            Some(Created { gate, id_hash: was_seen.then_some(id_hash) })
         })?;
-        Some(Line { record: Record { tags, soft, settle, created }, lost_ids })
+        Some(LogRecord { record: Record { tags, soft, settle, created }, lost_ids })
     }
 }
 
@@ -104,7 +104,7 @@ pub struct LogClient {
 }
 
 /// The epoch, the last sequence number, the largest window, and each record with its number, stamp and age.
-type Reply = (u64, u64, u64, Vec<(u64, Vec<u8>, u64, Vec<u8>)>);
+type ScriptReply = (u64, u64, u64, Vec<(u64, Vec<u8>, u64, Vec<u8>)>);
 
 impl LogClient {
     pub fn new(redis: &Redis, window: Duration) -> LogClient {
@@ -124,11 +124,11 @@ impl LogClient {
     }
 
     /// Appends `lines`, and reads on from `seen`; in another epoch, from the start.
-    pub async fn exchange(&mut self, seen: Cursor, lines: &[Line]) -> Result<Page, Error> {
+    pub async fn exchange(&mut self, seen: Cursor, lines: &[LogRecord]) -> Result<LogPage, Error> {
         let began = Moment::now();
         let announces = began >= self.announced + ANNOUNCE_EVERY;
         let stamp = if self.last_read.0 == seen { self.last_read.1.clone() } else { Vec::new() };
-        let records: Vec<Vec<u8>> = lines.iter().map(Line::encode).collect();
+        let records: Vec<Vec<u8>> = lines.iter().map(LogRecord::encode).collect();
         let position = (seen.epoch, seen.sequence, stamp, fastrand::u64(1..));
         let arguments = (position, self.window.as_micros() as u64, announces, RETAINED, BATCH, records);
         let reply = self.call(announces, arguments).await;
@@ -141,13 +141,17 @@ impl LogClient {
         let (epoch, last, window, records) = reply?;
         let mut lines = Vec::new();
         for (sequence, stamp, age, bytes) in records {
-            lines.push((sequence, Duration::from_millis(age), Line::decode(&bytes).unwrap_or_else(Line::anything)));
+            lines.push((
+                sequence,
+                Duration::from_millis(age),
+                LogRecord::decode(&bytes).unwrap_or_else(LogRecord::anything),
+            ));
             self.last_read = (Cursor { epoch, sequence }, stamp);
         }
-        Ok(Page { end: Cursor { epoch, sequence: last }, window: Duration::from_micros(window), lines })
+        Ok(LogPage { end: Cursor { epoch, sequence: last }, window: Duration::from_micros(window), lines })
     }
 
-    async fn call(&mut self, checks_run_id: bool, arguments: impl ToRedisArgs) -> Result<Reply, Error> {
+    async fn call(&mut self, checks_run_id: bool, arguments: impl ToRedisArgs) -> Result<ScriptReply, Error> {
         for _ in 0..MAX_TRIES {
             if let Some(reply) = self.call_by_hash(checks_run_id, &arguments).await? {
                 return Ok(reply);
@@ -163,7 +167,11 @@ impl LogClient {
     }
 
     /// `None` if the server does not know the witness, or the head names another.
-    async fn call_by_hash(&self, checks_run_id: bool, arguments: impl ToRedisArgs) -> Result<Option<Reply>, Error> {
+    async fn call_by_hash(
+        &self,
+        checks_run_id: bool,
+        arguments: impl ToRedisArgs,
+    ) -> Result<Option<ScriptReply>, Error> {
         if self.witness.is_empty() {
             return Ok(None);
         }
@@ -176,7 +184,7 @@ impl LogClient {
     }
 
     /// `None` if another instance was first.
-    async fn call_with_new_witness(&mut self, arguments: impl ToRedisArgs) -> Result<Option<Reply>, Error> {
+    async fn call_with_new_witness(&mut self, arguments: impl ToRedisArgs) -> Result<Option<ScriptReply>, Error> {
         let run_id = self.redis.run_id(&self.head).await?.unwrap_or_default();
         let new = self.next_witness.to_string().into_bytes();
         let arguments = (&self.witness_field, &self.witness, &new, run_id, arguments);
@@ -227,13 +235,13 @@ mod tests {
         #![proptest_config(seeded())]
 
         #[test]
-        fn a_line_comes_back_whole_or_not_at_all(tags: Vec<u64>, soft: bool, settle: u32, print: Option<u64>, cut: usize) {
-            let (tags, created) = (tags.into_iter().map(Tag).collect(), vec![Created { gate: "/a/{id}".into(), print }]);
+        fn a_line_comes_back_whole_or_not_at_all(tags: Vec<u64>, soft: bool, settle: u32, id_hash: Option<u64>, cut: usize) {
+            let (tags, created) = (tags.into_iter().map(Tag).collect(), vec![Created { gate: "/a/{id}".into(), id_hash }]);
             let record = Record { tags, soft, settle: Duration::from_millis(settle.into()), created };
-            let line = Line { record, lost_ids: !soft };
+            let line = LogRecord { record, lost_ids: !soft };
             let bytes = line.encode();
-            prop_assert_eq!(Line::decode(&bytes), Some(line));
-            prop_assert_eq!(Line::decode(&bytes[..cut % bytes.len()]), None);
+            prop_assert_eq!(LogRecord::decode(&bytes), Some(line));
+            prop_assert_eq!(LogRecord::decode(&bytes[..cut % bytes.len()]), None);
         }
     }
 }

@@ -9,7 +9,7 @@ pub mod locks;
 pub mod log;
 mod logins;
 mod reader;
-pub mod shelf;
+pub mod store;
 mod tls;
 mod topology;
 mod value;

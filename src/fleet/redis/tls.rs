@@ -34,14 +34,14 @@ const ADVICE: [(&str, &str); 4] = [
     ("CertificateRequired", "it asks for a client certificate; set redis.cert and redis.key"),
 ];
 
-pub struct Tls {
+pub struct RedisTls {
     connector: TlsConnector,
     /// The hosts in the configured URLs.
     names: Vec<String>,
 }
 
-impl Tls {
-    pub fn new(settings: &config::Redis, names: Vec<String>) -> Result<Tls, String> {
+impl RedisTls {
+    pub fn new(settings: &config::Redis, names: Vec<String>) -> Result<RedisTls, String> {
         let mut roots = RootCertStore::empty();
         roots.add_parsable_certificates(match &settings.ca {
             Some(ca) => read_pem(ca, "redis.ca", "certificate")?,
@@ -62,7 +62,7 @@ impl Tls {
             }
             _ => builder.with_no_client_auth(),
         };
-        Ok(Tls { connector: Arc::new(config).into(), names })
+        Ok(RedisTls { connector: Arc::new(config).into(), names })
     }
 
     /// Clusters and Sentinels announce IP addresses. Such a server's certificate may be for a configured host instead.

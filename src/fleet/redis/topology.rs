@@ -13,8 +13,8 @@ use tokio::sync::{Notify, watch};
 
 use super::Error;
 use super::endpoint::{Endpoint, answer};
-use super::link::{BETWEEN_WARNINGS, Node, patiently};
-use super::tls::Tls;
+use super::link::{BETWEEN_WARNINGS, RedisNode, pause_safe_timeout};
+use super::tls::RedisTls;
 use crate::base::time::Moment;
 use crate::config::{self, RedisUrl};
 
@@ -27,26 +27,26 @@ const RECHECK_CLUSTER: Duration = Duration::from_secs(60);
 const LONGEST_LAG: Duration = Duration::from_secs(15);
 
 /// Ranges of slots by their last slot, in order.
-type Holders = Vec<(u16, Arc<Node>)>;
+type Holders = Vec<(u16, Arc<RedisNode>)>;
 
 pub struct Topology {
     /// `None` until the first attempt to find them has ended.
     holders: watch::Sender<Option<Holders>>,
-    nodes: Mutex<HashMap<(String, u16), Weak<Node>>>,
+    nodes: Mutex<HashMap<(String, u16), Weak<RedisNode>>>,
     /// The login, the database and the scheme of every server that holds data.
     pattern: ConnectionInfo,
-    tls: Option<Arc<Tls>>,
+    tls: Option<Arc<RedisTls>>,
     pub timeout: Duration,
     pub is_cluster: bool,
-    doubted: Arc<Notify>,
+    recheck_wanted: Arc<Notify>,
     runtime: Handle,
 }
 
 /// The latest failover that any Sentinel has told of, and when one last did.
 #[derive(Default)]
-struct Newest(Option<(u64, Moment)>);
+struct LatestFailover(Option<(u64, Moment)>);
 
-impl Newest {
+impl LatestFailover {
     /// For seconds after a failover, the other Sentinels still name the old master.
     fn admits(&mut self, epoch: u64, now: Moment) -> bool {
         let is_behind = self.0.is_some_and(|(newest, told)| epoch < newest && now < told + LONGEST_LAG);
@@ -70,7 +70,7 @@ impl Topology {
             login = login.set_password(&password.0);
         }
         let tls_names: Vec<String> = seeds.iter().filter_map(tls_name).collect();
-        let tls = if tls_names.is_empty() { None } else { Some(Arc::new(Tls::new(settings, tls_names)?)) };
+        let tls = if tls_names.is_empty() { None } else { Some(Arc::new(RedisTls::new(settings, tls_names)?)) };
         let topology = Arc::new(Topology {
             holders: watch::Sender::new(None),
             nodes: Mutex::default(),
@@ -78,7 +78,7 @@ impl Topology {
             tls,
             timeout: settings.timeout,
             is_cluster: !settings.cluster.is_empty(),
-            doubted: Arc::default(),
+            recheck_wanted: Arc::default(),
             runtime: Handle::current(),
         });
         let as_holder =
@@ -102,10 +102,10 @@ impl Topology {
         Ok(topology)
     }
 
-    pub async fn holder(&self, key: &str) -> Result<Arc<Node>, Error> {
+    pub async fn holder(&self, key: &str) -> Result<Arc<RedisNode>, Error> {
         if self.holders.borrow().is_none() {
             let mut changes = self.holders.subscribe();
-            patiently(self.timeout, async { changes.wait_for(Option::is_some).await.is_ok() }).await;
+            pause_safe_timeout(self.timeout, async { changes.wait_for(Option::is_some).await.is_ok() }).await;
         }
         let holders = self.holders.borrow();
         let holders = holders.as_deref().unwrap_or_default();
@@ -115,24 +115,24 @@ impl Topology {
     }
 
     /// The node that a MOVED or an ASK from `sender` names.
-    pub fn redirected(&self, sender: &Node, error: &RedisError) -> Option<Arc<Node>> {
+    pub fn redirected(&self, sender: &RedisNode, error: &RedisError) -> Option<Arc<RedisNode>> {
         let (host, port) = error.redirect_node()?.0.rsplit_once(':')?;
         if !self.is_cluster {
             static ADVICE: std::sync::Once = std::sync::Once::new();
             ADVICE.call_once(|| tracing::warn!("this Redis is a Cluster; write `cluster = [URL]` in place of `url`"));
             return None;
         }
-        self.doubt();
+        self.recheck();
         Some(self.node(announced_host(host, &sender.endpoint)?, port.parse().ok()?))
     }
 
     /// The servers may have changed places.
-    pub fn doubt(&self) {
-        self.doubted.notify_one();
+    pub fn recheck(&self) {
+        self.recheck_wanted.notify_one();
     }
 
     async fn follow_sentinels(self: Arc<Self>, sentinels: Vec<Endpoint>, master: String) {
-        let (mut warned, mut newest) = (Moment::LONG_AGO, Newest::default());
+        let (mut warned, mut newest) = (Moment::LONG_AGO, LatestFailover::default());
         for (turn, sentinel) in sentinels.iter().cycle().enumerate() {
             let result = self.follow_sentinel(sentinel, &master, &mut newest).await;
             self.report(result, sentinel, turn + 1 >= sentinels.len(), &mut warned).await;
@@ -140,7 +140,12 @@ impl Topology {
     }
 
     /// Returns when calls fail, since this Sentinel may be cut off from the others and know no better.
-    async fn follow_sentinel(&self, sentinel: &Endpoint, master: &str, newest: &mut Newest) -> Result<(), String> {
+    async fn follow_sentinel(
+        &self,
+        sentinel: &Endpoint,
+        master: &str,
+        newest: &mut LatestFailover,
+    ) -> Result<(), String> {
         let news = Arc::new(Notify::new());
         let mut connection = sentinel.connect(self.timeout, news.clone()).await?;
         // The Sentinel that leads a failover names the new master from the promotion on, well before the switch.
@@ -162,7 +167,7 @@ impl Topology {
             }
             tokio::select! {
                 _ = tokio::time::timeout(RECHECK_SENTINEL, news.notified()) => {}
-                () = self.doubted.notified() => return Ok(()),
+                () = self.recheck_wanted.notified() => return Ok(()),
             }
         }
     }
@@ -179,7 +184,7 @@ impl Topology {
             let found = result.is_ok();
             self.report(result, asked, turn + 1 >= seeds.len(), &mut warned).await;
             if found {
-                _ = tokio::time::timeout(RECHECK_CLUSTER, self.doubted.notified()).await;
+                _ = tokio::time::timeout(RECHECK_CLUSTER, self.recheck_wanted.notified()).await;
             }
         }
     }
@@ -218,11 +223,11 @@ impl Topology {
         }
     }
 
-    fn hold_all(&self, node: Arc<Node>) {
+    fn hold_all(&self, node: Arc<RedisNode>) {
         self.holders.send_replace(Some(vec![(u16::MAX, node)]));
     }
 
-    fn node(&self, host: &str, port: u16) -> Arc<Node> {
+    fn node(&self, host: &str, port: u16) -> Arc<RedisNode> {
         let (mut nodes, host) = (self.nodes.lock(), host.trim_matches(['[', ']']).to_owned());
         nodes.retain(|_, node| node.strong_count() > 0);
         if let Some(node) = nodes.get(&(host.clone(), port)).and_then(Weak::upgrade) {
@@ -239,8 +244,8 @@ impl Topology {
         node
     }
 
-    fn new_node(&self, endpoint: Endpoint) -> Arc<Node> {
-        Arc::new(Node::new(endpoint, self.timeout, self.runtime.clone()))
+    fn new_node(&self, endpoint: Endpoint) -> Arc<RedisNode> {
+        Arc::new(RedisNode::new(endpoint, self.timeout, self.runtime.clone()))
     }
 
     fn endpoint(&self, info: ConnectionInfo) -> Endpoint {
@@ -280,7 +285,7 @@ mod tests {
 
     #[test]
     fn a_sentinel_that_has_missed_a_failover_is_not_believed_for_a_while() {
-        let mut newest = Newest::default();
+        let mut newest = LatestFailover::default();
         let heard = [(0, 0), (1, 1), (0, 2), (1, 10), (0, 24), (0, 25), (0, 26)];
         let believed = heard.map(|(epoch, second)| newest.admits(epoch, Moment(second * 1_000_000)));
         assert_eq!(believed, [true, true, false, true, false, true, true]);

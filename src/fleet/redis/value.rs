@@ -19,29 +19,29 @@ const LONGEST_LIFE: Duration = Duration::from_secs(24 * 3600);
 const USUAL_OVERHEAD: usize = 1024;
 
 /// A value as Redis gave it.
-pub struct Stored {
+pub struct StoredValue {
     bytes: Vec<u8>,
     expires: Moment,
     _room: Reservation,
 }
 
 /// A value that is ready to be stored.
-pub struct Parcel {
+pub struct EncodedValue {
     /// `None` if it is too large, or the memory budget had no room for it.
     contents: Option<(Vec<u8>, Reservation)>,
     pub(super) life: Duration,
 }
 
-impl Parcel {
+impl EncodedValue {
     /// `fill` is given the present, from which it must measure any moment that it writes.
-    pub fn new(life: Duration, fill: impl FnOnce(&mut Writer, Moment)) -> Parcel {
-        Parcel::with_payload(0, life, fill)
+    pub fn new(life: Duration, fill: impl FnOnce(&mut Writer, Moment)) -> EncodedValue {
+        EncodedValue::with_payload(0, life, fill)
     }
 
     /// `fill` will write at least `payload` bytes, so it is not called unless those can be shared.
-    pub fn with_payload(payload: usize, life: Duration, fill: impl FnOnce(&mut Writer, Moment)) -> Parcel {
+    pub fn with_payload(payload: usize, life: Duration, fill: impl FnOnce(&mut Writer, Moment)) -> EncodedValue {
         let life = Duration::from_millis(millis(life));
-        Parcel { contents: encode(payload + USUAL_OVERHEAD, life, fill), life }
+        EncodedValue { contents: encode(payload + USUAL_OVERHEAD, life, fill), life }
     }
 
     pub(super) fn bytes(&self) -> Option<&[u8]> {
@@ -69,11 +69,11 @@ pub(super) fn pointer_to(value: &[u8]) -> Vec<u8> {
     out.0
 }
 
-impl Stored {
+impl StoredValue {
     /// Counted from before the question, so that no transfer makes a value younger. `None` if there is no room for it.
-    pub(super) fn new(bytes: Vec<u8>, asked: Moment, millis_left: i64) -> Option<Stored> {
+    pub(super) fn new(bytes: Vec<u8>, asked: Moment, millis_left: i64) -> Option<StoredValue> {
         let expires = u64::try_from(millis_left).map_or(Moment::NEVER, |left| asked + Duration::from_millis(left));
-        Some(Stored { _room: BUDGET.try_reserve(bytes.len())?, bytes, expires })
+        Some(StoredValue { _room: BUDGET.try_reserve(bytes.len())?, bytes, expires })
     }
 
     /// It differs between any two values that are stored.
@@ -98,8 +98,8 @@ impl Stored {
     }
 
     /// A pointer becomes its value. It stays as it is if that was evicted or replaced.
-    pub(super) fn resolve(self, bytes: Vec<u8>, room: Reservation) -> Stored {
-        if bytes.starts_with(self.id()) { Stored { bytes, expires: self.expires, _room: room } } else { self }
+    pub(super) fn resolve(self, bytes: Vec<u8>, room: Reservation) -> StoredValue {
+        if bytes.starts_with(self.id()) { StoredValue { bytes, expires: self.expires, _room: room } } else { self }
     }
 }
 
@@ -114,11 +114,11 @@ fn checksum(bytes: &[u8]) -> [u8; 4] {
 }
 
 #[cfg(any(test, fuzzing))]
-impl Parcel {
+impl EncodedValue {
     /// As it would come back from Redis after `age`.
-    pub fn aged(self, age: Duration) -> Stored {
+    pub fn aged(self, age: Duration) -> StoredValue {
         let (bytes, room) = self.contents.unwrap_or((Vec::new(), BUDGET.empty()));
-        Stored { bytes, expires: Moment::now() + (self.life - age), _room: room }
+        StoredValue { bytes, expires: Moment::now() + (self.life - age), _room: room }
     }
 }
 
@@ -134,7 +134,7 @@ mod tests {
 
         #[test]
         fn a_damaged_value_does_not_open(contents: Vec<u8>, at: usize, flip in 1..=255u8) {
-            let mut stored = Parcel::new(LONGEST_LIFE, |out, _| _ = out.bytes(&contents)).aged(Duration::ZERO);
+            let mut stored = EncodedValue::new(LONGEST_LIFE, |out, _| _ = out.bytes(&contents)).aged(Duration::ZERO);
             prop_assert_eq!(stored.open().and_then(|(mut from, _)| from.bytes()), Some(&contents[..]));
             let at = at % stored.bytes.len();
             stored.bytes[at] ^= flip;
@@ -146,15 +146,15 @@ mod tests {
 
     #[test]
     fn a_value_that_is_too_large_is_never_copied() {
-        let parcel = Parcel::with_payload(MAX_VALUE, LONGEST_LIFE, |_, _| panic!("it was copied"));
-        assert!(parcel.bytes().is_none());
-        assert!(Parcel::new(LONGEST_LIFE, |out, _| _ = out.bytes(vec![0; MAX_VALUE])).bytes().is_none());
+        let value = EncodedValue::with_payload(MAX_VALUE, LONGEST_LIFE, |_, _| panic!("it was copied"));
+        assert!(value.bytes().is_none());
+        assert!(EncodedValue::new(LONGEST_LIFE, |out, _| _ = out.bytes(vec![0; MAX_VALUE])).bytes().is_none());
     }
 
     #[test]
     fn a_pointer_leads_only_to_its_own_value() {
-        let [own, other] = [(); 2].map(|()| Parcel::new(LONGEST_LIFE, |_, _| {}).bytes().unwrap().to_vec());
-        let pointer = || Stored::new(pointer_to(&own), Moment::now(), 1000).unwrap();
+        let [own, other] = [(); 2].map(|()| EncodedValue::new(LONGEST_LIFE, |_, _| {}).bytes().unwrap().to_vec());
+        let pointer = || StoredValue::new(pointer_to(&own), Moment::now(), 1000).unwrap();
         assert_eq!(pointer().pointed_length(), Some(own.len()));
         assert!(pointer().resolve(other, BUDGET.empty()).open().is_none());
         assert!(pointer().resolve(own.clone(), BUDGET.empty()).open().is_some());
@@ -162,7 +162,7 @@ mod tests {
 
     #[test]
     fn another_version_does_not_open() {
-        let mut stored = Parcel::new(LONGEST_LIFE, |_, _| {}).aged(Duration::ZERO);
+        let mut stored = EncodedValue::new(LONGEST_LIFE, |_, _| {}).aged(Duration::ZERO);
         stored.bytes.truncate(stored.bytes.len() - 4);
         stored.bytes[ID_LENGTH] = VERSION + 1;
         stored.bytes.extend(checksum(&stored.bytes));

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use tokio::time::timeout;
 
-use super::harvest::Harvest;
+use super::loaded_ids::LoadedIds;
 use crate::config::table_names::ColumnName;
 use crate::database::{ColumnType, Database};
 use crate::gate::id::Shape;
@@ -13,22 +13,22 @@ use crate::gate::id::Shape;
 pub fn read(
     database: &Database,
     column: &ColumnName,
-    mut harvest: Harvest,
+    mut loaded_ids: LoadedIds,
     limit: Duration,
-) -> Result<Harvest, String> {
+) -> Result<LoadedIds, String> {
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build();
     let mut refusal = None;
     let scan = database.scan(column, |id| {
-        if let Err(cause) = harvest.add(id) {
+        if let Err(cause) = loaded_ids.add(id) {
             refusal = Some(cause);
         }
     });
     let scanned = runtime.map_err(|error| error.to_string())?.block_on(async { timeout(limit, scan).await });
     let kind = scanned.map_err(|_| "it took too long")?.map_err(|error| error.to_string())?;
-    harvest.allow_none(match kind {
+    loaded_ids.allow_none(match kind {
         ColumnType::Integer => Shape::Number,
         ColumnType::Uuid => Shape::Uuid,
         ColumnType::Text | ColumnType::Other => Shape::Text,
     });
-    refusal.map_or(Ok(harvest), Err)
+    refusal.map_or(Ok(loaded_ids), Err)
 }

@@ -7,8 +7,8 @@ use std::io::{self, BufRead as _, BufReader, Read};
 use serde::de::{self, DeserializeSeed, Deserializer, MapAccess, SeqAccess, Visitor};
 use serde_json::{Map, Value};
 
-use super::harvest::Harvest;
-use super::page::Page;
+use super::loaded_ids::LoadedIds;
+use super::page::SourcePage;
 use crate::config;
 use crate::json::{Document, JsonPath, JsonRule};
 
@@ -65,12 +65,12 @@ impl JsonFormat {
         Some(JsonFormat { list: List::of(&ids), ids, next, total, error_when: error_when.cloned() })
     }
 
-    pub fn read(&self, text: impl Read, harvest: &mut Harvest) -> Result<Page, String> {
+    pub fn read(&self, text: impl Read, loaded_ids: &mut LoadedIds) -> Result<SourcePage, String> {
         let held = Cell::new(0);
-        let mut text = BufReader::new(Metered { text, held: &held });
-        let mut reading = Reading { page: Page::default(), harvest, held: &held, rows: None };
+        let mut text = BufReader::new(SizeLimited { text, held: &held });
+        let mut state = ParseState { page: SourcePage::default(), loaded_ids, held: &held, rows: None };
         if text.fill_buf().map_err(|error| error.to_string())?.is_empty() {
-            return Ok(reading.page);
+            return Ok(state.page);
         }
         let mut parser = serde_json::Deserializer::from_reader(text);
         let mut documents = 0;
@@ -81,7 +81,7 @@ impl JsonFormat {
                 Err(_) => documents += 1,
             }
             let tree = match &self.list {
-                Some(List { way, ids }) => Walk { way, ids, reading: &mut reading }.deserialize(&mut parser),
+                Some(List { way, ids }) => Walk { way, ids, state: &mut state }.deserialize(&mut parser),
                 None => de::Deserialize::deserialize(&mut parser),
             };
             let tree: Value = tree.map_err(|error| match error.is_io() || error.is_data() {
@@ -90,53 +90,53 @@ impl JsonFormat {
             })?;
             let document = tree.into();
             if self.list.is_none() && documents == 1 {
-                reading.rows = self.ids.rows(&document);
+                state.rows = self.ids.rows(&document);
             }
-            self.read_document(&document, &mut reading)?;
+            self.read_document(&document, &mut state)?;
         }
         // NDJSON has a row a line.
         if documents > 1 {
-            return Ok(Page { rows: documents, unfinished: false, ..reading.page });
+            return Ok(SourcePage { rows: documents, unfinished: false, ..state.page });
         }
-        Ok(Page { rows: reading.rows.unwrap_or(reading.page.rows), ..reading.page })
+        Ok(SourcePage { rows: state.rows.unwrap_or(state.page.rows), ..state.page })
     }
 
-    fn read_document(&self, document: &Document, reading: &mut Reading) -> Result<(), String> {
+    fn read_document(&self, document: &Document, state: &mut ParseState) -> Result<(), String> {
         if self.error_when.as_ref().is_some_and(|rule| rule.matches(document)) {
             return Err("its body matches the route's `error_when`".to_owned());
         }
-        reading.take(&self.ids, document)?;
+        state.take(&self.ids, document)?;
         let first = |path: &Option<JsonPath>| path.as_ref()?.texts(document).into_iter().next();
         if let Some(total) = first(&self.total).and_then(|total| total.parse().ok()).filter(|total| *total > 0) {
-            reading.harvest.expect(total);
+            state.loaded_ids.expect(total);
         }
         if let Some(next) = first(&self.next).filter(|next| !next.is_empty() && next != "false") {
-            reading.page.next = Some(next);
+            state.page.next = Some(next);
         }
         // Rows of NDJSON may well have a `next` of their own, so only an envelope around a list counts.
-        reading.page.unfinished = reading.rows.is_some()
+        state.page.unfinished = state.rows.is_some()
             && SIGNS_OF_MORE.iter().filter_map(|sign| document.root().pointer(sign)).any(says_more);
         Ok(())
     }
 }
 
-struct Reading<'a> {
-    page: Page,
-    harvest: &'a mut Harvest,
+struct ParseState<'a> {
+    page: SourcePage,
+    loaded_ids: &'a mut LoadedIds,
     /// Bytes read since a tree was last let go.
     held: &'a Cell<usize>,
     /// The length of the list. A row can have several ids, or none.
     rows: Option<u64>,
 }
 
-impl Reading<'_> {
+impl ParseState<'_> {
     fn take(&mut self, ids: &JsonPath, document: &Document) -> Result<(), String> {
         self.held.set(0);
         let texts = ids.texts(document);
         if texts.iter().any(|id| id.len() > 15) && ids.select(document).into_iter().any(is_rounded) {
             return Err("an id is a number too large to be exact; list it as a string".to_owned());
         }
-        texts.iter().try_for_each(|id| self.page.take(id, self.harvest))
+        texts.iter().try_for_each(|id| self.page.take(id, self.loaded_ids))
     }
 }
 
@@ -155,12 +155,12 @@ fn is_rounded(value: &Value) -> bool {
     }
 }
 
-struct Metered<'a, R> {
+struct SizeLimited<'a, R> {
     text: R,
     held: &'a Cell<usize>,
 }
 
-impl<R: Read> Read for Metered<'_, R> {
+impl<R: Read> Read for SizeLimited<'_, R> {
     fn read(&mut self, into: &mut [u8]) -> io::Result<usize> {
         if self.held.get() > MAX_HELD {
             let fix = "page it, or name its list in `ids`, as `$.data[*].id` does";
@@ -174,7 +174,7 @@ impl<R: Read> Read for Metered<'_, R> {
 struct Walk<'a, 'r> {
     way: &'a [String],
     ids: &'a JsonPath,
-    reading: &'a mut Reading<'r>,
+    state: &'a mut ParseState<'r>,
 }
 
 impl<'de> DeserializeSeed<'de> for Walk<'_, '_> {
@@ -211,7 +211,7 @@ impl<'de> Visitor<'de> for Walk<'_, '_> {
         while let Some(name) = members.next_key::<String>()? {
             let value = match self.way.split_first() {
                 Some((step, way)) if *step == name => {
-                    members.next_value_seed(Walk { way, ids: self.ids, reading: self.reading })?
+                    members.next_value_seed(Walk { way, ids: self.ids, state: self.state })?
                 }
                 _ => members.next_value()?,
             };
@@ -224,10 +224,10 @@ impl<'de> Visitor<'de> for Walk<'_, '_> {
         let mut batch: Vec<Value> = Vec::new();
         while let Some(element) = elements.next_element()? {
             if self.way.is_empty() {
-                *self.reading.rows.get_or_insert(0) += 1;
-                if self.reading.held.get() > BATCH_BYTES {
+                *self.state.rows.get_or_insert(0) += 1;
+                if self.state.held.get() > BATCH_BYTES {
                     let full = Value::from(std::mem::take(&mut batch));
-                    self.reading.take(self.ids, &full.into()).map_err(de::Error::custom)?;
+                    self.state.take(self.ids, &full.into()).map_err(de::Error::custom)?;
                 }
             }
             batch.push(element);

@@ -2,8 +2,8 @@
 
 use std::io::{BufRead, Read as _};
 
-use super::harvest::Harvest;
-use super::page::Page;
+use super::loaded_ids::LoadedIds;
+use super::page::SourcePage;
 use super::table::Layout;
 use crate::gate::id::{Id, Shape};
 use crate::patterns::template::MAX_LENGTH;
@@ -14,8 +14,8 @@ pub const REMARKS: [char; 2] = ['#', '`'];
 const MAX_HEADINGS: usize = 8;
 const MAX_TITLE_LINES: u64 = 20;
 
-pub fn read(mut text: impl BufRead, parameter: Option<&str>, harvest: &mut Harvest) -> Result<Page, String> {
-    let (mut page, mut line, mut headings) = (Page::default(), Vec::new(), Vec::new());
+pub fn read(mut text: impl BufRead, parameter: Option<&str>, loaded_ids: &mut LoadedIds) -> Result<SourcePage, String> {
+    let (mut page, mut line, mut headings) = (SourcePage::default(), Vec::new(), Vec::new());
     // A line that cannot be read is no fault if it turns out to be a title above a table.
     let mut fault = None;
     for number in 1u64.. {
@@ -28,8 +28,8 @@ pub fn read(mut text: impl BufRead, parameter: Option<&str>, harvest: &mut Harve
         if page.rows == 0
             && let Some(layout) = Layout::of(&line, parameter).map_err(blame)?
         {
-            headings.iter().try_for_each(|title: &String| harvest.allow(title))?;
-            return layout.read(line.as_slice().chain(text), harvest);
+            headings.iter().try_for_each(|title: &String| loaded_ids.allow(title))?;
+            return layout.read(line.as_slice().chain(text), loaded_ids);
         }
         let id = id_in(&line).unwrap_or_else(|cause| {
             fault.get_or_insert(blame(cause));
@@ -39,7 +39,7 @@ pub fn read(mut text: impl BufRead, parameter: Option<&str>, harvest: &mut Harve
             break;
         }
         if id.starts_with(REMARKS) {
-            harvest.allow(id)?;
+            loaded_ids.allow(id)?;
         } else if !id.is_empty() {
             // Headings must not make numeric ids look like free text, which would gate `/shops/search`.
             if page.rows == 0 {
@@ -50,10 +50,10 @@ pub fn read(mut text: impl BufRead, parameter: Option<&str>, harvest: &mut Harve
                 }
                 page.first_word = headings.first().filter(|_| is_text).cloned();
                 for line in headings.drain(..) {
-                    if is_text { page.take(&line, harvest)? } else { harvest.allow(&line)? }
+                    if is_text { page.take(&line, loaded_ids)? } else { loaded_ids.allow(&line)? }
                 }
             }
-            page.take(id, harvest)?;
+            page.take(id, loaded_ids)?;
         }
     }
     if let Some(fault) = fault {
@@ -62,7 +62,7 @@ pub fn read(mut text: impl BufRead, parameter: Option<&str>, harvest: &mut Harve
     page.first_word = page.first_word.or(headings.first().cloned());
     // A heading alone is the export of an empty table.
     if !matches!(&headings[..], [only] if only.eq_ignore_ascii_case("id")) {
-        headings.iter().try_for_each(|id| page.take(id, harvest))?;
+        headings.iter().try_for_each(|id| page.take(id, loaded_ids))?;
     }
     Ok(page)
 }

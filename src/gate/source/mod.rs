@@ -1,9 +1,9 @@
 //! Reading every id that a source lists. Errors are sentences for the log, and quote no query string or header.
 
 mod column;
-mod harvest;
 mod json;
 mod lines;
+mod loaded_ids;
 mod page;
 mod paging;
 mod table;
@@ -20,14 +20,14 @@ use http_body_util::BodyExt as _;
 use tokio::sync::mpsc;
 use tokio::time::timeout;
 
-pub use self::harvest::Harvest;
-use self::page::{Page, Reader};
+pub use self::loaded_ids::LoadedIds;
+use self::page::{PageReader, SourcePage};
 use self::paging::Paging;
 use crate::base::time::Moment;
 use crate::config::{self, GateSource};
 use crate::database::Database;
 use crate::fleet::redis::Error;
-use crate::fleet::redis::shelf::Shelf;
+use crate::fleet::redis::store::RedisStore;
 use crate::json::JsonRule;
 use crate::message::body::Body;
 use crate::upstream::{Retry, Upstream};
@@ -37,7 +37,7 @@ pub const MAX_TIME: Duration = Duration::from_secs(30 * 60);
 /// Where a source may be.
 pub struct Servers<'a> {
     pub upstream: &'a config::Upstream,
-    pub redis: Option<&'a Shelf>,
+    pub redis: Option<&'a RedisStore>,
     pub database: Option<&'static Database>,
 }
 
@@ -47,9 +47,9 @@ pub async fn load(
     error_when: Option<&JsonRule>,
     Servers { upstream, redis, database }: Servers<'_>,
     expected: usize,
-) -> Result<Harvest, String> {
-    let mut reader = Reader::new(settings, error_when);
-    reader.harvest.reserve(expected);
+) -> Result<LoadedIds, String> {
+    let mut reader = PageReader::new(settings, error_when);
+    reader.loaded_ids.reserve(expected);
     let (server, target) = match source.clone() {
         GateSource::File(path) => {
             return blocking(move || read_file(&path, reader).map_err(|cause| format!("{}: {cause}", path.display())))
@@ -57,12 +57,12 @@ pub async fn load(
         }
         GateSource::Set(set) => {
             let redis = redis.ok_or("there is no [redis] table")?;
-            return read_set(redis, &set, reader.harvest).await.map_err(|cause| format!("redis:{set}: {cause}"));
+            return read_set(redis, &set, reader.loaded_ids).await.map_err(|cause| format!("redis:{set}: {cause}"));
         }
         GateSource::Table(name) => {
             let database = database.ok_or("there is no [database] table")?;
             let read = move || {
-                column::read(database, &name, reader.harvest, MAX_TIME)
+                column::read(database, &name, reader.loaded_ids, MAX_TIME)
                     .map_err(|cause| format!("table:{name}: {cause}"))
             };
             return blocking(read).await;
@@ -86,7 +86,7 @@ pub async fn blocking<T: Send + 'static>(
     tokio::task::spawn_blocking(work).await.map_err(|error| error.to_string())?
 }
 
-fn read_file(path: &Path, mut reader: Reader) -> Result<Harvest, String> {
+fn read_file(path: &Path, mut reader: PageReader) -> Result<LoadedIds, String> {
     let text = |error: io::Error| error.to_string();
     if !path.metadata().map_err(text)?.is_file() {
         return Err("it is not a file".to_owned());
@@ -98,23 +98,24 @@ fn read_file(path: &Path, mut reader: Reader) -> Result<Harvest, String> {
     if version()? != before {
         return Err("it changed while it was read; write a new file and rename it into place".to_owned());
     }
-    reader.harvest.written = before.1.map(|modified| Moment::now() - modified.elapsed().unwrap_or_default());
-    Ok(reader.harvest)
+    reader.loaded_ids.written = before.1.map(|modified| Moment::now() - modified.elapsed().unwrap_or_default());
+    Ok(reader.loaded_ids)
 }
 
 /// A scan finds every member that is there from its start to its end.
-async fn read_set(redis: &Shelf, set: &str, mut harvest: Harvest) -> Result<Harvest, String> {
+async fn read_set(redis: &RedisStore, set: &str, mut loaded_ids: LoadedIds) -> Result<LoadedIds, String> {
     let mut cursor = 0;
     loop {
         let (next, members) = redis.scan(set, cursor).await.map_err(|error| match error {
             Error::Refused(error) => error.to_string(),
             Error::Unreachable | Error::Unanswered => "Redis is out of reach".to_owned(),
         })?;
-        harvest =
-            blocking(move || members.iter().try_for_each(|id| harvest.add(id).map(drop)).map(|()| harvest)).await?;
+        loaded_ids =
+            blocking(move || members.iter().try_for_each(|id| loaded_ids.add(id).map(drop)).map(|()| loaded_ids))
+                .await?;
         cursor = next;
         if cursor == 0 {
-            return Ok(harvest);
+            return Ok(loaded_ids);
         }
     }
 }
@@ -123,13 +124,13 @@ async fn read_pages(
     server: &config::Upstream,
     template: &str,
     settings: &config::Gate,
-    mut reader: Reader,
-) -> Result<Harvest, String> {
+    mut reader: PageReader,
+) -> Result<LoadedIds, String> {
     let client = Upstream::new(server)?;
     let mut paging = Paging::new(template, settings.first_page, settings.next.is_some());
     if template.contains(paging::LAST_ID) {
         // The first page is of the ids after this one, so no page can say whether it exists.
-        reader.harvest.allow(paging::FIRST_ID)?;
+        reader.loaded_ids.allow(paging::FIRST_ID)?;
     }
     loop {
         let (head, body) = request(paging.target(), settings)?.into_parts();
@@ -143,12 +144,12 @@ async fn read_pages(
             if settings.next.is_none() {
                 page.next = paging::next_link(&head.headers);
             }
-            paging.turn(&page, reader.harvest.has_total())
+            paging.turn(&page, reader.loaded_ids.has_total())
         } else {
             paging.refused(head.status)
         };
         if !more.map_err(|cause| paging.blame(cause))? {
-            return Ok(reader.harvest);
+            return Ok(reader.loaded_ids);
         }
     }
 }
@@ -165,7 +166,11 @@ fn request(target: &str, settings: &config::Gate) -> Result<Request<Body>, Strin
 }
 
 /// Feeds a body to the reader, on a blocking thread, as it arrives.
-async fn read_body(mut body: Body, mut reader: Reader, patience: Duration) -> Result<(Reader, Page), String> {
+async fn read_body(
+    mut body: Body,
+    mut reader: PageReader,
+    patience: Duration,
+) -> Result<(PageReader, SourcePage), String> {
     let (sender, receiver) = mpsc::channel(4);
     let read = blocking(move || reader.read(Chunks { receiver, chunk: Bytes::new() }).map(|page| (reader, page)));
     let feed = async move {

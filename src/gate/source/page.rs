@@ -4,9 +4,9 @@ use std::io::{self, BufRead as _, BufReader, Read};
 
 use flate2::bufread::MultiGzDecoder;
 
-use super::harvest::Harvest;
 use super::json::JsonFormat;
 use super::lines;
+use super::loaded_ids::LoadedIds;
 use crate::config;
 use crate::json::JsonRule;
 use crate::patterns::template::{Source, Template};
@@ -18,7 +18,7 @@ const BYTE_ORDER_MARK: &[u8] = "\u{feff}".as_bytes();
 
 /// What paging needs to know of a page.
 #[derive(Clone, Debug, Default)]
-pub struct Page {
+pub struct SourcePage {
     pub rows: u64,
     /// Its first line, if that is text that may be either an id or a heading.
     pub first_word: Option<String>,
@@ -30,17 +30,17 @@ pub struct Page {
     pub unfinished: bool,
 }
 
-impl Page {
-    pub fn take(&mut self, id: &str, harvest: &mut Harvest) -> Result<(), String> {
-        self.checksum = self.checksum.wrapping_add(harvest.add(id)?.0);
+impl SourcePage {
+    pub fn take(&mut self, id: &str, loaded_ids: &mut LoadedIds) -> Result<(), String> {
+        self.checksum = self.checksum.wrapping_add(loaded_ids.add(id)?.0);
         self.rows += 1;
         id.clone_into(&mut self.last_id);
         Ok(())
     }
 }
 
-pub struct Reader {
-    pub harvest: Harvest,
+pub struct PageReader {
+    pub loaded_ids: LoadedIds,
     /// `None`: one id a line, or a table.
     json: Option<JsonFormat>,
     /// The name that the request has for the id, which a table may head its column with.
@@ -48,21 +48,21 @@ pub struct Reader {
     bytes_left: u64,
 }
 
-impl Reader {
-    pub fn new(settings: &config::Gate, error_when: Option<&JsonRule>) -> Reader {
-        let harvest = Harvest::new(settings.pattern.clone().map(|pattern| pattern.0), settings.total.is_some());
+impl PageReader {
+    pub fn new(settings: &config::Gate, error_when: Option<&JsonRule>) -> PageReader {
+        let loaded_ids = LoadedIds::new(settings.pattern.clone().map(|pattern| pattern.0), settings.total.is_some());
         let parameter = match settings.id.as_ref().and_then(Template::sole_source) {
             Some(Source::Path(name) | Source::Query(name)) => Some(name.clone()),
             _ => None,
         };
-        Reader { harvest, json: JsonFormat::new(settings, error_when), parameter, bytes_left: MAX_BYTES }
+        PageReader { loaded_ids, json: JsonFormat::new(settings, error_when), parameter, bytes_left: MAX_BYTES }
     }
 
-    pub fn read(&mut self, bytes: impl Read) -> Result<Page, String> {
+    pub fn read(&mut self, bytes: impl Read) -> Result<SourcePage, String> {
         let mut text = decoded(bytes).map_err(|error| error.to_string())?.take(self.bytes_left);
         let page = match &self.json {
-            Some(json) => json.read(&mut text, &mut self.harvest),
-            None => lines::read(BufReader::new(&mut text), self.parameter.as_deref(), &mut self.harvest),
+            Some(json) => json.read(&mut text, &mut self.loaded_ids),
+            None => lines::read(BufReader::new(&mut text), self.parameter.as_deref(), &mut self.loaded_ids),
         };
         self.bytes_left = text.limit();
         if self.bytes_left == 0 {

@@ -6,7 +6,7 @@ use std::fmt::Display;
 use http::{HeaderMap, StatusCode, header};
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
 
-use super::page::Page;
+use super::page::SourcePage;
 use crate::base::digest::Key;
 use crate::message::target::{UNSENDABLE, resolve};
 
@@ -68,7 +68,7 @@ impl<'a> Paging<'a> {
     }
 
     /// Moves past a page; false at the end of the list. With `has_total`, a list that ends early is caught later.
-    pub fn turn(&mut self, page: &Page, has_total: bool) -> Result<bool, String> {
+    pub fn turn(&mut self, page: &SourcePage, has_total: bool) -> Result<bool, String> {
         if self.counted { self.count_on(page, has_total) } else { self.follow(page) }
     }
 
@@ -84,7 +84,7 @@ impl<'a> Paging<'a> {
         }
     }
 
-    fn count_on(&mut self, page: &Page, has_total: bool) -> Result<bool, String> {
+    fn count_on(&mut self, page: &SourcePage, has_total: bool) -> Result<bool, String> {
         let repeats_a_word = page.first_word.is_some() && page.first_word == self.first_word;
         if repeats_a_word && self.template.contains(OFFSET) && !std::mem::replace(&mut self.has_heading, true) {
             // The first page was a row shorter than it seemed.
@@ -116,7 +116,7 @@ impl<'a> Paging<'a> {
         self.go(self.filled())
     }
 
-    fn follow(&mut self, page: &Page) -> Result<bool, String> {
+    fn follow(&mut self, page: &SourcePage) -> Result<bool, String> {
         self.empty_in_a_row = if page.rows == 0 { self.empty_in_a_row + 1 } else { 0 };
         let Some(link) = &page.next else {
             return match page.unfinished && self.seen.is_empty() {

@@ -4,9 +4,9 @@ use std::io::Read;
 
 use csv::{ByteRecord, ReaderBuilder};
 
-use super::harvest::Harvest;
 use super::lines::{REMARKS, SEPARATORS, checked, trimmed};
-use super::page::Page;
+use super::loaded_ids::LoadedIds;
+use super::page::SourcePage;
 
 const MAX_ROW: u64 = 1 << 20;
 /// A row that is added at the end. The parser closes an open quote there in silence, and this row is then missing.
@@ -40,9 +40,9 @@ impl Layout {
     }
 
     /// `text` begins with the headings.
-    pub fn read(&self, text: impl Read, harvest: &mut Harvest) -> Result<Page, String> {
+    pub fn read(&self, text: impl Read, loaded_ids: &mut LoadedIds) -> Result<SourcePage, String> {
         let mut rows = parser(self.separator, text.chain(LAST_ROW).take(MAX_ROW));
-        let (mut page, mut row) = (Page::default(), ByteRecord::new());
+        let (mut page, mut row) = (SourcePage::default(), ByteRecord::new());
         let mut is_closed = false;
         let mut number = 0u64;
         while rows.read_byte_record(&mut row).map_err(|error| error.to_string())? {
@@ -53,7 +53,7 @@ impl Layout {
             rows.get_mut().set_limit(MAX_ROW);
             is_closed = row.as_slice() == &LAST_ROW[1..];
             if !is_closed && let Some(id) = self.id_in(&row).map_err(|cause| blame(&cause))? {
-                page.take(id, harvest)?;
+                page.take(id, loaded_ids)?;
             }
             number += 1;
         }

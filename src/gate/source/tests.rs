@@ -8,26 +8,26 @@ use super::*;
 use crate::gate::id::Id;
 use crate::seeded;
 
-fn reader(keys: &str) -> Reader {
+fn reader(keys: &str) -> PageReader {
     let route = "path = '/{id}'\nshared = true\nerror_when = '@.code == 500'";
     let text = format!("upstream.url = 'http://a'\n[[route]]\n{route}\n[route.gate]\nsource = '/ids'\n{keys}");
     let route = config::parse(&text).unwrap().routes.remove(0);
-    Reader::new(&route.gate.unwrap(), route.error_when.as_ref())
+    PageReader::new(&route.gate.unwrap(), route.error_when.as_ref())
 }
 
 #[track_caller]
-fn assert_lists(keys: &str, bytes: impl AsRef<[u8]>, ids: &[impl AsRef<str>]) -> Page {
+fn assert_lists(keys: &str, bytes: impl AsRef<[u8]>, ids: &[impl AsRef<str>]) -> SourcePage {
     let mut reader = reader(keys);
     let page = reader.read(bytes.as_ref()).unwrap();
-    assert_eq!(reader.harvest.finish(), Ok(ids.len()));
-    assert!(ids.iter().all(|id| reader.harvest.contains(Id::read(id.as_ref(), None).whole)));
+    assert_eq!(reader.loaded_ids.finish(), Ok(ids.len()));
+    assert!(ids.iter().all(|id| reader.loaded_ids.contains(Id::read(id.as_ref(), None).whole)));
     page
 }
 
 #[track_caller]
 fn assert_refused(keys: &str, bytes: impl AsRef<[u8]>, cause: &str) {
     let mut reader = reader(keys);
-    let error = reader.read(bytes.as_ref()).and_then(|_| reader.harvest.finish()).unwrap_err();
+    let error = reader.read(bytes.as_ref()).and_then(|_| reader.loaded_ids.finish()).unwrap_err();
     assert!(error.contains(cause), "{error}");
 }
 
@@ -132,7 +132,7 @@ fn crawl(template: &str, server: impl Fn(&str) -> Result<Vec<u64>, u16>) -> Resu
                 found.extend(&ids);
                 let last_id = ids.last().map(u64::to_string).unwrap_or_default();
                 let checksum = ids.first().copied().unwrap_or(0);
-                paging.turn(&Page { rows: ids.len() as u64, last_id, checksum, ..Page::default() }, false)
+                paging.turn(&SourcePage { rows: ids.len() as u64, last_id, checksum, ..SourcePage::default() }, false)
             }
             Err(status) => paging.refused(StatusCode::from_u16(status).unwrap()),
         };
@@ -197,8 +197,8 @@ fn an_offset_skips_no_row_for_a_heading_or_for_rows_with_two_ids() {
                 break;
             }
         }
-        reader.harvest.finish().unwrap();
-        assert!(all.iter().all(|id| reader.harvest.contains(Id::read(id, None).whole)), "{keys} {count} {size}");
+        reader.loaded_ids.finish().unwrap();
+        assert!(all.iter().all(|id| reader.loaded_ids.contains(Id::read(id, None).whole)), "{keys} {count} {size}");
     }
 }
 
@@ -231,7 +231,7 @@ fn a_list_that_did_not_end_properly_is_a_failure() {
     }
     let first_of_many = reader("ids = '$.results[*]'").read(&br#"{"results":[1],"next":"/?page=2"}"#[..]).unwrap();
     assert!(Paging::new("/", 0, false).turn(&first_of_many, false).unwrap_err().contains("more pages"));
-    let circular = Page { rows: 1, next: Some("/".to_owned()), ..Page::default() };
+    let circular = SourcePage { rows: 1, next: Some("/".to_owned()), ..SourcePage::default() };
     assert!(Paging::new("/", 0, false).turn(&circular, false).unwrap_err().contains("circle"));
 }
 
@@ -246,7 +246,10 @@ fn a_link_gives_only_a_path_and_a_query() {
         ("more?page=2", "/v1/more?page=2"),
     ] {
         let mut paging = Paging::new("/v1/ids?page=1", 0, true);
-        assert_eq!(paging.turn(&Page { rows: 1, next: Some(link.to_owned()), ..Page::default() }, false), Ok(true));
+        assert_eq!(
+            paging.turn(&SourcePage { rows: 1, next: Some(link.to_owned()), ..SourcePage::default() }, false),
+            Ok(true)
+        );
         assert_eq!(paging.target(), target);
     }
     let link = r#"</?a=1,2>; rel="prev", </?a=3,4>; title="next"; REL="next last", </?a=5>; rel=last"#;

@@ -7,7 +7,7 @@ use http::Response;
 use http::response::Parts;
 
 use super::body_rules;
-use super::download::{CompleteResponse, Download};
+use super::download::{CompleteResponse, FetchedResponse};
 use super::fill::{Fill, Purpose};
 use super::result::{Fetch, FetchResult};
 use crate::base::time::Moment;
@@ -26,20 +26,20 @@ use crate::proxy::parts::Proxy;
 /// refresh can begin in time.
 const HANDOVER: Duration = Duration::from_millis(100);
 
-pub async fn commit(proxy: &'static Proxy, fill: &mut Fill, download: Download) -> Fetch {
+pub async fn commit(proxy: &'static Proxy, fill: &mut Fill, download: FetchedResponse) -> Fetch {
     let by_status = |status| Existence::by_status(&fill.read.route.rules, status);
     match download {
-        Download::Complete(response) => commit_complete(proxy, fill, response).await,
-        Download::Unread { head, body, reason } => {
+        FetchedResponse::Complete(response) => commit_complete(proxy, fill, response).await,
+        FetchedResponse::Unread { head, body, reason } => {
             note_unstorable(proxy, fill, &head, reason);
             unstorable(by_status(head.status), head, body, reason, None)
         }
-        Download::Partial { head, body } => {
+        FetchedResponse::Partial { head, body } => {
             let reason = note_partial(proxy, fill, &head);
             unstorable(by_status(whole_status(head.status)), head, body, reason, None)
         }
-        Download::Slow { head, body } => unstorable(by_status(head.status), head, body, Reason::Slow, None),
-        Download::Failed(failure) => {
+        FetchedResponse::Slow { head, body } => unstorable(by_status(head.status), head, body, Reason::Slow, None),
+        FetchedResponse::Failed(failure) => {
             FetchResult::Failed { failure, credentials: fill.read.request.key.credentials }.into()
         }
     }

@@ -5,10 +5,10 @@ use http::response::Parts;
 
 use crate::cache::outcome::Reason;
 use crate::cache::storing::Storable;
-use crate::message::body::{Body, Gathered};
+use crate::message::body::{Body, CollectEnd};
 use crate::upstream::Failure;
 
-pub enum Download {
+pub enum FetchedResponse {
     Complete(CompleteResponse),
     /// It cannot be stored, and streams to its caller.
     Unread {
@@ -38,17 +38,17 @@ pub struct CompleteResponse {
     pub is_revalidated: bool,
 }
 
-impl Download {
+impl FetchedResponse {
     /// For a body that has been read until `end`.
-    pub fn gathered(head: Parts, body: Body, end: Gathered, storable: Result<Storable, Reason>) -> Download {
+    pub fn gathered(head: Parts, body: Body, end: CollectEnd, storable: Result<Storable, Reason>) -> FetchedResponse {
         let (body, reason) = match (end, body) {
-            (Gathered::Complete, Body::Whole(body)) => {
-                return Download::Complete(CompleteResponse { head, body, storable, is_revalidated: false });
+            (CollectEnd::Complete, Body::Whole(body)) => {
+                return FetchedResponse::Complete(CompleteResponse { head, body, storable, is_revalidated: false });
             }
-            (Gathered::NoRoom, body) => (body, Reason::NoRoom),
-            (Gathered::Trailers, body) => (body, Reason::Stream),
+            (CollectEnd::NoRoom, body) => (body, Reason::NoRoom),
+            (CollectEnd::Trailers, body) => (body, Reason::Stream),
             (_, body) => (body, Reason::TooLarge),
         };
-        Download::Unread { head, body, reason: storable.err().unwrap_or(reason) }
+        FetchedResponse::Unread { head, body, reason: storable.err().unwrap_or(reason) }
     }
 }

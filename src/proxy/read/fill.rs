@@ -19,7 +19,7 @@ use crate::cache::record::Position;
 use crate::cache::refreshes::TimelyRefresh;
 use crate::cache::storing::{self, ResponseHead, Storable};
 use crate::fleet::leases::Lease;
-use crate::fleet::shared_cache::{GetOrLease, Wish};
+use crate::fleet::shared_cache::{GetOrLease, SharedLookup};
 use crate::proxy::parts::Proxy;
 
 pub struct Fill {
@@ -73,7 +73,7 @@ impl Fill {
             return None;
         }
         let replaces = self.miss.previous.as_deref().filter(|_| self.purpose == Purpose::Refresh);
-        match Box::pin(fleet.get_or_lease(&proxy.cache, Wish { request, key, replaces, wait_until })).await {
+        match Box::pin(fleet.get_or_lease(&proxy.cache, SharedLookup { request, key, replaces, wait_until })).await {
             GetOrLease::Got { entry, has_waited } => return Some(FetchResult::FromRedis { entry, has_waited }),
             GetOrLease::Fetch(lease) => self.lease = lease,
         }

@@ -16,7 +16,7 @@ use super::result::{Fetch, FetchResult};
 use super::serve::{serve_refused, serve_stale, serve_with};
 use super::verify::verified;
 use super::wait::{LeadOrWait, lead_or_wait};
-use crate::admission::permit::Conduct;
+use crate::admission::permit::UpstreamResult;
 use crate::base::detach::to_the_end;
 use crate::cache::hints::Hint;
 use crate::cache::lookup::Miss;
@@ -60,7 +60,7 @@ impl Proxy {
                     // 4. Fetch, and store the answer in memory and in Redis.
                     let download = fetch(self, &mut fill, &permit).await;
                     let fetched = commit(self, &mut fill, download).await;
-                    permit.report(fetched.result.conduct());
+                    permit.report(fetched.result.upstream_result());
                     fetched
                 }
             }
@@ -162,7 +162,7 @@ async fn forward_uncached(proxy: &'static Proxy, read: &Read, miss: &Miss, reaso
         Err(refusal) => return serve_refused(proxy, read, miss, refusal),
     };
     let answer = send_with_credentials(proxy, read, miss, reason).await;
-    permit.report(Conduct::Answered(answer.response.status()));
+    permit.report(UpstreamResult::Answered(answer.response.status()));
     answer
 }
 

@@ -95,7 +95,7 @@ async fn refresh(proxy: &'static Proxy, read: &Arc<Read>, entry: &Arc<Entry>, ti
             Ok(permit) => {
                 let download = fetch(proxy, &mut fill, &permit).await;
                 let result = commit(proxy, &mut fill, download).await.result;
-                permit.report(result.conduct());
+                permit.report(result.upstream_result());
                 result
             }
         }

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use http::{Response, StatusCode};
 
-use crate::admission::permit::Conduct;
+use crate::admission::permit::UpstreamResult;
 use crate::admission::refusal::Refusal;
 use crate::base::digest::Key;
 use crate::cache::entry::Entry;
@@ -66,13 +66,13 @@ impl FetchResult {
         }
     }
 
-    pub fn conduct(&self) -> Conduct {
+    pub fn upstream_result(&self) -> UpstreamResult {
         match self {
-            FetchResult::Fetched { .. } | FetchResult::FromRedis { .. } => Conduct::GaveAnEntry,
-            FetchResult::Unstorable { reason: Reason::ErrorWhen, .. } => Conduct::AnsweredWithError,
-            FetchResult::Unstorable { status, .. } => Conduct::Answered(*status),
-            FetchResult::Failed { failure, .. } if !failure.is_clients_fault() => Conduct::Failed,
-            FetchResult::Failed { .. } | FetchResult::Refused(_) => Conduct::WasCutOff,
+            FetchResult::Fetched { .. } | FetchResult::FromRedis { .. } => UpstreamResult::GaveAnEntry,
+            FetchResult::Unstorable { reason: Reason::ErrorWhen, .. } => UpstreamResult::AnsweredWithError,
+            FetchResult::Unstorable { status, .. } => UpstreamResult::Answered(*status),
+            FetchResult::Failed { failure, .. } if !failure.is_clients_fault() => UpstreamResult::Failed,
+            FetchResult::Failed { .. } | FetchResult::Refused(_) => UpstreamResult::WasCutOff,
         }
     }
 }

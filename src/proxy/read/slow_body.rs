@@ -13,12 +13,12 @@ use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender, unbounded_channel};
 use tokio::time::sleep;
 
 use super::commit::commit;
-use super::download::Download;
+use super::download::FetchedResponse;
 use super::fill::{Fill, Purpose};
 use crate::base::memory::{BUDGET, Reservation};
 use crate::base::time::Moment;
 use crate::cache::storing::Storable;
-use crate::message::body::{Body, BodyError, Gathered, Gatherer};
+use crate::message::body::{Body, BodyCollector, BodyError, CollectEnd};
 use crate::proxy::parts::Proxy;
 use crate::upstream::{Failure, STALL_LIMIT};
 
@@ -32,17 +32,23 @@ enum Relayed {
     Rest(Body),
 }
 
-pub fn relay(proxy: &'static Proxy, fill: Fill, head: Parts, gatherer: Gatherer, storable: Storable) -> Download {
+pub fn relay(
+    proxy: &'static Proxy,
+    fill: Fill,
+    head: Parts,
+    collector: BodyCollector,
+    storable: Storable,
+) -> FetchedResponse {
     let (caller, receiver) = unbounded_channel();
-    tokio::spawn(read_on(proxy, fill, head.clone(), gatherer, storable, caller));
-    Download::Slow { head, body: Body::stream(RelayedBody { receiver, rest: None }) }
+    tokio::spawn(read_on(proxy, fill, head.clone(), collector, storable, caller));
+    FetchedResponse::Slow { head, body: Body::stream(RelayedBody { receiver, rest: None }) }
 }
 
 async fn read_on(
     proxy: &'static Proxy,
     mut fill: Fill,
     head: Parts,
-    mut gatherer: Gatherer,
+    mut collector: BodyCollector,
     storable: Storable,
     caller: UnboundedSender<Relayed>,
 ) {
@@ -59,15 +65,16 @@ async fn read_on(
     };
     let mut sent = 0;
     let end = tokio::select! {
-        end = copy_to(&caller, &mut gatherer, &mut sent, proxy.cache.max_body()) => end,
+        end = copy_to(&caller, &mut collector, &mut sent, proxy.cache.max_body()) => end,
         _ = join(caller_gone, waiters_released) => return,
     };
     let (download, rest) = match end {
-        Ok(Gathered::Complete) => {
-            (Download::gathered(head, gatherer.into_body(0), Gathered::Complete, Ok(storable)), Some(Body::empty()))
-        }
-        Ok(end) => (Download::gathered(head, Body::empty(), end, Ok(storable)), Some(gatherer.into_body(sent))),
-        Err(error) => (Download::Failed(Failure::from_body_error(error)), None),
+        Ok(CollectEnd::Complete) => (
+            FetchedResponse::gathered(head, collector.into_body(0), CollectEnd::Complete, Ok(storable)),
+            Some(Body::empty()),
+        ),
+        Ok(end) => (FetchedResponse::gathered(head, Body::empty(), end, Ok(storable)), Some(collector.into_body(sent))),
+        Err(error) => (FetchedResponse::Failed(Failure::from_body_error(error)), None),
     };
     // The body ends for its caller only once it is stored, so that the caller's next request finds it.
     let result = commit(proxy, &mut fill, download).await.result;
@@ -92,16 +99,16 @@ fn time_that_others_wait(proxy: &Proxy, fill: &Fill, head: &Parts) -> Duration {
 
 async fn copy_to(
     caller: &UnboundedSender<Relayed>,
-    gatherer: &mut Gatherer,
+    collector: &mut BodyCollector,
     sent: &mut usize,
     max_body: usize,
-) -> Result<Gathered, BodyError> {
+) -> Result<CollectEnd, BodyError> {
     loop {
-        let new = &gatherer.bytes()[*sent..];
-        let Some(room) = BUDGET.try_reserve_spare(new.len() + CHUNK_OVERHEAD) else { return Ok(Gathered::NoRoom) };
+        let new = &collector.bytes()[*sent..];
+        let Some(room) = BUDGET.try_reserve_spare(new.len() + CHUNK_OVERHEAD) else { return Ok(CollectEnd::NoRoom) };
         _ = caller.send(Relayed::Chunk(Bytes::copy_from_slice(new), room));
-        *sent = gatherer.bytes().len();
-        if let Some(end) = gatherer.step(max_body).await? {
+        *sent = collector.bytes().len();
+        if let Some(end) = collector.step(max_body).await? {
             return Ok(end);
         }
     }

@@ -14,7 +14,7 @@ use crate::base::detach::to_the_end;
 use crate::cache::outcome::Outcome;
 use crate::config;
 use crate::locks::write_locks::{LockGuard, may_still_commit};
-use crate::message::body::{Body, Gathered};
+use crate::message::body::{Body, CollectEnd};
 use crate::message::coding::Unreadable;
 use crate::message::fields::is_event_stream;
 use crate::message::problem::{Problem, Refuser};
@@ -112,9 +112,9 @@ async fn read_request(
         return Ok(body);
     }
     let read = match (&body, end) {
-        (Body::Whole(bytes), Gathered::Complete) => read_upload(headers, bytes, &effects.wanted_of_request()).await,
-        (_, Gathered::NoRoom) => Err(Unreadable::NoRoom(0)),
-        (_, Gathered::TooLarge) => Err(Unreadable::TooLarge),
+        (Body::Whole(bytes), CollectEnd::Complete) => read_upload(headers, bytes, &effects.wanted_of_request()).await,
+        (_, CollectEnd::NoRoom) => Err(Unreadable::NoRoom(0)),
+        (_, CollectEnd::TooLarge) => Err(Unreadable::TooLarge),
         _ => Err(Unreadable::NotJson),
     };
     match read {

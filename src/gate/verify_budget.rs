@@ -9,12 +9,12 @@ use crate::base::time::Moment;
 use crate::config::Rate;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Claim {
+pub enum CheckKind {
     First,
     Retry,
 }
 
-pub struct Ration {
+pub struct VerifyBudget {
     period: Duration,
     /// Every check that finds no row is paid from this, but only a first claim needs room in it.
     all: TokenBucket,
@@ -25,9 +25,9 @@ pub struct Ration {
     last_refusal: AtomicI64,
 }
 
-impl Ration {
-    pub fn new(rate: Rate) -> Ration {
-        Ration {
+impl VerifyBudget {
+    pub fn new(rate: Rate) -> VerifyBudget {
+        VerifyBudget {
             period: rate.per,
             all: TokenBucket::new(rate),
             retries: TokenBucket::new(rate),
@@ -37,16 +37,16 @@ impl Ration {
     }
 
     /// `None` if there is no room to check this suspect.
-    pub fn claim(&self, suspect: u64, now: Moment) -> Option<Claim> {
+    pub fn claim(&self, suspect: u64, now: Moment) -> Option<CheckKind> {
         if self.refusals.contains(suspect) && self.retries.has_room(now) {
-            return Some(Claim::Retry);
+            return Some(CheckKind::Retry);
         }
-        self.all.has_room(now).then_some(Claim::First)
+        self.all.has_room(now).then_some(CheckKind::First)
     }
 
-    pub fn spend(&self, claim: Claim, now: Moment) {
+    pub fn spend(&self, claim: CheckKind, now: Moment) {
         self.all.spend(now);
-        if claim == Claim::Retry {
+        if claim == CheckKind::Retry {
             self.retries.spend(now);
         }
     }
@@ -71,30 +71,30 @@ mod tests {
     const SECOND: i64 = 1_000_000;
 
     /// Whether the suspect was checked.
-    fn ask(ration: &Ration, suspect: u64, exists: bool, micros: i64) -> bool {
-        let claim = ration.claim(suspect, Moment(micros));
+    fn ask(verify_budget: &VerifyBudget, suspect: u64, exists: bool, micros: i64) -> bool {
+        let claim = verify_budget.claim(suspect, Moment(micros));
         match claim {
             Some(_) if exists => {}
-            Some(claim) => ration.spend(claim, Moment(micros)),
-            None => ration.refuse(suspect, Moment(micros)),
+            Some(claim) => verify_budget.spend(claim, Moment(micros)),
+            None => verify_budget.refuse(suspect, Moment(micros)),
         }
         claim.is_some()
     }
 
-    fn ten_a_second() -> Ration {
-        Ration::new(Rate { count: 10, per: Duration::from_secs(1) })
+    fn ten_a_second() -> VerifyBudget {
+        VerifyBudget::new(Rate { count: 10, per: Duration::from_secs(1) })
     }
 
     #[test]
     fn a_real_row_is_found_by_its_second_retry_among_150_000_new_ids_a_second() {
-        let ration = ten_a_second();
+        let verify_budget = ten_a_second();
         let mut missing: Vec<u64> = (1..=200).map(|row| u64::MAX - row).collect();
         let mut checks = 0;
         for number in 0..=601_000 {
             let now = number * SECOND / 150_000;
-            checks += usize::from(ask(&ration, number as u64, false, now));
+            checks += usize::from(ask(&verify_budget, number as u64, false, now));
             if number % 300_000 == 1000 {
-                missing.retain(|row| !ask(&ration, *row, true, now));
+                missing.retain(|row| !ask(&verify_budget, *row, true, now));
             }
         }
         assert_eq!(missing, [0u64; 0]);
@@ -104,9 +104,9 @@ mod tests {
     #[test]
     fn a_flood_that_names_each_id_twice_gets_no_more_checks() {
         for lag in [0, 1500] {
-            let ration = ten_a_second();
+            let verify_budget = ten_a_second();
             let asks = (0..20_000).flat_map(|number| [(number + lag, number), (number, number)]);
-            let checks = asks.filter(|(id, millis)| ask(&ration, *id as u64, false, millis * 1000)).count();
+            let checks = asks.filter(|(id, millis)| ask(&verify_budget, *id as u64, false, millis * 1000)).count();
             assert!((200..=220).contains(&checks), "{checks} checks in twenty seconds");
         }
     }

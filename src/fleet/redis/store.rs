@@ -9,9 +9,9 @@ use std::time::Duration;
 
 use tokio::sync::{OwnedSemaphorePermit, Semaphore, SemaphorePermit};
 
-use super::link::{Lane, patiently};
+use super::link::{LinkKind, pause_safe_timeout};
+pub use super::value::{EncodedValue, StoredValue};
 use super::value::{MAX_VALUE, millis, pointer_to};
-pub use super::value::{Parcel, Stored};
 use super::{Error, Redis, Script};
 use crate::base::digest::Key;
 use crate::base::memory::{BUDGET, Reservation};
@@ -22,7 +22,7 @@ static FINISH: Script = Script::new(include_str!("finish.lua"));
 static RENEW: Script = Script::new(
     "if redis.call('GET', KEYS[1]) == ARGV[1] then return redis.call('PEXPIRE', KEYS[1], ARGV[2]) end return 0",
 );
-static POST: Script = Script::new(
+static PUT_VARY_INDEX: Script = Script::new(
     "local life = math.max(ARGV[2], redis.call('PTTL', KEYS[1]))
     return redis.call('SET', KEYS[1], ARGV[1], 'PX', string.format('%.0f', life))",
 );
@@ -42,7 +42,7 @@ const BACKLOG: usize = 16 << 20;
 const WRITE_OVERHEAD: usize = 4096;
 
 #[derive(Clone)]
-pub struct Shelf {
+pub struct RedisStore {
     redis: Redis,
     bulk: Redis,
     large: Redis,
@@ -50,10 +50,10 @@ pub struct Shelf {
     in_transit: Arc<Semaphore>,
 }
 
-pub enum Claim {
-    Value(Stored),
+pub enum ClaimResult {
+    Value(StoredValue),
     /// The key has variants, and this is how they are told apart.
-    Signpost(Vec<u8>),
+    VaryIndex(Vec<u8>),
     Won,
     /// With the holder's token.
     Held(String),
@@ -61,12 +61,12 @@ pub enum Claim {
     Open,
 }
 
-impl Shelf {
-    pub fn new(redis: &Redis) -> Shelf {
-        Shelf {
+impl RedisStore {
+    pub fn new(redis: &Redis) -> RedisStore {
+        RedisStore {
             redis: redis.clone(),
-            bulk: redis.on_lane(Lane::Bulk),
-            large: redis.on_lane(Lane::Large),
+            bulk: redis.with_link_kind(LinkKind::Bulk),
+            large: redis.with_link_kind(LinkKind::Large),
             backlog: Arc::new(Semaphore::new(BACKLOG)),
             in_transit: Arc::new(Semaphore::new(IN_TRANSIT)),
         }
@@ -81,21 +81,21 @@ impl Shelf {
         follows: bool,
         tokens: (&str, &str),
         life: Duration,
-    ) -> Result<Claim, Error> {
-        let [value, lease, signpost] = ["value", "lease", "vary"].map(|kind| self.redis.key(kind, key));
+    ) -> Result<ClaimResult, Error> {
+        let [value, lease, vary_index] = ["value", "lease", "vary"].map(|kind| self.redis.key(kind, key));
         let (asked, arguments) = (Moment::now(), (seen, follows, tokens, millis(life), MAX_SMALL - 1));
         let (kind, bytes, left): (String, _, _) =
-            self.bulk.run(&CLAIM, &[&value, &lease, &signpost], arguments).await?;
+            self.bulk.run(&CLAIM, &[&value, &lease, &vary_index], arguments).await?;
         Ok(match &*kind {
-            "value" => self.receive(key, bytes, asked, left).await.map_or(Claim::Open, Claim::Value),
-            "signpost" => Claim::Signpost(bytes),
-            "won" => Claim::Won,
-            "held" => Claim::Held(String::from_utf8_lossy(&bytes).into_owned()),
-            _ => Claim::Open,
+            "value" => self.receive(key, bytes, asked, left).await.map_or(ClaimResult::Open, ClaimResult::Value),
+            "vary_index" => ClaimResult::VaryIndex(bytes),
+            "won" => ClaimResult::Won,
+            "held" => ClaimResult::Held(String::from_utf8_lossy(&bytes).into_owned()),
+            _ => ClaimResult::Open,
         })
     }
 
-    pub async fn get(&self, key: Key) -> Option<Stored> {
+    pub async fn get(&self, key: Key) -> Option<StoredValue> {
         let asked = Moment::now();
         let (bytes, left): (Vec<u8>, _) =
             self.bulk.run(&GET, &[&self.redis.key("value", key)], MAX_SMALL - 1).await.ok()?;
@@ -111,20 +111,20 @@ impl Shelf {
     }
 
     /// A place in the queue of parcels. A Redis that cannot keep up goes without some.
-    pub fn reserve(&self, parcel: &Parcel) -> Option<OwnedSemaphorePermit> {
-        let bytes = u32::try_from(parcel.bytes().map_or(0, <[u8]>::len) + WRITE_OVERHEAD).ok()?;
+    pub fn reserve(&self, value: &EncodedValue) -> Option<OwnedSemaphorePermit> {
+        let bytes = u32::try_from(value.bytes().map_or(0, <[u8]>::len) + WRITE_OVERHEAD).ok()?;
         self.backlog.clone().try_acquire_many_owned(bytes).ok()
     }
 
     /// Stores a value and ends the lease of `token`, unless another holds it. False if nothing was stored.
-    pub async fn put(&self, key: Key, token: Option<&str>, parcel: &Parcel) -> bool {
-        if let Some(bytes) = parcel.bytes() {
+    pub async fn put(&self, key: Key, token: Option<&str>, value: &EncodedValue) -> bool {
+        if let Some(bytes) = value.bytes() {
             if bytes.len() <= MAX_SMALL {
                 if let Some(_room) = BUDGET.try_reserve(bytes.len() * COPIES_IN_TRANSIT) {
-                    return self.finish(key, token, bytes, parcel.life, Duration::ZERO).await;
+                    return self.finish(key, token, bytes, value.life, Duration::ZERO).await;
                 }
-            } else if self.send_large(key, bytes, parcel.life).await {
-                return self.finish(key, token, &pointer_to(bytes), parcel.life, Duration::ZERO).await;
+            } else if self.send_large(key, bytes, value.life).await {
+                return self.finish(key, token, &pointer_to(bytes), value.life, Duration::ZERO).await;
             }
         }
         // The value that it was to replace is outdated, and those who wait must make their own.
@@ -141,8 +141,8 @@ impl Shelf {
     }
 
     /// A signpost lives as long as the last of its variants.
-    pub async fn post(&self, key: Key, directions: &[u8], life: Duration) {
-        _ = self.bulk.run::<()>(&POST, &[&self.redis.key("vary", key)], (directions, millis(life))).await;
+    pub async fn put_vary_index(&self, key: Key, directions: &[u8], life: Duration) {
+        _ = self.bulk.run::<()>(&PUT_VARY_INDEX, &[&self.redis.key("vary", key)], (directions, millis(life))).await;
     }
 
     pub async fn remove(&self, key: Key) {
@@ -156,8 +156,8 @@ impl Shelf {
     }
 
     /// Takes what a script has read, and follows it if it is a pointer. `None` if there is no room or time for it.
-    async fn receive(&self, key: Key, bytes: Vec<u8>, asked: Moment, millis_left: i64) -> Option<Stored> {
-        let stored = Stored::new(bytes, asked, millis_left)?;
+    async fn receive(&self, key: Key, bytes: Vec<u8>, asked: Moment, millis_left: i64) -> Option<StoredValue> {
+        let stored = StoredValue::new(bytes, asked, millis_left)?;
         let Some(length) = stored.pointed_length() else { return Some(stored) };
         let (_permit, room) = self.admit_large(length).await?;
         let large = self.redis.key("large", key);
@@ -178,7 +178,7 @@ impl Shelf {
 
     async fn admit_large(&self, length: usize) -> Option<(SemaphorePermit<'_>, Reservation)> {
         let turn = self.in_transit.acquire_many(u32::try_from(length).ok()?);
-        let permit = patiently(self.redis.timeout(), turn).await?.ok()?;
+        let permit = pause_safe_timeout(self.redis.timeout(), turn).await?.ok()?;
         Some((permit, BUDGET.try_reserve(length * COPIES_IN_TRANSIT)?))
     }
 

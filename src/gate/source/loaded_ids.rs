@@ -3,15 +3,15 @@
 use regex::Regex;
 
 use crate::base::time::Moment;
-use crate::gate::id::{Id, Print, Shape, Shapes};
+use crate::gate::id::{Id, IdHash, Shape, Shapes};
 
 const MAX_IDS: usize = 50_000_000;
 
-pub struct Harvest {
+pub struct LoadedIds {
     pattern: Option<Regex>,
-    prints: Vec<Print>,
+    id_hashes: Vec<IdHash>,
     /// Let through, but not counted as rows.
-    allowed: Vec<Print>,
+    allowed: Vec<IdHash>,
     shapes: Shapes,
     wants_total: bool,
     may_be_empty: bool,
@@ -22,14 +22,14 @@ pub struct Harvest {
     pub written: Option<Moment>,
 }
 
-impl Harvest {
-    pub fn new(pattern: Option<Regex>, wants_total: bool) -> Harvest {
+impl LoadedIds {
+    pub fn new(pattern: Option<Regex>, wants_total: bool) -> LoadedIds {
         // Only a pattern that captures changes how an id is kept.
         let pattern = pattern.filter(|pattern| pattern.captures_len() > 1);
-        let (prints, allowed, shapes) = Default::default();
-        Harvest {
+        let (id_hashes, allowed, shapes) = Default::default();
+        LoadedIds {
             pattern,
-            prints,
+            id_hashes,
             allowed,
             shapes,
             wants_total,
@@ -42,14 +42,14 @@ impl Harvest {
 
     /// Room taken at once leaves the allocator no outgrown buffers to hold on to.
     pub fn reserve(&mut self, expected: usize) {
-        self.prints.reserve(expected + expected / 8);
+        self.id_hashes.reserve(expected + expected / 8);
     }
 
-    pub fn add(&mut self, text: &str) -> Result<Print, String> {
+    pub fn add(&mut self, text: &str) -> Result<IdHash, String> {
         self.make_room()?;
         let id = Id::read(text, self.pattern.as_ref());
         self.shapes.add(id.shape);
-        self.prints.push(id.whole);
+        self.id_hashes.push(id.whole);
         self.allowed.extend(id.captured);
         Ok(id.whole)
     }
@@ -57,14 +57,14 @@ impl Harvest {
     /// Adds what may or may not be an id. It says nothing of the source's size or of the shape of its ids.
     pub fn allow(&mut self, text: &str) -> Result<(), String> {
         self.make_room()?;
-        self.allowed.extend(Id::read(text, self.pattern.as_ref()).prints());
+        self.allowed.extend(Id::read(text, self.pattern.as_ref()).id_hashes());
         Ok(())
     }
 
     /// For a source that can be trusted when it lists nothing. `shape` is then that of the ids to come.
     pub fn allow_none(&mut self, shape: Shape) {
         self.may_be_empty = true;
-        if self.prints.is_empty() {
+        if self.id_hashes.is_empty() {
             self.shapes.add(shape);
         }
     }
@@ -82,9 +82,9 @@ impl Harvest {
 
     /// Judges the whole load, and returns the number of different ids in it.
     pub fn finish(&mut self) -> Result<usize, String> {
-        self.prints.sort_unstable();
-        self.prints.dedup();
-        let found = self.prints.len();
+        self.id_hashes.sort_unstable();
+        self.id_hashes.dedup();
+        let found = self.id_hashes.len();
         match self.total {
             _ if found == 0 && !self.may_be_empty => Err("it lists no ids; if it is not empty, check `ids`".to_owned()),
             None if self.wants_total => Err("`total` finds no whole number in it".to_owned()),
@@ -95,8 +95,8 @@ impl Harvest {
         }
     }
 
-    pub fn prints(&self) -> impl Iterator<Item = Print> {
-        self.prints.iter().chain(&self.allowed).copied()
+    pub fn id_hashes(&self) -> impl Iterator<Item = IdHash> {
+        self.id_hashes.iter().chain(&self.allowed).copied()
     }
 
     pub fn shapes(&self) -> Shapes {
@@ -104,12 +104,12 @@ impl Harvest {
     }
 
     /// Exact, once the harvest is finished.
-    pub fn contains(&self, print: Print) -> bool {
-        self.prints.binary_search(&print).is_ok()
+    pub fn contains(&self, id_hash: IdHash) -> bool {
+        self.id_hashes.binary_search(&id_hash).is_ok()
     }
 
     fn make_room(&self) -> Result<(), String> {
-        if self.prints.len() + self.allowed.len() >= MAX_IDS {
+        if self.id_hashes.len() + self.allowed.len() >= MAX_IDS {
             return Err(format!("it is too large, with over {MAX_IDS} ids"));
         }
         Ok(())
