@@ -28,8 +28,18 @@ impl AccessPolicy {
         }
     }
 
+    /// A `PURGE` comes under the site's `Host`. A browser would add an `Origin` to it, and an app does not.
+    pub fn admit_purge(&self, request: &HeaderMap) -> Result<(), Box<Response<Body>>> {
+        if request.contains_key(header::ORIGIN) {
+            return Err(refusal(StatusCode::FORBIDDEN, "A PURGE with an Origin comes from a web page."));
+        }
+        match self {
+            AccessPolicy::Local => Ok(()),
+            AccessPolicy::Token(_) | AccessPolicy::Off => self.admit(request),
+        }
+    }
+
     pub fn admit(&self, request: &HeaderMap) -> Result<(), Box<Response<Body>>> {
-        let refusal = |status, why| Box::new(Problem::new(status, "http_request_denied", why).response());
         match self {
             AccessPolicy::Token(token) if bearer(request).map(Key::of) != Some(*token) => {
                 let mut response =
@@ -46,6 +56,10 @@ impl AccessPolicy {
             AccessPolicy::Token(_) | AccessPolicy::Local => Ok(()),
         }
     }
+}
+
+fn refusal(status: StatusCode, why: &'static str) -> Box<Response<Body>> {
+    Box::new(Problem::new(status, "http_request_denied", why).response())
 }
 
 fn bearer(request: &HeaderMap) -> Option<&[u8]> {

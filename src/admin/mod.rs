@@ -64,6 +64,12 @@ impl Admin {
 
     async fn answer(&self, request: Request<Body>) -> Result<Response<Body>, Problem> {
         let (head, body) = request.into_parts();
+        if head.method == "PURGE" {
+            return match self.guard.admit_purge(&head.headers) {
+                Ok(()) => purge::purge_by_method(self.proxy, &head).await,
+                Err(refusal) => Ok(*refusal),
+            };
+        }
         let path = head.uri.path();
         if !matches!(path, "/healthz" | "/readyz" | "/metrics")
             && let Err(refusal) = self.guard.admit(&head.headers)

@@ -1,10 +1,13 @@
-//! `POST /purge` and `POST /created`. A request with any fault changes nothing.
+//! `POST /purge`, `PURGE /path` and `POST /created`. A request with any fault changes nothing.
 
-use http::{Response, StatusCode};
+use http::request::Parts;
+use http::{Response, StatusCode, Uri};
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
 
 use super::json;
+use crate::cache::tagging::named_by;
+use crate::fleet::log::Delivery;
 use crate::message::body::{Body, BodyCollector, CollectEnd};
 use crate::message::problem::Problem;
 use crate::proxy::Proxy;
@@ -19,12 +22,44 @@ struct CreatedRequest {
 }
 
 pub async fn purge(proxy: &Proxy, body: Body) -> Result<Response<Body>, Problem> {
-    let purge: Purge = read(body).await?;
+    let purge = checked(read(body).await?)?;
+    Ok(done("purged", purge::purge(proxy, &purge).await))
+}
+
+/// `PURGE /path`, as the Varnish plug-ins of web frameworks send it.
+pub async fn purge_by_method(proxy: &Proxy, request: &Parts) -> Result<Response<Body>, Problem> {
+    let mut purge = Purge { tags: named_by(&request.headers), ..Purge::default() };
+    let path = request.uri.path().to_owned();
+    if path.ends_with("/*") {
+        purge.prefixes.push(path);
+    } else {
+        purge.paths.push(path);
+    }
+    Ok(done("purged", purge::purge(proxy, &checked(purge)?).await))
+}
+
+pub async fn created(proxy: &Proxy, body: Body) -> Result<Response<Body>, Problem> {
+    let CreatedRequest { paths } = read(body).await?;
+    if paths.is_empty() {
+        return Err(bad("There is nothing to announce: give the new rows in paths."));
+    }
+    Ok(done("announced", purge::created(proxy, &paths_of("paths", &paths)?).await))
+}
+
+/// `fleet` says whether every instance knows. Without Redis there is no fleet to speak of.
+fn done(status: &str, delivery: Option<Delivery>) -> Response<Body> {
+    match delivery {
+        Some(delivery) => json(&serde_json::json!({"status": status, "fleet": delivery == Delivery::Complete})),
+        None => json(&serde_json::json!({"status": status})),
+    }
+}
+
+fn checked(mut purge: Purge) -> Result<Purge, Problem> {
     if purge.paths.is_empty() && purge.prefixes.is_empty() && purge.tags.is_empty() && !purge.all {
         return Err(bad("There is nothing to purge: give paths, prefixes or tags, or set all to true."));
     }
-    check_paths("paths", &purge.paths)?;
-    check_paths("prefixes", &purge.prefixes)?;
+    purge.paths = paths_of("paths", &purge.paths)?;
+    purge.prefixes = paths_of("prefixes", &purge.prefixes)?;
     if let Some(path) = purge.paths.iter().find(|path| path.ends_with('*')) {
         return Err(bad(format!("A path takes no wildcard: put `{path}` in prefixes.")));
     }
@@ -35,18 +70,7 @@ pub async fn purge(proxy: &Proxy, body: Body) -> Result<Response<Body>, Problem>
     if purge.tags.iter().any(String::is_empty) {
         return Err(bad("One of the tags is empty."));
     }
-    purge::purge(proxy, &purge).await;
-    Ok(json(&serde_json::json!({"status": "purged"})))
-}
-
-pub async fn created(proxy: &Proxy, body: Body) -> Result<Response<Body>, Problem> {
-    let CreatedRequest { paths } = read(body).await?;
-    if paths.is_empty() {
-        return Err(bad("There is nothing to announce: give the new rows in paths."));
-    }
-    check_paths("paths", &paths)?;
-    purge::created(proxy, &paths).await;
-    Ok(json(&serde_json::json!({"status": "announced"})))
+    Ok(purge)
 }
 
 async fn read<T: DeserializeOwned>(body: Body) -> Result<T, Problem> {
@@ -61,11 +85,24 @@ async fn read<T: DeserializeOwned>(body: Body) -> Result<T, Problem> {
     serde_json::from_value(object.into()).map_err(|error| bad(format!("The body has a mistake: {error}.")))
 }
 
-fn check_paths(field: &str, paths: &[String]) -> Result<(), Problem> {
-    match paths.iter().find(|path| !path.starts_with('/')) {
-        Some(path) => Err(bad(format!("Each of {field} must start with `/`, and `{path}` does not."))),
-        None => Ok(()),
+fn paths_of(field: &str, targets: &[String]) -> Result<Vec<String>, Problem> {
+    targets.iter().map(|target| path_of(field, target)).collect()
+}
+
+/// The path of a target or a full URL. A route's pattern would match no entry, so it is refused.
+fn path_of(field: &str, target: &str) -> Result<String, Problem> {
+    let target = target.trim();
+    let path = match target.parse::<Uri>() {
+        Ok(url) if url.scheme().is_some() => url.path().to_owned(),
+        _ if target.starts_with('/') => target.split(['?', '#']).next().unwrap_or(target).to_owned(),
+        _ => return Err(bad(format!("Each of {field} must be a URL or start with `/`, and `{target}` does not."))),
+    };
+    if let Some((before, _)) = path.split_once("/{") {
+        return Err(bad(format!(
+            "`{path}` is a route's pattern, not a path: write the value in its place, or purge the prefix `{before}/`."
+        )));
     }
+    Ok(path)
 }
 
 fn bad(detail: impl Into<String>) -> Problem {

@@ -8,6 +8,7 @@ use crate::cache::record::Record;
 use crate::cache::tag::{PathNode, Tag};
 use crate::cache::tagging::node_at;
 use crate::config::DEFAULT_SETTLE;
+use crate::fleet::log::Delivery;
 use crate::gate::creates::add_row;
 use crate::patterns::fold::fold_path;
 
@@ -21,16 +22,16 @@ pub struct Purge {
     pub soft: bool,
 }
 
-pub async fn purge(proxy: &Proxy, purge: &Purge) {
+pub async fn purge(proxy: &Proxy, purge: &Purge) -> Option<Delivery> {
     let paths = purge.paths.iter().map(|path| node_at(path).here());
     let prefixes = purge.prefixes.iter().map(|prefix| node_at(prefix.trim_end_matches('*')).subtree());
     let named = purge.tags.iter().map(|name| Tag::named(name));
     let tags = paths.chain(prefixes).chain(named).chain(purge.all.then_some(Tag::ALL)).collect();
-    proxy.invalidator().publish(Record { tags, soft: purge.soft, ..Record::default() }).await;
+    proxy.invalidator().publish(Record { tags, soft: purge.soft, ..Record::default() }).await
 }
 
 /// Announces rows that were made behind seawall's back.
-pub async fn created(proxy: &Proxy, paths: &[String]) {
+pub async fn created(proxy: &Proxy, paths: &[String]) -> Option<Delivery> {
     let (routes, headers) = (proxy.routes.snapshot(), HeaderMap::new());
     let mut record = Record { settle: DEFAULT_SETTLE, ..Record::default() };
     for path in paths {
@@ -39,5 +40,5 @@ pub async fn created(proxy: &Proxy, paths: &[String]) {
     }
     record.tags.sort_unstable();
     record.tags.dedup();
-    proxy.invalidator().publish(record).await;
+    proxy.invalidator().publish(record).await
 }

@@ -133,3 +133,52 @@ async fn the_proxy_listener_has_no_admin_endpoints() {
     seawall.assert_ends(seawall.request("POST", "/purge").json(ALL), &[], &["/shops/7"]).await;
     assert_eq!(upstream.count_of("/purge"), 1);
 }
+
+fn purge_method(seawall: &Seawall, target: &str) -> Request {
+    Request::new(seawall.admin_address, "PURGE", target).header("host", "shop.test")
+}
+
+#[tokio::test]
+async fn an_app_purges_with_the_purge_method() {
+    let (_upstream, seawall) = start("").await;
+    seawall.assert_ends(purge_method(&seawall, "/shops/7?page=2"), &["/shops/7"], &["/shops/8", "/shops"]).await;
+    seawall.assert_ends(purge_method(&seawall, "/metrics"), &["/metrics"], &["/shops/7"]).await;
+    seawall.assert_ends(purge_method(&seawall, "/shops/*"), &["/shops/7", "/shops/8"], &["/other"]).await;
+    for header in ["xkey", "surrogate-key", "cache-tags"] {
+        let request = purge_method(&seawall, "/").header(header, "shop:7 shop:8");
+        let response = seawall.assert_ends(request, &["/shops/7", "/shops/8"], &["/shops/9"]).await;
+        assert_eq!(response.status, 200, "{header}");
+    }
+    let from_a_page = purge_method(&seawall, "/shops/7").header("origin", "http://shop.test");
+    assert_eq!(seawall.assert_ends(from_a_page, &[], &["/shops/7"]).await.status, 403);
+}
+
+#[tokio::test]
+async fn the_purge_method_needs_the_token_too() {
+    let (_upstream, seawall) = start("admin.token = 'open-sesame'").await;
+    let request = purge_method(&seawall, "/shops/7");
+    assert_eq!(seawall.assert_ends(request.clone(), &[], &["/shops/7"]).await.status, 401);
+    seawall.assert_ends(request.header("authorization", "Bearer open-sesame"), &["/shops/7"], &[]).await;
+}
+
+#[tokio::test]
+async fn a_full_url_works_and_a_pattern_is_refused() {
+    let (_upstream, seawall) = start("").await;
+    let url = purge(&seawall, r#"{"paths":["https://shop.test/shops/7?a=*"]}"#);
+    seawall.assert_ends(url, &["/shops/7"], &["/shops/8"]).await;
+    for body in [r#"{"paths":["/shops/{id}"]}"#, r#"{"prefixes":["/shops/{id}/items"]}"#] {
+        let response = seawall.assert_ends(purge(&seawall, body), &[], &["/shops/7"]).await;
+        assert!(response.status == 400 && response.text().contains("prefix `/shops/`"), "{response:?}");
+    }
+}
+
+#[tokio::test]
+async fn a_purge_says_whether_it_reached_the_fleet() {
+    let mut redis = RedisServer::start("").await;
+    let (_upstream, seawall) = start(&format!("redis.url = '{}'", redis.url())).await;
+    assert_eq!(purge(&seawall, ALL).await.json()["fleet"], true);
+    redis.kill();
+    assert_eq!(purge(&seawall, ALL).await.json()["fleet"], false);
+    let (code, printed) = run(&["purge", "--admin", &seawall.admin_address.to_string(), "--all"]).await;
+    assert!(code == 0 && printed.contains("only this instance"), "{printed}");
+}
