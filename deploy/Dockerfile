@@ -3,14 +3,12 @@
 FROM rust:1.95-bookworm AS build
 WORKDIR /src
 COPY . .
-# With an explicit target, the static flag spares build scripts and macros.
-RUN target="$(rustc --print host-tuple)" \
-    && RUSTFLAGS="-C target-feature=+crt-static" cargo build --release --locked --target "$target" \
-    && cp "target/$target/release/seawall" /seawall
+RUN deploy/release
 
 FROM scratch
 COPY --from=build /etc/ssl/certs/ca-certificates.crt /etc/ssl/certs/
-COPY --from=build /seawall /seawall
+COPY --from=build /src/target/dist/seawall /seawall
+COPY --from=build /src/target/dist/seawall-*-linux/LICENSE /src/target/dist/seawall-*-linux/NOTICES /
 COPY deploy/image.toml /etc/seawall/seawall.toml
 ENV SEAWALL_CONFIG=/etc/seawall/seawall.toml
 USER 65532:65532
