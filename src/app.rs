@@ -9,7 +9,7 @@ use tokio::sync::watch;
 use crate::admin::{Admin, Readiness};
 use crate::base::allocator;
 use crate::base::memory::BUDGET;
-use crate::config::{Address, Config, Warm};
+use crate::config::{Address, Config, Warm, hidden_route};
 use crate::database;
 use crate::proxy::reload::reload;
 use crate::proxy::warm;
@@ -38,6 +38,7 @@ impl App {
     /// Requests are served by worker threads; everything else runs on the caller's runtime.
     pub fn start(config: Config) -> Result<App, String> {
         let config = forever(config);
+        warn_of_hidden_route(config);
         BUDGET.derive_from(config.cache.memory);
         let listener = bind(&config.listen, "listen or --listen")?;
         let admin_listener =
@@ -73,6 +74,7 @@ impl App {
         if !fixed.is_empty() {
             return Err(format!("a change to {} needs a restart; undo it, or restart seawall", fixed.join(", ")));
         }
+        warn_of_hidden_route(config);
         let unchanged = reload(self.proxy, config, &self.config.upstream);
         self.warm.send_replace(config.warm.clone());
         tracing::info!(routes = config.routes.len(), unchanged, "reloaded");
@@ -127,6 +129,12 @@ async fn warm_up(proxy: &'static Proxy, readiness: &Readiness, mut entries: watc
         if entries.changed().await.is_err() {
             return;
         }
+    }
+}
+
+fn warn_of_hidden_route(config: &Config) {
+    if let Some((_, message)) = hidden_route(config) {
+        tracing::warn!("{message}");
     }
 }
 

@@ -11,8 +11,12 @@ use crate::patterns::template::{MAX_LENGTH, MAX_VALUES, Scope, Template};
 
 pub const CACHE_GROUP_INVALIDATION: HeaderName = HeaderName::from_static("cache-group-invalidation");
 const CACHE_GROUPS: HeaderName = HeaderName::from_static("cache-groups");
-const PLAIN_TAG_HEADERS: [HeaderName; 3] =
-    [HeaderName::from_static("surrogate-key"), HeaderName::from_static("cache-tag"), HeaderName::from_static("xkey")];
+const PLAIN_TAG_HEADERS: [HeaderName; 4] = [
+    HeaderName::from_static("surrogate-key"),
+    HeaderName::from_static("cache-tag"),
+    HeaderName::from_static("cache-tags"),
+    HeaderName::from_static("xkey"),
+];
 
 /// The place of a target, however it is spelled.
 pub fn node_at(target: &str) -> PathNode {

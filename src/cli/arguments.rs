@@ -41,27 +41,8 @@ pub struct Arguments {
     /// The configuration file; flags override it
     #[arg(short, long, value_name = "FILE", env = "SEAWALL_CONFIG", global = true)]
     pub config: Option<PathBuf>,
-    /// The API: http://HOST:PORT, https://HOST or unix:PATH
-    #[arg(long, value_name = "URL")]
-    pub upstream: Option<String>,
-    /// Follow this database, so that its changes invalidate: postgres://USER:PASSWORD@HOST/NAME or mysql://…
-    #[arg(long, value_name = "URL")]
-    pub database: Option<String>,
-    /// Cache every GET whose response states no lifetime for this long, such as 30s
-    #[arg(long, value_name = "DURATION")]
-    pub ttl: Option<String>,
-    /// Let --ttl beat what the API says, no-cache and no-store too
-    #[arg(long)]
-    pub force_ttl: bool,
-    /// Forward every request, and report what caching would have done
-    #[arg(long)]
-    pub shadow: bool,
-    /// Log a line for each request
-    #[arg(long)]
-    pub access_log: bool,
-    /// Where clients connect: IP:PORT, :PORT or unix:PATH [default: 127.0.0.1:8080]
-    #[arg(long, value_name = "ADDR")]
-    pub listen: Option<String>,
+    #[command(flatten)]
+    pub flags: Flags,
     /// Where to serve health checks, metrics and the dashboard, such as 127.0.0.1:9901 [default: off]
     #[arg(long, value_name = "ADDR", global = true)]
     pub admin: Option<String>,
@@ -69,17 +50,49 @@ pub struct Arguments {
     pub command: Option<Command>,
 }
 
+// The flags that override the file. A doc comment here would replace the help's first line.
+#[derive(Args, Clone, Default)]
+pub struct Flags {
+    /// The API: http://HOST:PORT, https://HOST or unix:PATH
+    #[arg(long, value_name = "URL")]
+    upstream: Option<String>,
+    /// Follow this database, so that its changes invalidate: postgres://USER:PASSWORD@HOST/NAME or mysql://…
+    #[arg(long, value_name = "URL")]
+    database: Option<String>,
+    /// Cache every GET whose response states no lifetime for this long, such as 30s
+    #[arg(long, value_name = "DURATION")]
+    ttl: Option<String>,
+    /// Let --ttl beat what the API says, no-cache and no-store too
+    #[arg(long)]
+    force_ttl: bool,
+    /// Forward every request, and report what caching would have done
+    #[arg(long)]
+    shadow: bool,
+    /// Log a line for each request
+    #[arg(long)]
+    access_log: bool,
+    /// Where clients connect: IP:PORT, :PORT or unix:PATH [default: 127.0.0.1:8080]
+    #[arg(long, value_name = "ADDR")]
+    listen: Option<String>,
+}
+
 impl Arguments {
+    /// `check` takes the flags on either side of its name.
     pub fn overrides(&self) -> Overrides {
+        let before = self.flags.clone();
+        let after = match &self.command {
+            Some(Command::Check { flags, .. }) => flags.clone(),
+            _ => Flags::default(),
+        };
         Overrides {
-            upstream: self.upstream.clone(),
-            database: self.database.clone(),
-            ttl: self.ttl.clone(),
-            force_ttl: self.force_ttl,
-            listen: self.listen.clone(),
+            upstream: after.upstream.or(before.upstream),
+            database: after.database.or(before.database),
+            ttl: after.ttl.or(before.ttl),
+            force_ttl: after.force_ttl || before.force_ttl,
+            listen: after.listen.or(before.listen),
             admin: self.admin.clone(),
-            shadow: self.shadow,
-            access_log: self.access_log,
+            shadow: after.shadow || before.shadow,
+            access_log: after.access_log || before.access_log,
         }
     }
 }
@@ -93,6 +106,8 @@ pub enum Command {
         /// Also connect to the database, print the SQL or setting that it lacks, and exit with 1 if it cannot be followed
         #[arg(long)]
         connect: bool,
+        #[command(flatten)]
+        flags: Flags,
     },
     /// Ask a running instance what it would do with a request, and why
     Explain(ExplainArguments),

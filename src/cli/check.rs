@@ -7,12 +7,15 @@ use crate::config::{self, Config, Overrides};
 use crate::database::{self, Finding, Severity};
 use crate::proxy::database_interests;
 
-/// `database` is the flag of that name.
-pub async fn run(file: &Path, database: Option<String>, connect: bool) -> Result<(), Exit> {
-    let config = config::load(Some(file), &Overrides { database, ..Overrides::default() })?;
+pub async fn run(file: Option<&Path>, overrides: &Overrides, connect: bool) -> Result<(), Exit> {
+    if file.is_none() && overrides.upstream.is_none() {
+        return Err(Exit::usage("name the file: seawall check FILE"));
+    }
+    let config = config::load_strictly(file, overrides)?;
+    let name = file.map_or("the command line".into(), Path::to_string_lossy);
     let (routes, writes) = (config.routes.len(), config.writes.len());
     let notes: String = config::recommendations(&config).iter().map(|note| format!("note: {note}\n")).collect();
-    print(format!("{} is valid: routes {routes}, write rules {writes}\n{notes}", file.display()))?;
+    print(format!("{name} is valid: routes {routes}, write rules {writes}\n{notes}"))?;
     if connect { check_database(&config).await } else { Ok(()) }
 }
 

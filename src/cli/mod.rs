@@ -60,16 +60,20 @@ pub fn main() -> ExitCode {
 }
 
 async fn run(arguments: Arguments) -> Result<(), Exit> {
+    let overrides = arguments.overrides();
     match arguments.command {
         None => serve(&arguments).await,
-        Some(Command::Check { file, connect }) => {
-            let file = file.or(arguments.config).ok_or(Exit::usage("name the file: seawall check FILE"))?;
-            check::run(&file, arguments.database, connect).await
+        Some(Command::Check { file, connect, .. }) => {
+            check::run(file.or(arguments.config).as_deref(), &overrides, connect).await
         }
         Some(Command::Explain(arguments)) => explain::run(arguments).await,
         Some(Command::Purge(PurgeArguments { path, prefix, tag, all, soft, admin })) => {
             let purge = Purge { paths: path, prefixes: prefix, tags: tag, all, soft };
-            client::call(&admin, Method::POST, "/purge", serde_json::json!(purge).to_string().into()).await?;
+            let reply =
+                client::call(&admin, Method::POST, "/purge", serde_json::json!(purge).to_string().into()).await?;
+            if reply["fleet"] == false {
+                return print("purged on only this instance so far: the others follow when Redis is back in reach\n");
+            }
             print("purged\n")
         }
         Some(Command::Health { live, admin }) => {

@@ -8,6 +8,7 @@ mod document;
 mod error;
 mod expand;
 mod fingerprint;
+mod hidden;
 mod hints;
 mod machine;
 mod redis;
@@ -25,6 +26,7 @@ pub use check::recommendations;
 use document::Document;
 pub use document::read;
 pub use error::Error;
+pub use hidden::hidden_route;
 pub use schema::schema;
 pub use settings::*;
 use text::FromText;
@@ -44,6 +46,16 @@ pub struct Overrides {
 
 pub fn load(file: Option<&Path>, overrides: &Overrides) -> Result<Config, Error> {
     load_text(file, &file.map(read).transpose()?.unwrap_or_default(), overrides)
+}
+
+/// Also refuses a route that can never match. A run only warns of one, since the rest of its file works.
+pub fn load_strictly(file: Option<&Path>, overrides: &Overrides) -> Result<Config, Error> {
+    let text = file.map(read).transpose()?.unwrap_or_default();
+    let config = load_text(file, &text, overrides)?;
+    match hidden_route(&config) {
+        Some((index, message)) => Err(Document::parse(file, &text)?.error(&format!("route.{index}.path"), &message)),
+        None => Ok(config),
+    }
 }
 
 /// Loads what was read from `file`.

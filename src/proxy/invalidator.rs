@@ -11,6 +11,7 @@ use crate::cache::record::{Created, Position, Record};
 use crate::cache::tag::Tag;
 use crate::cache::tagging::all_named_by;
 use crate::database::Database;
+use crate::fleet::log::Delivery;
 use crate::fleet::shared_cache::Fleet;
 use crate::gate::DistrustReason;
 
@@ -23,17 +24,17 @@ pub struct Invalidator<'a> {
 }
 
 impl Invalidator<'_> {
-    /// Once this returns, no later read gets what the record names, from any instance.
-    pub async fn publish(self, mut record: Record) {
+    /// Once this returns, no later read gets what the record names, from any instance that Redis reaches.
+    /// `None` if there is no fleet, or nothing to tell it.
+    pub async fn publish(self, mut record: Record) -> Option<Delivery> {
         if record.tags.is_empty() && record.created.is_empty() {
-            return;
+            return None;
         }
         self.apply(&record);
         // The record comes back through the log and is applied once more, which gives it its place among the fleet's.
-        if let Some(fleet) = self.fleet {
-            self.seal(&mut record);
-            fleet.log().publish(record).await;
-        }
+        let fleet = self.fleet?;
+        self.seal(&mut record);
+        Some(fleet.log().publish(record).await)
     }
 
     /// As `publish`, and for all that the write changed in the database too.

@@ -165,3 +165,23 @@ async fn one_allowed_cpu_means_few_threads_and_little_memory() {
     let [threads, kibibytes] = ["Threads:", "RssAnon:"].map(|name| field(&seawall.pid().to_string(), name));
     assert!(threads <= 6 && kibibytes < 32 << 10, "{threads} threads, {kibibytes} KiB");
 }
+
+#[tokio::test]
+async fn check_takes_the_flags_of_a_run_and_refuses_a_hidden_route() {
+    let file = tempfile::NamedTempFile::new().unwrap();
+    let name = file.path().to_str().unwrap();
+    std::fs::write(&file, "[[route]]\npath = '/search'\nmethods = ['POST']\n").unwrap();
+    let flags = ["--upstream", "http://127.0.0.1:3000", "--ttl", "30s"];
+    for arguments in [[&["check", name][..], &flags].concat(), [&flags[..], &["check", name]].concat()] {
+        let (code, printed) = run(&arguments).await;
+        assert!(code == 0 && printed.contains("routes 2"), "{code}: {printed}");
+    }
+
+    let hidden =
+        "route = [{ path = '/search', methods = ['POST'] }]\nwrite = [{ path = '/search', methods = ['POST'] }]";
+    std::fs::write(&file, hidden).unwrap();
+    let (code, printed) = run(&[&["check", name][..], &flags].concat()).await;
+    assert!(code == 2 && printed.contains("/search can never match"), "{code}: {printed}");
+    let upstream = Upstream::answering(obliging).await;
+    assert_eq!(Seawall::start(&upstream, hidden).await.request("POST", "/search").await.status, 200);
+}

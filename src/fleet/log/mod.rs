@@ -44,6 +44,14 @@ pub struct Log {
     positions: Mutex<Positions>,
 }
 
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Delivery {
+    /// No instance can miss the record.
+    Complete,
+    /// Redis is out of reach, so the record waits in the outbox.
+    Queued,
+}
+
 #[derive(Clone, Copy, Default)]
 struct Appended {
     /// The outbox's last ticket that is in the log.
@@ -100,12 +108,14 @@ impl Log {
     }
 
     /// Resolves once no instance can miss the record. While Redis is out of reach, it is left in the outbox.
-    pub async fn publish(&self, record: Record) {
+    pub async fn publish(&self, record: Record) -> Delivery {
         let (ticket, mut polls) = (self.queue(record), self.appended.subscribe());
         let appended = polls.wait_for(|appended| appended.ticket >= ticket || appended.failed).await.map(|seen| *seen);
-        if let Some(appended) = appended.ok().filter(|appended| appended.ticket >= ticket) {
-            tokio::time::sleep(appended.window).await;
-        }
+        let Some(appended) = appended.ok().filter(|appended| appended.ticket >= ticket) else {
+            return Delivery::Queued;
+        };
+        tokio::time::sleep(appended.window).await;
+        Delivery::Complete
     }
 
     /// Sends a record on its way, and returns its ticket.

@@ -14,9 +14,9 @@ use super::{Connection, Request, Upstream, eventually, within};
 
 const ANY_PORT: &str = "127.0.0.1:0";
 
-/// The binary, with none of the caller's settings for it.
+/// The binary, with none of the caller's settings for it. `SEAWALL` names another one to test, such as the shipped one.
 pub fn command() -> Command {
-    let mut command = Command::new(env!("CARGO_BIN_EXE_seawall"));
+    let mut command = Command::new(std::env::var_os("SEAWALL").unwrap_or(env!("CARGO_BIN_EXE_seawall").into()));
     for (name, _) in std::env::vars().filter(|(name, _)| name.starts_with("SEAWALL_") || name == "RUST_LOG") {
         command.env_remove(name);
     }
