@@ -216,6 +216,12 @@ impl ChangeStream for Binlog {
     }
 }
 
+impl Drop for Binlog {
+    fn drop(&mut self) {
+        self.shared.progress.lock().position = LogPosition::default();
+    }
+}
+
 pub fn was_reset() -> Error {
     Error("the binlog was reset".into())
 }

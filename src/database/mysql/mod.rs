@@ -33,6 +33,7 @@ struct DriverState {
 struct BinlogProgress {
     /// How many transactions this stream and earlier ones have begun to read. It numbers them for `QuerySession::visible`.
     transactions: u64,
+    /// The default while there is no stream.
     position: LogPosition,
     /// A session found that the binlog ends before `position`. After `RESET MASTER`, the server goes on sending
     /// heartbeats from the deleted file, so the stream cannot tell by itself.

@@ -87,9 +87,7 @@ impl QuerySession for MysqlSession {
         let streamed = self.shared.progress.lock().position;
         let (_, end) = self.end_of_binlog().await?;
         if end < streamed {
-            let mut progress = self.shared.progress.lock();
-            progress.position = LogPosition::default();
-            progress.binlog_was_reset = true;
+            self.shared.progress.lock().binlog_was_reset = true;
             return Err(was_reset());
         }
         Ok(end)
