@@ -1,6 +1,5 @@
 //! Real MariaDB servers on free loopback ports, killed when dropped. `MYSQLD` names MySQL's server, to run that instead.
 
-use std::net::TcpListener;
 use std::path::{Path, PathBuf};
 use std::process::{Child, Command, Stdio};
 use std::sync::LazyLock;
@@ -11,6 +10,7 @@ use rustix::process::{Pid, Signal, kill_process};
 use tempfile::TempDir;
 
 use super::eventually;
+use super::redis::free_port;
 
 /// Small and quick, and no more durable than a killed process needs.
 const COMMON: &str = "--no-defaults --innodb-buffer-pool-size=16M --innodb-flush-method=nosync \
@@ -176,12 +176,6 @@ fn spawn(directory: &Path, port: u16, options: &str) -> Child {
     }
     command.args(FOLLOWABLE.split_whitespace()).args(options.split_whitespace());
     command.stdin(Stdio::null()).stdout(Stdio::null()).stderr(Stdio::null()).spawn().unwrap()
-}
-
-/// Below the ports that the kernel hands out, so that nobody is given it while its server is down.
-fn free_port() -> u16 {
-    let candidates = std::iter::repeat_with(|| fastrand::u16(12_000..32_000));
-    candidates.take(1000).find(|port| TcpListener::bind(("127.0.0.1", *port)).is_ok()).unwrap()
 }
 
 fn run(command: &mut Command) {

@@ -28,7 +28,7 @@ pub use browser::Browser;
 pub use client::{Connection, Request, Response};
 pub use crowd::{CATCH_ALL, begin_all, obliging, repeat_until, responses};
 pub use mariadb::MariaDb;
-pub use postgres::Postgres;
+pub use postgres::{Postgres, Psql};
 pub use process::{Launch, Seawall, command, run};
 pub use redis::{Deployment, Redis, RedisServer};
 pub use reply::Reply;
