@@ -16,7 +16,7 @@ from pathlib import Path
 
 from benches.harness.report import Options, Row, Table
 from benches.harness.servers import PEERS
-from benches.tables import fills, hits, latency, memory, operations, scripts, soak, streams, writes, zipf
+from benches.tables import database, fills, hits, latency, memory, operations, scripts, soak, streams, writes, zipf
 
 TABLES = {
     "speed": scripts.SPEED,
@@ -30,6 +30,7 @@ TABLES = {
     "memory": memory.TABLE,
     "zipf": zipf.TABLE,
     "writes": writes.TABLE,
+    "database": database.TABLE,
     "overload": scripts.OVERLOAD,
     "soak": soak.TABLE,
 }
