@@ -1,4 +1,5 @@
-# A sample API behind two instances that share Redis. From this directory: docker compose up --build
+# A sample API behind two instances that share Redis and follow its database.
+# From this directory: docker compose up --build
 name: seawall
 
 x-seawall: &seawall
@@ -10,6 +11,7 @@ x-seawall: &seawall
   environment:
     UPSTREAM_URL: http://app:3000
     REDIS_URL: redis://redis:6379
+    DATABASE_URL: postgres://seawall:sample@postgres/postgres
     ADMIN_TOKEN: ${ADMIN_TOKEN:?choose a token for the admin listeners}
   depends_on:
     app: { condition: service_healthy }
@@ -29,20 +31,34 @@ services:
     <<: *seawall
     ports: ["127.0.0.1:8082:8080", "127.0.0.1:9902:9901"]
 
-  # json-server, slowed to 300 ms. It writes to its file, so it gets a copy.
   app:
     image: node:22-alpine
     user: node
     init: true
-    volumes: ["./shops.json:/shops.json:ro"]
-    command:
-      - sh
-      - -c
-      - cat /shops.json > /tmp/db.json && exec npx --yes json-server@0.17.4 --host 0.0.0.0 --delay 300 /tmp/db.json
+    working_dir: /home/node
+    volumes: ["./app.mjs:/home/node/app.mjs:ro"]
+    environment:
+      DATABASE_URL: postgres://postgres:sample@postgres/postgres
+    command: [sh, -c, "npm install --silent pg@8 && exec node app.mjs"]
+    depends_on:
+      postgres: { condition: service_healthy }
     healthcheck:
       test: [CMD, wget, -q, -O, /dev/null, "http://127.0.0.1:3000/shops/1"]
       interval: 2s
       start_period: 2m
+
+  # It publishes no port, which is all that makes its sample passwords safe.
+  postgres:
+    image: postgres:18-alpine
+    command: [postgres, -c, wal_level=logical, -c, max_slot_wal_keep_size=1GB]
+    volumes: ["./shops.sql:/docker-entrypoint-initdb.d/shops.sql:ro"]
+    environment:
+      POSTGRES_PASSWORD: sample
+    healthcheck:
+      # Over TCP, since the server that runs shops.sql listens only on its socket.
+      test: [CMD, pg_isready, --host, 127.0.0.1, --username, postgres]
+      interval: 2s
+      start_period: 1m
 
   redis:
     image: redis:7-alpine

@@ -78,6 +78,22 @@ groups:
           summary: "{{ $labels.instance }} cannot use Redis"
           description: Reads are still answered, for outage_ttl at most. Other instances do not hear of its writes.
 
+      - alert: SeawallDatabaseNotFollowed
+        expr: seawall_database_up == 0
+        for: 2m
+        labels: { severity: warning }
+        annotations:
+          summary: "{{ $labels.instance }} does not hear of changes in the database"
+          description: Reads are still answered, from copies for outage_ttl at most. `seawall check --connect` says why.
+
+      - alert: SeawallDatabaseLagging
+        expr: quantile_over_time(0.5, seawall_database_lag_seconds[10m]) > 0.1 and seawall_database_up == 1
+        for: 10m
+        labels: { severity: warning }
+        annotations:
+          summary: "Changes reach {{ $labels.instance }} {{ $value | humanizeDuration }} after their commit"
+          description: Writes through seawall wait as long. Look for large transactions, or a reader that lacks CPU.
+
       - alert: SeawallReloadFailed
         expr: seawall_reload_failed == 1
         for: 5m

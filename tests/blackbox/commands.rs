@@ -92,7 +92,12 @@ fn shipped_files() -> Vec<(String, String)> {
 fn every_recipe_and_deployment_passes_check() {
     let files = shipped_files();
     assert!(files.len() >= 13);
-    let variables = [("UPSTREAM_URL", "http://app:3000"), ("REDIS_URL", "redis://redis"), ("ADMIN_TOKEN", "a")];
+    let variables = [
+        ("UPSTREAM_URL", "http://app:3000"),
+        ("REDIS_URL", "redis://redis"),
+        ("DATABASE_URL", "postgres://seawall@postgres/app"),
+        ("ADMIN_TOKEN", "a"),
+    ];
     for (name, text) in files {
         let file = tempfile::NamedTempFile::new().unwrap();
         std::fs::write(&file, text).unwrap();
