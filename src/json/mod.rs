@@ -13,6 +13,7 @@ use std::sync::Arc;
 use http::HeaderMap;
 use serde_json::Value;
 
+use self::wanted::unquoted;
 pub use self::wanted::{Step, Wanted};
 use crate::base::memory::{BUDGET, Reservation};
 use crate::message::coding::{Allowance, Unreadable, decoder, is_encoded};
@@ -195,22 +196,6 @@ fn check_nesting(source: &str) -> Result<(), String> {
         }
     }
     Ok(())
-}
-
-/// The characters of a query that stand outside its strings.
-fn unquoted(source: &str) -> impl Iterator<Item = char> {
-    let (mut quote, mut escaped) = (None, false);
-    source.chars().filter(move |&c| {
-        match (quote, c) {
-            (None, '\'' | '"') => quote = Some(c),
-            (None, _) => return true,
-            _ if escaped => escaped = false,
-            (_, '\\') => escaped = true,
-            _ if quote == Some(c) => quote = None,
-            _ => {}
-        }
-        false
-    })
 }
 
 #[cfg(test)]

@@ -25,13 +25,13 @@ type Ways<'a> = SmallVec<[&'a [Step]; 8]>;
 type Result<T> = std::result::Result<T, Unreadable>;
 
 pub fn read(source: impl BufRead, wanted: &Wanted, allowance: &mut Allowance) -> Result<Value> {
-    let mut reader = Reader { source, allowance, text: Vec::new(), is_keeping: false, counted: 0 };
-    if reader.peek()? == Some(0xef) {
-        reader.word("\u{feff}")?;
+    let mut parser = PruningParser { source, allowance, text: Vec::new(), is_keeping: false, counted: 0 };
+    if parser.peek()? == Some(0xef) {
+        parser.word("\u{feff}")?;
     }
     let ways: Ways = wanted.ways().collect();
-    let root = if ways.is_empty() { reader.skip().map(|()| Value::Null)? } else { reader.value(&ways, 0)? };
-    if reader.peek_token()?.is_some() { Err(Unreadable::NotJson) } else { Ok(root) }
+    let root = if ways.is_empty() { parser.skip().map(|()| Value::Null)? } else { parser.value(&ways, 0)? };
+    if parser.peek_token()?.is_some() { Err(Unreadable::NotJson) } else { Ok(root) }
 }
 
 /// What remains of the ways that lead into one child.
@@ -44,7 +44,7 @@ fn beneath<'a>(ways: &Ways<'a>, names_it: impl Fn(&Step) -> bool) -> Ways<'a> {
     ways.iter().filter_map(follow).collect()
 }
 
-struct Reader<'a, R> {
+struct PruningParser<'a, R> {
     source: R,
     allowance: &'a mut Allowance,
     /// The last string or number, if it was read with `is_keeping`.
@@ -54,7 +54,7 @@ struct Reader<'a, R> {
     counted: usize,
 }
 
-impl<R: BufRead> Reader<'_, R> {
+impl<R: BufRead> PruningParser<'_, R> {
     fn value(&mut self, ways: &Ways, depth: usize) -> Result<Value> {
         if depth > MAX_KEPT_DEPTH {
             return Err(Unreadable::TooLarge);

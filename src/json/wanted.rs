@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 use smallvec::SmallVec;
 
-use super::unquoted;
+const QUOTES: [char; 2] = ['\'', '"'];
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Step {
@@ -40,20 +40,20 @@ impl Wanted {
         if unquoted(source).filter(|c| *c == '$').count() > 1 {
             return Wanted::everything();
         }
-        let mut text = Text::new(source);
-        text.take('$');
-        let mut way = text.segments(Way::new());
+        let mut scanner = QueryScanner::new(source);
+        scanner.take('$');
+        let mut way = scanner.segments(Way::new());
         way.push(Step::Each);
-        text.ways.push(way);
-        Wanted::along(text.ways)
+        scanner.ways.push(way);
+        Wanted::along(scanner.ways)
     }
 
     /// For a valid filter whose `@` is the body.
     pub(super) fn by_filter(source: &str) -> Wanted {
-        let mut text = Text::new(source);
-        text.expression(&Way::new());
+        let mut scanner = QueryScanner::new(source);
+        scanner.expression(&Way::new());
         // A rule such as `@.a)][?(@.b` closes the bracket that it is put in.
-        if text.rest.is_empty() { Wanted::along(text.ways) } else { Wanted::everything() }
+        if scanner.rest.is_empty() { Wanted::along(scanner.ways) } else { Wanted::everything() }
     }
 
     pub(super) fn ways(&self) -> impl Iterator<Item = &[Step]> {
@@ -67,15 +67,15 @@ impl<'a> FromIterator<&'a Wanted> for Wanted {
     }
 }
 
-struct Text<'a> {
+struct QueryScanner<'a> {
     rest: &'a str,
     /// What a filter needs beneath the values that it tests.
     beneath: Option<Step>,
     ways: Vec<Way>,
 }
 
-impl<'a> Text<'a> {
-    fn new(source: &'a str) -> Text<'a> {
+impl<'a> QueryScanner<'a> {
+    fn new(source: &'a str) -> QueryScanner<'a> {
         let bare: String = unquoted(source).filter(|c| !c.is_ascii_whitespace()).collect();
         // A literal is never an array or object, so contents matter only where two queries are compared, or in a length.
         let beneath = if bare.contains("=@") || bare.contains("value(") {
@@ -85,7 +85,7 @@ impl<'a> Text<'a> {
         } else {
             None
         };
-        Text { rest: source, beneath, ways: Vec::new() }
+        QueryScanner { rest: source, beneath, ways: Vec::new() }
     }
 
     fn take(&mut self, expected: char) -> bool {
@@ -163,4 +163,18 @@ impl<'a> Text<'a> {
     }
 }
 
-const QUOTES: [char; 2] = ['\'', '"'];
+/// The characters of a query that stand outside its strings.
+pub(super) fn unquoted(source: &str) -> impl Iterator<Item = char> {
+    let (mut quote, mut escaped) = (None, false);
+    source.chars().filter(move |&c| {
+        match (quote, c) {
+            (None, '\'' | '"') => quote = Some(c),
+            (None, _) => return true,
+            _ if escaped => escaped = false,
+            (_, '\\') => escaped = true,
+            _ if quote == Some(c) => quote = None,
+            _ => {}
+        }
+        false
+    })
+}

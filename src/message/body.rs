@@ -10,6 +10,8 @@ use http_body_util::BodyExt as _;
 use crate::base::memory::{BUDGET, Reservation, SMALL};
 
 pub type BodyError = Box<dyn std::error::Error + Send + Sync>;
+/// The result of `poll_frame`.
+pub type PollFrame<E = BodyError> = Poll<Option<Result<Frame<Bytes>, E>>>;
 
 pub enum Body {
     /// All of it is at hand; empty once it has been read.
@@ -47,7 +49,7 @@ impl http_body::Body for Body {
     type Data = Bytes;
     type Error = BodyError;
 
-    fn poll_frame(self: Pin<&mut Self>, cx: &mut Context) -> Poll<Option<Result<Frame<Bytes>, BodyError>>> {
+    fn poll_frame(self: Pin<&mut Self>, cx: &mut Context) -> PollFrame {
         match self.get_mut() {
             Body::Whole(bytes) if bytes.is_empty() => Poll::Ready(None),
             Body::Whole(bytes) => Poll::Ready(Some(Ok(Frame::data(std::mem::take(bytes))))),
@@ -72,7 +74,7 @@ impl http_body::Body for Body {
 
 /// Reads a body into memory without losing the means to send it on whole.
 pub struct BodyCollector {
-    read: Held,
+    read: ReservedBuffer,
     /// Data that has been read, and that `read` has no room for yet.
     next: Bytes,
     trailers: Option<Frame<Bytes>>,
@@ -97,7 +99,7 @@ impl BodyCollector {
     }
 
     pub fn within_budget(body: Body) -> BodyCollector {
-        let read = Held { bytes: Vec::new(), room: BUDGET.empty() };
+        let read = ReservedBuffer { bytes: Vec::new(), room: BUDGET.empty() };
         BodyCollector { read, next: Bytes::new(), trailers: None, rest: Some(body), may_overdraw: false }
     }
 
@@ -183,19 +185,19 @@ impl BodyCollector {
         match (self.trailers, self.rest) {
             (None, None) if self.next.is_empty() => Body::Whole(first),
             (trailers, rest) => {
-                Body::stream(Resumed { read: [first, self.next], trailers, rest: rest.unwrap_or_default() })
+                Body::stream(PartlyRead { read: [first, self.next], trailers, rest: rest.unwrap_or_default() })
             }
         }
     }
 }
 
 /// Bytes that count towards the budget until they are dropped.
-struct Held {
+struct ReservedBuffer {
     bytes: Vec<u8>,
     room: Reservation,
 }
 
-impl Held {
+impl ReservedBuffer {
     /// The old room is given up last, since growing may copy.
     fn move_into(&mut self, room: Reservation) {
         self.bytes.reserve_exact(room.bytes() - self.bytes.len());
@@ -203,23 +205,23 @@ impl Held {
     }
 }
 
-impl AsRef<[u8]> for Held {
+impl AsRef<[u8]> for ReservedBuffer {
     fn as_ref(&self) -> &[u8] {
         &self.bytes
     }
 }
 
-struct Resumed {
+struct PartlyRead {
     read: [Bytes; 2],
     trailers: Option<Frame<Bytes>>,
     rest: Body,
 }
 
-impl http_body::Body for Resumed {
+impl http_body::Body for PartlyRead {
     type Data = Bytes;
     type Error = BodyError;
 
-    fn poll_frame(mut self: Pin<&mut Self>, cx: &mut Context) -> Poll<Option<Result<Frame<Bytes>, BodyError>>> {
+    fn poll_frame(mut self: Pin<&mut Self>, cx: &mut Context) -> PollFrame {
         if let Some(data) = self.read.iter_mut().find(|data| !data.is_empty()) {
             return Poll::Ready(Some(Ok(Frame::data(std::mem::take(data)))));
         }

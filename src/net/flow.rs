@@ -7,7 +7,7 @@ use std::task::{Context, Poll, ready};
 
 use tokio::io::{AsyncRead, AsyncReadExt as _, ReadBuf};
 
-use super::{Charge, Need, is_memory_short};
+use super::charge::{Charge, Need, is_memory_short};
 
 /// hyper doubles a buffer that a read has filled, and begins with 8 KiB. So it stays at that.
 const NARROW_READ: usize = 8 * 1024 - 1;

@@ -5,11 +5,9 @@ mod charge;
 mod deadline;
 mod flow;
 mod socket;
-mod stream;
 
 pub use self::alarm::Alarm;
 pub use self::charge::{Charge, Need, Pauses, is_memory_short};
 pub use self::deadline::{Deadline, Grace, timeout, timeout_at};
 pub use self::flow::{Pace, ReadLimit};
 pub use self::socket::Socket;
-pub use self::stream::Stream;

@@ -6,75 +6,83 @@
 use std::cell::RefCell;
 use std::future::poll_fn;
 use std::io::{self, ErrorKind, IoSlice};
+use std::os::fd::OwnedFd;
 use std::pin::Pin;
 use std::sync::{Arc, Weak};
 use std::task::{Context, Poll, Waker, ready};
 use std::time::Duration;
 
 use parking_lot::Mutex;
-use rustix::net::SendFlags;
+use socket2::SockRef;
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
+use tokio::net::TcpStream;
 use tokio::task::AbortHandle;
 
-use super::{Charge, Stream, is_memory_short};
+use super::charge::{Charge, is_memory_short};
 
 /// A larger write is not worth a copy. An HTTP/2 frame fits.
 const SMALL_WRITE: usize = 17 * 1024;
-const MAX_HELD: usize = 64 * 1024;
-const MAX_HELD_WHEN_SHORT: usize = 1024;
+const MAX_BUFFERED: usize = 64 * 1024;
+const MAX_BUFFERED_WHEN_SHORT: usize = 1024;
 /// A turn with this many sockets to send on ends early, which bounds the wait of the first.
-const MAX_BURST: usize = 64;
+const MAX_BATCH: usize = 64;
 
 thread_local! {
-    static DUE: RefCell<Vec<Socket>> = const { RefCell::new(Vec::new()) };
+    static BATCH: RefCell<Vec<Socket>> = const { RefCell::new(Vec::new()) };
 }
 
 /// To its user, what it holds is as good as in the kernel. But a reader that has no room for it must be awaited with
 /// `sent` or a shutdown, before the last clone is dropped.
 #[derive(Clone)]
-pub struct Socket(Arc<Mutex<State>>);
+pub struct Socket(Arc<Mutex<SocketState>>);
 
-struct State {
-    stream: Stream,
-    held: Vec<u8>,
+struct SocketState {
+    /// Holds a unix socket too: reads, writes and shutdowns are the same system calls for every stream socket.
+    stream: TcpStream,
+    buffer: Vec<u8>,
     /// For what is still held after the end of a turn.
     charge: Charge,
-    /// It is listed in `DUE`.
-    is_due: bool,
+    /// It is listed in `BATCH`.
+    is_in_batch: bool,
     /// The task that waits for room, when the kernel had none at the end of a turn.
-    straggler: Option<AbortHandle>,
-    /// Waits for `held` to empty.
+    retry_task: Option<AbortHandle>,
+    /// Waits for `buffer` to empty.
     writer: Option<Waker>,
     /// Told to every later write.
     failure: Option<ErrorKind>,
 }
 
 impl Socket {
-    pub fn new(stream: Stream) -> Socket {
-        let state = State {
+    pub fn new(stream: TcpStream) -> Socket {
+        let state = SocketState {
             stream,
-            held: Vec::new(),
+            buffer: Vec::new(),
             charge: Charge::default(),
-            is_due: false,
-            straggler: None,
+            is_in_batch: false,
+            retry_task: None,
             writer: None,
             failure: None,
         };
         Socket(Arc::new(Mutex::new(state)))
     }
 
+    /// Registers a connected, non-blocking TCP or unix socket with the current runtime.
+    pub fn from_fd(fd: impl Into<OwnedFd>) -> io::Result<Socket> {
+        TcpStream::from_std(fd.into().into()).map(Socket::new)
+    }
+
     pub fn poll_readable(&self, cx: &mut Context) -> Poll<io::Result<()>> {
-        self.0.lock().stream.poll_readable(cx)
+        self.0.lock().stream.poll_read_ready(cx)
     }
 
     /// How many bytes wait in the kernel to be read.
     pub fn arrived(&self) -> io::Result<usize> {
-        Ok(rustix::io::ioctl_fionread(&*self.0.lock().stream.raw())? as usize)
+        Ok(rustix::io::ioctl_fionread(&self.0.lock().stream)? as usize)
     }
 
     /// Copies what has arrived, and leaves it in the kernel.
     pub fn poll_peek(&self, cx: &mut Context, space: &mut [u8]) -> Poll<io::Result<usize>> {
-        self.0.lock().stream.poll_peek(cx, space)
+        self.0.lock().stream.poll_peek(cx, &mut ReadBuf::new(space))
     }
 
     /// Resolves once the kernel has all that was written.
@@ -84,43 +92,43 @@ impl Socket {
 
     /// Whether it holds bytes that the reader has no room for.
     pub fn is_backed_up(&self) -> bool {
-        self.0.lock().straggler.is_some()
+        self.0.lock().retry_task.is_some()
     }
 
     /// Makes closing it a reset, which no client takes for the end of a body.
     pub fn reset_on_close(&self, reset: bool) {
-        _ = self.0.lock().stream.raw().set_linger(reset.then_some(Duration::ZERO));
+        _ = SockRef::from(&self.0.lock().stream).set_linger(reset.then_some(Duration::ZERO));
     }
 
-    fn send_at_end_of_turn(&self) {
-        let due = DUE.with_borrow_mut(|due| {
-            due.push(self.clone());
-            due.len()
+    fn join_batch(&self) {
+        let size = BATCH.with_borrow_mut(|batch| {
+            batch.push(self.clone());
+            batch.len()
         });
-        if due >= MAX_BURST {
-            drop(Turn);
-        } else if due == 1 {
+        if size >= MAX_BATCH {
+            drop(BatchFlush);
+        } else if size == 1 {
             // A new task runs after all that are ready now.
-            let turn = Turn;
-            tokio::spawn(async move { drop(turn) });
+            let flush = BatchFlush;
+            tokio::spawn(async move { drop(flush) });
         }
     }
 }
 
 /// Dropping it sends what is due.
-struct Turn;
+struct BatchFlush;
 
-impl Drop for Turn {
+impl Drop for BatchFlush {
     fn drop(&mut self) {
-        DUE.with_borrow_mut(|due| {
-            for Socket(shared) in due.drain(..) {
+        BATCH.with_borrow_mut(|batch| {
+            for Socket(shared) in batch.drain(..) {
                 let mut state = shared.lock();
-                state.is_due = false;
+                state.is_in_batch = false;
                 state.try_send();
-                let left = state.held.capacity();
+                let left = state.buffer.capacity();
                 state.charge.set(left);
-                if !state.held.is_empty() && state.straggler.is_none() {
-                    state.straggler =
+                if !state.buffer.is_empty() && state.retry_task.is_none() {
+                    state.retry_task =
                         Some(tokio::spawn(send_when_there_is_room(Arc::downgrade(&shared))).abort_handle());
                 }
             }
@@ -128,50 +136,50 @@ impl Drop for Turn {
     }
 }
 
-async fn send_when_there_is_room(state: Weak<Mutex<State>>) {
+async fn send_when_there_is_room(state: Weak<Mutex<SocketState>>) {
     poll_fn(|cx| {
         let Some(state) = state.upgrade() else { return Poll::Ready(()) };
         let state = &mut *state.lock();
-        while !state.held.is_empty() {
-            let sent = ready!(state.stream.writer().poll_write(cx, &state.held));
-            state.note(sent);
+        while !state.buffer.is_empty() {
+            let sent = ready!(Pin::new(&mut state.stream).poll_write(cx, &state.buffer));
+            state.record_send(sent);
         }
         Poll::Ready(())
     })
     .await;
 }
 
-impl Drop for State {
+impl Drop for SocketState {
     fn drop(&mut self) {
-        self.straggler.take().inspect(AbortHandle::abort);
+        self.retry_task.take().inspect(AbortHandle::abort);
     }
 }
 
-impl State {
+impl SocketState {
     fn try_send(&mut self) {
-        if !self.held.is_empty() {
-            match rustix::net::send(&*self.stream.raw(), &self.held, SendFlags::empty()).map_err(io::Error::from) {
+        if !self.buffer.is_empty() {
+            match SockRef::from(&self.stream).send(&self.buffer) {
                 Err(error) if error.kind() == ErrorKind::WouldBlock => {}
-                sent => self.note(sent),
+                sent => self.record_send(sent),
             }
         }
     }
 
-    fn note(&mut self, sent: io::Result<usize>) {
+    fn record_send(&mut self, sent: io::Result<usize>) {
         match sent {
-            Ok(count) if count < self.held.len() => return drop(self.held.drain(..count)),
+            Ok(count) if count < self.buffer.len() => return drop(self.buffer.drain(..count)),
             Ok(_) => {}
             Err(error) => self.failure = Some(error.kind()),
         }
-        self.held = Vec::new();
+        self.buffer = Vec::new();
         self.charge.set(0);
-        self.straggler.take().inspect(AbortHandle::abort);
+        self.retry_task.take().inspect(AbortHandle::abort);
         self.writer.take().inspect(Waker::wake_by_ref);
     }
 
     fn poll_sent(&mut self, cx: &mut Context) -> Poll<io::Result<()>> {
         self.try_send();
-        if !self.held.is_empty() {
+        if !self.buffer.is_empty() {
             self.writer = Some(cx.waker().clone());
             return Poll::Pending;
         }
@@ -181,7 +189,7 @@ impl State {
 
 impl AsyncRead for Socket {
     fn poll_read(self: Pin<&mut Self>, cx: &mut Context, buffer: &mut ReadBuf) -> Poll<io::Result<()>> {
-        self.0.lock().stream.reader().poll_read(cx, buffer)
+        Pin::new(&mut self.0.lock().stream).poll_read(cx, buffer)
     }
 }
 
@@ -193,18 +201,18 @@ impl AsyncWrite for Socket {
     fn poll_write_vectored(self: Pin<&mut Self>, cx: &mut Context, pieces: &[IoSlice]) -> Poll<io::Result<usize>> {
         let size = pieces.iter().map(|piece| piece.len()).sum();
         let mut state = self.0.lock();
-        let most = if !state.held.is_empty() && is_memory_short() { MAX_HELD_WHEN_SHORT } else { MAX_HELD };
-        if size > SMALL_WRITE || state.held.len() + size > most || state.failure.is_some() {
+        let most = if !state.buffer.is_empty() && is_memory_short() { MAX_BUFFERED_WHEN_SHORT } else { MAX_BUFFERED };
+        if size > SMALL_WRITE || state.buffer.len() + size > most || state.failure.is_some() {
             ready!(state.poll_sent(cx))?;
         }
         if size > SMALL_WRITE {
-            return state.stream.writer().poll_write_vectored(cx, pieces);
+            return Pin::new(&mut state.stream).poll_write_vectored(cx, pieces);
         }
-        state.held.reserve(size);
-        pieces.iter().for_each(|piece| state.held.extend_from_slice(piece));
-        if !std::mem::replace(&mut state.is_due, true) {
+        state.buffer.reserve(size);
+        pieces.iter().for_each(|piece| state.buffer.extend_from_slice(piece));
+        if !std::mem::replace(&mut state.is_in_batch, true) {
             drop(state);
-            self.send_at_end_of_turn();
+            self.join_batch();
         }
         Poll::Ready(Ok(size))
     }
@@ -220,7 +228,7 @@ impl AsyncWrite for Socket {
     fn poll_shutdown(self: Pin<&mut Self>, cx: &mut Context) -> Poll<io::Result<()>> {
         let mut state = self.0.lock();
         ready!(state.poll_sent(cx))?;
-        state.stream.writer().poll_shutdown(cx)
+        Pin::new(&mut state.stream).poll_shutdown(cx)
     }
 }
 
@@ -235,7 +243,7 @@ mod tests {
 
     fn pair() -> (Socket, UnixStream) {
         let (near, far) = UnixStream::pair().unwrap();
-        (Socket::new(Stream::Unix(near)), far)
+        (Socket::from_fd(near.into_std().unwrap()).unwrap(), far)
     }
 
     /// Writes until the kernel is full and the socket holds the rest. Returns how much that was.
@@ -258,9 +266,9 @@ mod tests {
             let writing = async {
                 let mut rest = &bytes[..];
                 while !rest.is_empty() {
-                    let most = chance.choice([100, SMALL_WRITE, 3 * MAX_HELD]).unwrap();
+                    let most = chance.choice([100, SMALL_WRITE, 3 * MAX_BUFFERED]).unwrap();
                     socket.write_all(rest.split_off(..chance.usize(1..=most).min(rest.len())).unwrap()).await.unwrap();
-                    assert!(socket.0.lock().held.len() <= MAX_HELD);
+                    assert!(socket.0.lock().buffer.len() <= MAX_BUFFERED);
                     if chance.bool() {
                         yield_now().await;
                     }
@@ -289,7 +297,7 @@ mod tests {
     #[tokio::test]
     async fn more_sockets_than_a_burst_are_all_sent_on_though_dropped() {
         let mut readers = Vec::new();
-        for _ in 0..2 * MAX_BURST + 1 {
+        for _ in 0..2 * MAX_BATCH + 1 {
             let (mut socket, far) = pair();
             socket.write_all(b"a").await.unwrap();
             readers.push(far);

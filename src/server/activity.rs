@@ -2,15 +2,16 @@
 //!
 //! Requests only set flags. A slow timer looks at them, so that no request has to read the clock or move a timer.
 
-use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, OnceLock};
 use std::task::{Context, Poll};
 use std::time::Duration;
 
+use crossbeam_utils::atomic::AtomicCell;
 use tokio::time::Instant;
 
-use super::Peer;
-use super::serving::{Seat, Site};
+use super::listener_state::{ConnectionSlot, ListenerState};
+use super::service::Peer;
 use crate::net::{Alarm, Need, Pace};
 use crate::upstream::{DedicatedConnection, STALL_LIMIT};
 
@@ -18,73 +19,87 @@ pub const HEAD_LIMIT: Duration = Duration::from_secs(30);
 /// Longer than any usual load balancer keeps a connection, so that the balancer is the one to close it.
 pub const IDLE_LIMIT: Duration = Duration::from_mins(15);
 /// Replaces a longer limit when the memory that the connection holds is needed.
-pub const PRESSED_LIMIT: Duration = Duration::from_secs(2);
+pub const LIMIT_UNDER_PRESSURE: Duration = Duration::from_secs(2);
 const TICK: Duration = Duration::from_secs(1);
 
-/// Shared only by the parts of one connection, which all run on one thread.
-#[derive(Default)]
-pub struct Flag(AtomicBool);
-
-impl Flag {
-    pub fn set(&self, value: bool) {
-        self.0.store(value, Relaxed);
-    }
-
-    pub fn get(&self) -> bool {
-        self.0.load(Relaxed)
-    }
-
-    fn take(&self) -> bool {
-        self.0.swap(false, Relaxed)
-    }
-}
-
+/// Only the parts of one connection share this, and they all run on one thread.
 pub struct Activity {
-    pub seat: Seat,
+    pub slot: ConnectionSlot,
     pub peer: Peer,
-    pub flags: Flags,
-    /// Set by the first request that logs this connection in.
+    pub input: AtomicCell<InputState>,
+    pub output: AtomicCell<OutputState>,
+    pub request_body: AtomicCell<RequestBodyState>,
+    pub last_response: AtomicCell<LastResponse>,
+    pub recent: AtomicCell<RecentEvent>,
+    /// A head had both `Content-Length` and `Transfer-Encoding`.
+    pub saw_ambiguous_head: AtomicCell<bool>,
+    /// Set by the first request that authenticates the connection itself, as NTLM does.
     pub dedicated: OnceLock<DedicatedConnection>,
-    /// Requests that are not fully answered, and uploads that are not fully read.
+    /// Counts requests that are not fully answered, and uploads that are not fully read.
     open: AtomicUsize,
-    /// Uploads that are not fully read, those that were given up included.
+    /// Counts uploads that are not fully read, including abandoned ones.
     pub bodies_due: AtomicUsize,
-    /// Bytes of HTTP/1 that were read for the next request: its head, and what came with that.
+    /// HTTP/1 bytes read for the next request: its head, and whatever arrived with the head.
     pub head_bytes: AtomicUsize,
     pub pace: Pace,
 }
 
-#[derive(Default)]
-pub struct Flags {
-    /// A request began, or bytes were written, since the watchdog last looked.
-    pub called: Flag,
-    pub wrote: Flag,
-    /// The last request was answered without waiting, as a hit is.
-    pub answered_at_once: Flag,
-    /// The socket took no more of the last write.
-    pub blocked: Flag,
-    /// The end of a response is still in hyper's buffer.
-    pub unflushed: Flag,
-    /// Part of a head has arrived.
-    pub in_head: Flag,
-    /// A head had both `Content-Length` and `Transfer-Encoding`.
-    pub ambiguous: Flag,
-    /// The client may be sending something that nobody will read.
-    pub may_be_sending: Flag,
-    /// A body was given up before its end.
-    pub left_a_body: Flag,
-    /// The answer has no length and its client speaks HTTP/1.0, so a close is its end.
-    pub ends_by_close: Flag,
-    /// It no longer speaks HTTP/1.
-    pub switched: Flag,
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum InputState {
+    OutsideHead,
+    /// Part of an HTTP/1 head has arrived.
+    InHead,
+    /// The bytes are no longer HTTP/1: the connection is HTTP/2, a tunnel, or closing.
+    Switched,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum OutputState {
+    Flushed,
+    /// Part of a response may still be in hyper's buffer.
+    Buffered,
+    /// The socket had no room for the last write.
+    Blocked,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum RequestBodyState {
+    /// The last request was valid and had no body.
+    Absent,
+    /// The client may still be sending when the connection closes.
+    Possible,
+    /// A body was dropped before its end. This state is final.
+    Abandoned,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum LastResponse {
+    /// The service answered without waiting, as it does for a hit.
+    Immediate,
+    Deferred,
+    /// The response has no length and the client speaks HTTP/1.0, so closing the connection ends it.
+    CloseDelimited,
+}
+
+/// The most significant event since the watchdog's last tick.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum RecentEvent {
+    Nothing,
+    Write,
+    Request,
 }
 
 impl Activity {
-    pub fn new(seat: Seat, peer: Peer) -> Arc<Activity> {
+    pub fn new(slot: ConnectionSlot, peer: Peer) -> Arc<Activity> {
         Arc::new(Activity {
-            seat,
+            slot,
             peer,
-            flags: Flags::default(),
+            input: InputState::OutsideHead.into(),
+            output: OutputState::Flushed.into(),
+            request_body: RequestBodyState::Absent.into(),
+            last_response: LastResponse::Deferred.into(),
+            recent: RecentEvent::Nothing.into(),
+            saw_ambiguous_head: false.into(),
             dedicated: OnceLock::new(),
             open: 0.into(),
             bodies_due: 0.into(),
@@ -93,13 +108,13 @@ impl Activity {
         })
     }
 
-    pub fn site(&self) -> &Site {
-        &self.seat.site
+    pub fn listener(&self) -> &ListenerState {
+        &self.slot.listener
     }
 
     /// Whether it should close once nothing is in flight: the listener has closed, or its login has ended.
     pub fn must_close(&self, cx: &mut Context) -> bool {
-        self.site().closing.load(Relaxed) || self.has_lost_login(cx)
+        self.listener().is_closing() || self.has_lost_login(cx)
     }
 
     pub fn has_lost_login(&self, cx: &mut Context) -> bool {
@@ -118,51 +133,59 @@ impl Activity {
         self.bodies_due.load(Relaxed) > 0
     }
 
+    pub fn is_switched(&self) -> bool {
+        self.input.load() == InputState::Switched
+    }
+
+    pub fn is_blocked(&self) -> bool {
+        self.output.load() == OutputState::Blocked
+    }
+
     pub fn is_busy(&self) -> bool {
-        self.has_open() || self.flags.blocked.get()
+        self.has_open() || self.is_blocked()
     }
 
     /// A request has come since the watchdog last looked, and hyper is done with all of it and of its answer.
     pub fn has_just_answered(&self) -> bool {
-        self.flags.called.get() && self.is_between_requests()
+        self.recent.load() == RecentEvent::Request && self.is_between_requests()
     }
 
     /// hyper holds nothing but the start of a head.
     pub fn has_unfinished_head(&self) -> bool {
-        self.flags.in_head.get() && self.is_between_requests()
+        self.input.load() == InputState::InHead && self.is_between_requests()
     }
 
     fn is_between_requests(&self) -> bool {
-        !self.flags.unflushed.get() && !self.is_body_due() && self.state() == State::Idle
+        self.output.load() == OutputState::Flushed && !self.is_body_due() && !self.has_open()
     }
 
-    fn state(&self) -> State {
+    fn state(&self) -> Phase {
         match self {
-            _ if self.flags.blocked.get() => State::Sending,
-            _ if self.has_open() => State::Working,
-            _ => State::Idle,
+            _ if self.is_blocked() => Phase::Sending,
+            _ if self.has_open() => Phase::Working,
+            _ => Phase::Idle,
         }
     }
 }
 
 /// Keeps a connection from counting as idle.
-pub struct Open(pub Arc<Activity>);
+pub struct InFlight(pub Arc<Activity>);
 
-impl Open {
-    pub fn new(activity: &Arc<Activity>) -> Open {
+impl InFlight {
+    pub fn new(activity: &Arc<Activity>) -> InFlight {
         activity.open.fetch_add(1, Relaxed);
-        Open(activity.clone())
+        InFlight(activity.clone())
     }
 }
 
-impl Drop for Open {
+impl Drop for InFlight {
     fn drop(&mut self) {
         self.0.open.fetch_sub(1, Relaxed);
     }
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub enum State {
+pub enum Phase {
     Idle,
     /// Waiting for the service, an upload or an HTTP/2 stream, which have limits of their own.
     Working,
@@ -173,7 +196,7 @@ pub enum State {
 pub struct Watchdog {
     /// Set at the first poll, which a connection that is done at once never makes.
     tick: Option<Alarm>,
-    state: State,
+    state: Phase,
     /// When the current tick began.
     ticked: Instant,
     /// How long that state has lasted without progress.
@@ -183,17 +206,18 @@ pub struct Watchdog {
 impl Watchdog {
     /// Only one task may poll it.
     pub fn new() -> Watchdog {
-        Watchdog { tick: None, state: State::Idle, ticked: Instant::now(), lasted: Duration::ZERO }
+        Watchdog { tick: None, state: Phase::Idle, ticked: Instant::now(), lasted: Duration::ZERO }
     }
 
     /// Ready with the state that has outlasted its limit. The caller gives the limit for `Idle`.
-    pub fn poll(&mut self, cx: &mut Context, activity: &Activity, idle_limit: Duration) -> Poll<State> {
+    pub fn poll(&mut self, cx: &mut Context, activity: &Activity, idle_limit: Duration) -> Poll<Phase> {
         if !self.tick.get_or_insert_with(|| Alarm::new(self.ticked + TICK, cx.waker())).has_rung() {
             return Poll::Pending;
         }
         let (now, state) = (Instant::now(), activity.state());
-        let has_sent_more = activity.flags.wrote.take() && state == State::Sending;
-        if activity.flags.called.take() || has_sent_more || state != self.state {
+        let event = activity.recent.swap(RecentEvent::Nothing);
+        let has_sent_more = event == RecentEvent::Write && state == Phase::Sending;
+        if event == RecentEvent::Request || has_sent_more || state != self.state {
             (self.state, self.lasted) = (state, Duration::ZERO);
         } else if now - self.ticked < 2 * TICK {
             // A longer tick was a pause of this process, which is no fault of the client.
@@ -201,10 +225,10 @@ impl Watchdog {
         }
         self.ticked = now;
         let limit = match state {
-            State::Idle => idle_limit,
-            State::Working => Duration::MAX,
-            State::Sending if Need::Urgent.has_room(0) => STALL_LIMIT,
-            State::Sending => PRESSED_LIMIT,
+            Phase::Idle => idle_limit,
+            Phase::Working => Duration::MAX,
+            Phase::Sending if Need::Urgent.has_room(0) => STALL_LIMIT,
+            Phase::Sending => LIMIT_UNDER_PRESSURE,
         };
         self.tick = Some(Alarm::new(now + TICK, cx.waker()));
         if self.lasted >= limit { Poll::Ready(state) } else { Poll::Pending }

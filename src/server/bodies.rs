@@ -10,38 +10,42 @@ use bytes::Bytes;
 use http::{Request, Version};
 use http_body::{Frame, SizeHint};
 
-use super::activity::{Activity, Open};
-use super::lane::PathNode;
-use crate::message::body::{Body, BodyError};
+use super::activity::{Activity, InFlight, OutputState, RequestBodyState};
+use super::reserve::ReservedSlot;
+use crate::message::body::{Body, BodyError, PollFrame};
 use crate::message::fields;
 use crate::net::Charge;
 use crate::upstream::{STALL_LIMIT, Stall};
-
-type Polled = Poll<Option<Result<Frame<Bytes>, BodyError>>>;
 
 /// A request's body, as either protocol delivers it.
 pub trait Incoming: http_body::Body<Data = Bytes, Error: Into<BodyError>> + Send + Sync + Unpin + 'static {}
 
 impl<B: http_body::Body<Data = Bytes, Error: Into<BodyError>> + Send + Sync + Unpin + 'static> Incoming for B {}
 
-pub struct Outgoing {
+pub struct OutgoingBody {
     body: Body,
-    open: Open,
+    open: InFlight,
     pub charge: Charge,
-    _place: Option<PathNode>,
+    _reserved: Option<ReservedSlot>,
     /// It must not run ahead of hyper's writes.
     is_paced: bool,
     error: Option<BodyError>,
 }
 
-impl Outgoing {
-    pub fn new(body: Body, open: Open, charge: Charge, place: Option<PathNode>, is_http1: bool) -> Outgoing {
-        Outgoing {
+impl OutgoingBody {
+    pub fn new(
+        body: Body,
+        open: InFlight,
+        charge: Charge,
+        reserved: Option<ReservedSlot>,
+        is_http1: bool,
+    ) -> OutgoingBody {
+        OutgoingBody {
             is_paced: is_http1 && matches!(body, Body::Stream(_)),
             body,
             open,
             charge,
-            _place: place,
+            _reserved: reserved,
             error: None,
         }
     }
@@ -55,11 +59,11 @@ impl Outgoing {
     }
 }
 
-impl http_body::Body for Outgoing {
+impl http_body::Body for OutgoingBody {
     type Data = Bytes;
     type Error = BodyError;
 
-    fn poll_frame(mut self: Pin<&mut Self>, cx: &mut Context) -> Polled {
+    fn poll_frame(mut self: Pin<&mut Self>, cx: &mut Context) -> PollFrame {
         if self.is_paced {
             ready!(self.activity().pace.poll_room());
         }
@@ -91,35 +95,37 @@ impl http_body::Body for Outgoing {
     }
 }
 
-impl Drop for Outgoing {
+impl Drop for OutgoingBody {
     fn drop(&mut self) {
-        self.open.0.flags.unflushed.set(true);
+        if !self.activity().is_blocked() {
+            self.activity().output.store(OutputState::Buffered);
+        }
     }
 }
 
 /// The body of a request that is not admitted is never read.
-pub fn with_body(request: Request<impl Incoming>, activity: &Arc<Activity>, is_admitted: bool) -> Request<Body> {
+pub fn with_body(request: Request<impl Incoming>, activity: &Arc<Activity>, is_valid: bool) -> Request<Body> {
     if request.body().is_end_stream() {
         return request.map(|_| Body::empty());
     }
     activity.bodies_due.fetch_add(1, Relaxed);
-    if !is_admitted {
+    if !is_valid {
         return request.map(|_| Body::empty());
     }
     // A gRPC call may be quiet for as long as it likes.
     let stall = Stall::after((!fields::is_event_stream(request.headers())).then_some(STALL_LIMIT));
     let is_http1 = request.version() != Version::HTTP_2;
-    request.map(|body| Body::stream(Arriving { body, stall, open: Some(Open::new(activity)), is_http1 }))
+    request.map(|body| Body::stream(IncomingBody { body, stall, open: Some(InFlight::new(activity)), is_http1 }))
 }
 
-struct Arriving<B: Incoming> {
+struct IncomingBody<B: Incoming> {
     body: B,
     stall: Stall,
-    open: Option<Open>,
+    open: Option<InFlight>,
     is_http1: bool,
 }
 
-impl<B: Incoming> Arriving<B> {
+impl<B: Incoming> IncomingBody<B> {
     fn note<E>(&mut self, frame: &Option<Result<Frame<Bytes>, E>>) {
         match frame {
             Some(Err(_)) => self.give_up(),
@@ -130,13 +136,13 @@ impl<B: Incoming> Arriving<B> {
 
     fn give_up(&mut self) {
         if let Some(open) = self.open.take() {
-            open.0.flags.left_a_body.set(true);
+            open.0.request_body.store(RequestBodyState::Abandoned);
         }
     }
 }
 
 /// A small body that nobody wanted has usually come with its head, and need not cost the connection.
-impl<B: Incoming> Drop for Arriving<B> {
+impl<B: Incoming> Drop for IncomingBody<B> {
     fn drop(&mut self) {
         while self.is_http1
             && self.open.is_some()
@@ -148,11 +154,11 @@ impl<B: Incoming> Drop for Arriving<B> {
     }
 }
 
-impl<B: Incoming> http_body::Body for Arriving<B> {
+impl<B: Incoming> http_body::Body for IncomingBody<B> {
     type Data = Bytes;
     type Error = BodyError;
 
-    fn poll_frame(mut self: Pin<&mut Self>, cx: &mut Context) -> Polled {
+    fn poll_frame(mut self: Pin<&mut Self>, cx: &mut Context) -> PollFrame {
         let polled = Pin::new(&mut self.body).poll_frame(cx);
         let frame = ready!(self.stall.check(cx, polled));
         self.note(&frame);

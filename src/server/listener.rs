@@ -2,6 +2,7 @@
 
 use std::io;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
+use std::os::fd::OwnedFd;
 use std::os::unix::fs::FileTypeExt as _;
 use std::os::unix::net::UnixStream;
 use std::path::Path;
@@ -11,7 +12,6 @@ use socket2::{Domain, SockAddr, Socket, TcpKeepalive, Type};
 use tokio::net::{TcpListener, UnixListener};
 
 use crate::config::Address;
-use crate::net::Stream;
 
 /// The kernel lowers it to its own maximum.
 const BACKLOG: i32 = 65_535;
@@ -53,10 +53,13 @@ impl Acceptor {
         }
     }
 
-    pub async fn accept(&self) -> io::Result<(Stream, Option<IpAddr>)> {
+    /// The socket belongs to no runtime, so that any worker can take it.
+    pub async fn accept(&self) -> io::Result<(OwnedFd, Option<IpAddr>)> {
         match self {
-            Acceptor::Tcp(tcp) => tcp.accept().await.map(|(stream, from)| (Stream::Tcp(stream), Some(from.ip()))),
-            Acceptor::Unix(unix) => unix.accept().await.map(|(stream, _)| (Stream::Unix(stream), None)),
+            Acceptor::Tcp(tcp) => {
+                tcp.accept().await.and_then(|(stream, from)| Ok((stream.into_std()?.into(), Some(from.ip()))))
+            }
+            Acceptor::Unix(unix) => unix.accept().await.and_then(|(stream, _)| Ok((stream.into_std()?.into(), None))),
         }
     }
 }

@@ -1,7 +1,6 @@
 //! The limits that take minutes, on a paused clock.
 
 use std::io::ErrorKind;
-use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use bytes::Bytes;
@@ -14,12 +13,12 @@ use tokio::io::{AsyncReadExt as _, AsyncWriteExt as _};
 use tokio::net::{TcpSocket, UnixStream};
 use tokio::time::{Instant, sleep};
 
-use super::http1::{AWAKE, CROWD};
-use super::serving::{Seat, Site};
+use super::http1::{CROWD, WITH_BUFFERS};
+use super::listener_state::{ConnectionSlot, Lifecycle, ListenerState};
 use super::{Listener, Peer, Reply, Service, Serving, connection};
 use crate::config::Address;
 use crate::message::body::Body;
-use crate::net::Stream;
+use crate::net::Socket;
 use crate::upstream::Failure;
 
 const GET: &str = "GET / HTTP/1.1\r\nHost: a\r\n\r\n";
@@ -65,9 +64,9 @@ fn slow_the_clock() {
 async fn connect(sending: &str, over_limit: bool) -> UnixStream {
     slow_the_clock();
     let (mut client, server) = UnixStream::pair().unwrap();
-    let mut seat = Seat::take(&Site::new(&Sample, &Address::Unix("a".into())));
-    seat.over_limit = over_limit;
-    tokio::spawn(connection::serve(Stream::Unix(server), None, seat));
+    let mut slot = ConnectionSlot::take(&ListenerState::new(&Sample, &Address::Unix("a".into())));
+    slot.over_limit = over_limit;
+    tokio::spawn(connection::serve(Socket::from_fd(server.into_std().unwrap()).unwrap(), None, slot));
     client.write_all(sending.as_bytes()).await.unwrap();
     client
 }
@@ -99,8 +98,8 @@ async fn an_idle_connection_lasts_15_minutes_from_its_last_request() {
 /// Sends each piece once the server is done with the one before. Returns the answers without their dates.
 async fn converse(pieces: &[&[u8]]) -> String {
     let (mut client, server) = UnixStream::pair().unwrap();
-    let seat = Seat::take(&Site::new(&Sample, &Address::Unix("a".into())));
-    tokio::spawn(connection::serve(Stream::Unix(server), None, seat));
+    let slot = ConnectionSlot::take(&ListenerState::new(&Sample, &Address::Unix("a".into())));
+    tokio::spawn(connection::serve(Socket::from_fd(server.into_std().unwrap()).unwrap(), None, slot));
     let (mut reader, mut writer) = client.split();
     let sending = async {
         for piece in pieces {
@@ -116,7 +115,7 @@ async fn converse(pieces: &[&[u8]]) -> String {
 
 async fn gather_a_crowd() -> Vec<UnixStream> {
     let crowd = join_all((0..CROWD).map(|_| connect("GET /slow HTTP/1.1\r\nHost: a\r\n\r\n", false))).await;
-    while AWAKE.get() < CROWD {
+    while WITH_BUFFERS.get() < CROWD {
         sleep(Duration::from_millis(1)).await;
     }
     crowd
@@ -129,7 +128,7 @@ async fn in_a_crowd_a_connection_gives_up_its_buffers_with_each_answer() {
     for _ in 0..3 {
         client.write_all(GET.as_bytes()).await.unwrap();
         assert!(client.read(&mut [0; 1000]).await.unwrap() > 0);
-        assert_eq!(AWAKE.get(), CROWD);
+        assert_eq!(WITH_BUFFERS.get(), CROWD);
     }
 }
 
@@ -257,8 +256,8 @@ async fn giving_up_on_the_end_of_an_answer_is_a_reset() {
     let listener = listener.listen(1).unwrap();
     let mut client = client.connect(listener.local_addr().unwrap()).await.unwrap();
     client.write_all(b"GET /medium HTTP/1.0\r\n\r\n").await.unwrap();
-    let seat = Seat::take(&Site::new(&Sample, &Address::Unix("a".into())));
-    connection::serve(Stream::Tcp(listener.accept().await.unwrap().0), None, seat).await;
+    let slot = ConnectionSlot::take(&ListenerState::new(&Sample, &Address::Unix("a".into())));
+    connection::serve(Socket::new(listener.accept().await.unwrap().0), None, slot).await;
     assert_eq!(
         client.read_to_end(&mut Vec::new()).await.map_err(|error| error.kind()),
         Err(ErrorKind::ConnectionReset)
@@ -304,14 +303,17 @@ async fn a_drain_waits_for_a_slow_http_2_reader_but_not_for_one_that_has_stopped
     for (pause, is_complete) in [(20, true), (70, false)] {
         let (mut client, server) = UnixStream::pair().unwrap();
         SockRef::from(&server).set_send_buffer_size(1).unwrap();
-        let site = Site::new(&Sample, &Address::Unix("a".into()));
-        tokio::spawn(connection::serve(Stream::Unix(server), None, Seat::take(&site)));
+        let state = ListenerState::new(&Sample, &Address::Unix("a".into()));
+        tokio::spawn(connection::serve(
+            Socket::from_fd(server.into_std().unwrap()).unwrap(),
+            None,
+            ConnectionSlot::take(&state),
+        ));
         client.write_all(b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n\0\0\0\x04\0\0\0\0\0").await.unwrap();
         // A HEADERS frame. In HPACK: GET, http, the path and the authority a.
         client.write_all(b"\0\0\x0e\x01\x05\0\0\0\x01\x82\x86\x04\x07/medium\x01\x01a").await.unwrap();
         sleep(Duration::from_secs(1)).await;
-        site.draining.store(true, Relaxed);
-        site.closing.store(true, Relaxed);
+        state.lifecycle.store(Lifecycle::Closing);
         sleep(Duration::from_secs(pause)).await;
         let (answer, seconds) = rest(&mut client).await;
         assert_eq!(answer.contains(&"x".repeat(MEDIUM)), is_complete);
@@ -391,11 +393,11 @@ async fn near_the_limit_idle_connections_make_room_for_new_ones() {
     slow_the_clock();
     let directory = tempfile::tempdir().unwrap();
     let address = Address::Unix(directory.path().join("socket"));
-    let mut site = Site::new(&Sample, &address);
-    std::sync::Arc::get_mut(&mut site).unwrap().max_connections = 8;
+    let mut state = ListenerState::new(&Sample, &address);
+    std::sync::Arc::get_mut(&mut state).unwrap().max_connections = 8;
     tokio::spawn(super::serving::accept(
         Listener::bind(&address).unwrap(),
-        site,
+        state,
         vec![tokio::runtime::Handle::current()],
     ));
     let mut clients = Vec::new();

@@ -4,7 +4,9 @@ use std::{io, thread};
 
 use tokio::runtime::{Builder, Handle};
 
-use super::{Listener, Service, Serving};
+use super::listener::Listener;
+use super::service::Service;
+use super::serving::Serving;
 
 /// They run until the process ends.
 pub struct Workers(Vec<Handle>);

@@ -19,20 +19,22 @@ use tokio::sync::Mutex;
 use tokio::time::{Instant, sleep, timeout};
 use tokio_rustls::TlsConnector;
 
-use super::failure::{Failure, Kind};
+use super::failure::{Failure, FailureKind};
 use crate::config::{self, Origin};
-use crate::net::{self, Socket, timeout_at};
+use crate::net::{Socket, timeout_at};
 
 /// Long enough that a burst of new connections shares one lookup, short enough to follow a name that moves.
 const LOOKUP_LIFETIME: Duration = Duration::from_secs(1);
 /// How long an address has to itself before the next one is tried beside it (RFC 8305 5).
-const HEAD_START: Duration = Duration::from_millis(250);
+const ATTEMPT_DELAY: Duration = Duration::from_millis(250);
+/// A busy connection is replaced too, or it would never follow a name that has moved.
+pub const MAX_AGE: Duration = Duration::from_secs(60);
 const TLS_SEND_BUFFER: usize = 16 * 1024;
 const TCP_KEEPALIVE: TcpKeepalive = TcpKeepalive::new().with_time(Duration::from_secs(60));
 
-pub trait Stream: AsyncRead + AsyncWrite + Send + Sync + Unpin {}
+pub trait Transport: AsyncRead + AsyncWrite + Send + Sync + Unpin {}
 
-impl<T: AsyncRead + AsyncWrite + Send + Sync + Unpin> Stream for T {}
+impl<T: AsyncRead + AsyncWrite + Send + Sync + Unpin> Transport for T {}
 
 #[derive(Clone, Copy)]
 pub enum Protocol {
@@ -43,16 +45,16 @@ pub enum Protocol {
 pub struct Connector {
     origin: Origin,
     host: HeaderValue,
-    tls: Option<Tls>,
-    lookup: Mutex<Option<Lookup>>,
+    tls: Option<TlsClient>,
+    lookup: Mutex<Option<CachedAddresses>>,
 }
 
-struct Lookup {
+struct CachedAddresses {
     at: Instant,
     found: Result<Vec<SocketAddr>, Failure>,
 }
 
-struct Tls {
+struct TlsClient {
     name: ServerName<'static>,
     http1: TlsConnector,
     http2: TlsConnector,
@@ -64,7 +66,7 @@ impl Connector {
             Origin::Unix(_) => ("localhost", None),
             Origin::Tcp { tls: false, authority } => (authority.as_str(), None),
             Origin::Tcp { tls: true, authority } => {
-                (authority.as_str(), Some(Tls::new(bare_host(authority), settings.ca.as_deref())?))
+                (authority.as_str(), Some(TlsClient::new(bare_host(authority), settings.ca.as_deref())?))
             }
         };
         let host = HeaderValue::from_str(host).map_err(|error| error.to_string())?;
@@ -83,15 +85,15 @@ impl Connector {
         if self.has_tls() { http::uri::Scheme::HTTPS } else { http::uri::Scheme::HTTP }
     }
 
-    pub async fn connect(&self, protocol: Protocol, deadline: Instant) -> Result<Box<dyn Stream>, Failure> {
+    pub async fn connect(&self, protocol: Protocol, deadline: Instant) -> Result<Box<dyn Transport>, Failure> {
         let stream = timeout_at(deadline, self.open(protocol)).await;
-        stream.ok_or_else(|| Failure::new(Kind::ConnectTimeout, "the deadline has passed"))?
+        stream.ok_or_else(|| Failure::new(FailureKind::ConnectTimeout, "the deadline has passed"))?
     }
 
-    async fn open(&self, protocol: Protocol) -> Result<Box<dyn Stream>, Failure> {
+    async fn open(&self, protocol: Protocol) -> Result<Box<dyn Transport>, Failure> {
         let addresses = match &self.origin {
             Origin::Unix(path) => {
-                return Ok(Box::new(Socket::new(net::Stream::Unix(connect_unix(path).await.map_err(not_connected)?))));
+                return Ok(Box::new(connect_unix(path).await.map_err(not_connected)?));
             }
             Origin::Tcp { tls, authority } => {
                 self.resolve(bare_host(authority), authority.port_u16().unwrap_or(if *tls { 443 } else { 80 })).await?
@@ -100,7 +102,7 @@ impl Connector {
         let stream = connect_any(addresses).await.map_err(not_connected)?;
         stream.set_nodelay(true).map_err(not_connected)?;
         SockRef::from(&stream).set_tcp_keepalive(&TCP_KEEPALIVE).map_err(not_connected)?;
-        let stream = Socket::new(net::Stream::Tcp(stream));
+        let stream = Socket::new(stream);
         match &self.tls {
             Some(tls) => tls.secure(stream, protocol).await,
             None => Ok(Box::new(stream)),
@@ -112,8 +114,8 @@ impl Connector {
         if let Some(lookup) = last.as_ref().filter(|lookup| lookup.at.elapsed() < LOOKUP_LIFETIME) {
             return lookup.found.clone();
         }
-        let found = lookup_host((host, port)).await.map(Vec::from_iter).map_err(|e| Failure::new(Kind::Dns, e));
-        last.insert(Lookup { at: Instant::now(), found }).found.clone()
+        let found = lookup_host((host, port)).await.map(Vec::from_iter).map_err(|e| Failure::new(FailureKind::Dns, e));
+        last.insert(CachedAddresses { at: Instant::now(), found }).found.clone()
     }
 }
 
@@ -128,7 +130,7 @@ async fn connect_any(addresses: Vec<SocketAddr>) -> io::Result<TcpStream> {
     let mut addresses = addresses.into_iter();
     loop {
         attempts.extend(addresses.next().map(TcpStream::connect));
-        match timeout(HEAD_START, attempts.next()).await {
+        match timeout(ATTEMPT_DELAY, attempts.next()).await {
             Ok(Some(Ok(stream))) => return Ok(stream),
             Ok(Some(Err(latest))) => error = latest,
             Ok(None) => return Err(error),
@@ -137,27 +139,27 @@ async fn connect_any(addresses: Vec<SocketAddr>) -> io::Result<TcpStream> {
     }
 }
 
-async fn connect_unix(path: &Path) -> io::Result<UnixStream> {
+async fn connect_unix(path: &Path) -> io::Result<Socket> {
     loop {
         match UnixStream::connect(path).await {
             // Where TCP waits for room in a full backlog, a unix socket fails at once.
             Err(error) if error.kind() == io::ErrorKind::WouldBlock => sleep(Duration::from_millis(10)).await,
-            result => return result,
+            result => return Socket::from_fd(result?.into_std()?),
         }
     }
 }
 
 fn not_connected(error: io::Error) -> Failure {
     let kind = match error.kind() {
-        io::ErrorKind::ConnectionRefused | io::ErrorKind::NotFound => Kind::Refused,
-        io::ErrorKind::TimedOut => Kind::ConnectTimeout,
-        _ => Kind::Unreachable,
+        io::ErrorKind::ConnectionRefused | io::ErrorKind::NotFound => FailureKind::Refused,
+        io::ErrorKind::TimedOut => FailureKind::ConnectTimeout,
+        _ => FailureKind::Unreachable,
     };
     Failure::new(kind, error)
 }
 
-impl Tls {
-    fn new(host: &str, ca: Option<&Path>) -> Result<Tls, String> {
+impl TlsClient {
+    fn new(host: &str, ca: Option<&Path>) -> Result<TlsClient, String> {
         #[expect(deprecated, reason = "ring lacks post-quantum key exchange, but is small and links statically")]
         let provider = rustls::crypto::ring::default_provider();
         let config = ClientConfig::builder_with_provider(Arc::new(provider))
@@ -171,10 +173,10 @@ impl Tls {
             TlsConnector::from(Arc::new(config))
         };
         let name = ServerName::try_from(host.to_owned()).map_err(|_| format!("{host} is not a valid name for TLS"))?;
-        Ok(Tls { name, http1: offering(b"http/1.1"), http2: offering(b"h2") })
+        Ok(TlsClient { name, http1: offering(b"http/1.1"), http2: offering(b"h2") })
     }
 
-    async fn secure(&self, stream: Socket, protocol: Protocol) -> Result<Box<dyn Stream>, Failure> {
+    async fn secure(&self, stream: Socket, protocol: Protocol) -> Result<Box<dyn Transport>, Failure> {
         let connector = match protocol {
             Protocol::Http1 => &self.http1,
             Protocol::Http2 => &self.http2,
@@ -185,8 +187,8 @@ impl Tls {
                 Ok(Box::new(stream))
             }
             Err(error) => Err(match error.get_ref().and_then(|cause| cause.downcast_ref()) {
-                Some(rustls::Error::InvalidCertificate(_)) => Failure::new(Kind::Certificate, error),
-                _ => Failure::new(Kind::Tls, error),
+                Some(rustls::Error::InvalidCertificate(_)) => Failure::new(FailureKind::Certificate, error),
+                _ => Failure::new(FailureKind::Tls, error),
             }),
         }
     }
@@ -226,7 +228,7 @@ mod tests {
             lookup: Mutex::default(),
         };
         let remember = async |at| {
-            *connector.lookup.lock().await = Some(Lookup { at, found: Ok(vec![old.local_addr().unwrap()]) });
+            *connector.lookup.lock().await = Some(CachedAddresses { at, found: Ok(vec![old.local_addr().unwrap()]) });
         };
         let deadline = Instant::now() + Duration::from_secs(30);
         remember(deadline).await;

@@ -8,13 +8,13 @@ use std::task::{Context, Poll};
 
 use http::{HeaderMap, Request, Response, StatusCode, Version, header};
 use hyper::body::Incoming;
-use hyper::upgrade::OnUpgrade;
-use tokio::sync::{Mutex, OwnedMutexGuard};
+use tokio::sync::Mutex;
 
-use super::failure::{Failure, Kind};
-use super::grpc::Channel;
-use super::link::Link;
-use super::{Patience, Upstream};
+use super::channel::Channel;
+use super::connect::Connector;
+use super::failure::{Failure, FailureKind};
+use super::http1::{Checkout, Http1Connection};
+use super::timer::ResponseTimer;
 use crate::message::body::Body;
 use crate::message::fields::{lines, lists, split_pair};
 use crate::net::timeout_at;
@@ -24,38 +24,16 @@ const SCHEMES: [&[u8]; 3] = [b"ntlm", b"negotiate", b"kerberos"];
 /// A request extension. Every request that carries a clone of it goes to the upstream on the same connection, which no
 /// other request uses. Its answer may depend on who logged in there, so it must not be cached.
 #[derive(Clone, Default)]
-pub struct DedicatedConnection(Arc<Shared>);
+pub struct DedicatedConnection(Arc<DedicatedState>);
 
 #[derive(Default)]
-struct Shared {
+struct DedicatedState {
     /// Locked for the length of an exchange, so the streams of an HTTP/2 client take turns.
-    resting: Arc<Mutex<Option<Box<Link>>>>,
+    idle: Arc<Mutex<Option<Box<Http1Connection>>>>,
     /// The connection has ended, or will with its current answer.
-    is_lost: AtomicBool,
+    is_lost: Arc<AtomicBool>,
     /// gRPC calls need a connection of another kind.
     channel: parking_lot::Mutex<Option<Channel>>,
-}
-
-/// Travels with the link while it is in use. Dropping it, other than by `give_back`, means that the link is lost.
-pub struct Loan {
-    place: OwnedMutexGuard<Option<Box<Link>>>,
-    owner: DedicatedConnection,
-}
-
-impl Loan {
-    pub fn give_back(mut self, link: Box<Link>) {
-        if link.is_attached() {
-            *self.place = Some(link);
-        }
-    }
-}
-
-impl Drop for Loan {
-    fn drop(&mut self) {
-        if self.place.is_none() {
-            self.owner.0.is_lost.store(true, Relaxed);
-        }
-    }
 }
 
 impl DedicatedConnection {
@@ -74,10 +52,10 @@ impl DedicatedConnection {
 
     /// As `is_lost`, but also watches a connection that is not in use.
     pub fn poll_lost(&self, cx: &mut Context) -> Poll<()> {
-        if let Ok(mut resting) = self.0.resting.try_lock()
-            && resting.as_mut().is_some_and(|link| link.poll_closed(cx).is_ready())
+        if let Ok(mut idle) = self.0.idle.try_lock()
+            && idle.as_mut().is_some_and(|connection| connection.poll_closed(cx).is_ready())
         {
-            *resting = None;
+            *idle = None;
             self.0.is_lost.store(true, Relaxed);
         }
         if self.is_lost() { Poll::Ready(()) } else { Poll::Pending }
@@ -90,54 +68,53 @@ impl DedicatedConnection {
     /// Nothing is sent twice, since another connection would not be logged in.
     pub(super) async fn send(
         &self,
-        upstream: &Upstream,
+        connector: &Connector,
         request: Request<Body>,
-        client: Option<OnUpgrade>,
-        patience: &mut Patience,
-    ) -> Result<Response<Body>, Failure> {
-        let mut link = self.borrow(upstream, request.headers(), patience).await?;
-        let answer = link.send(request, patience).await?;
-        let response = answer.map_err(|error| Failure::of_exchange(error.error(), error.message().is_none()))?;
+        timer: &mut ResponseTimer,
+    ) -> Result<(Response<Incoming>, Box<Http1Connection>), Failure> {
+        let mut connection = self.check_out(connector, request.headers(), timer).await?;
+        let response = connection.send(request, timer).await??;
         if announces_close(&response) {
             self.0.is_lost.store(true, Relaxed);
-        } else if let (StatusCode::UNAUTHORIZED, Some(upload)) = (response.status(), patience.upload.clone()) {
+        } else if let (StatusCode::UNAUTHORIZED, Some(upload)) = (response.status(), timer.upload.clone()) {
             // A challenge is answered on the same connection, which an unfinished upload would cost.
-            patience.wait_for(link.drive_until(|| upload.is_finished())).await?;
+            timer.wait_for(connection.drive_until(|| upload.is_finished())).await?;
         }
-        upstream.receive(response, link, client, patience)
+        Ok((response, connection))
     }
 
-    async fn borrow(
+    async fn check_out(
         &self,
-        upstream: &Upstream,
+        connector: &Connector,
         request: &HeaderMap,
-        patience: &Patience,
-    ) -> Result<Box<Link>, Failure> {
+        timer: &ResponseTimer,
+    ) -> Result<Box<Http1Connection>, Failure> {
         let turn = async {
-            let mut place = self.0.resting.clone().lock_owned().await;
-            if let Some(link) = place.as_mut()
-                && (self.is_lost() || !link.becomes_ready().await)
+            let mut slot = self.0.idle.clone().lock_owned().await;
+            if let Some(connection) = slot.as_mut()
+                && (self.is_lost() || !connection.becomes_ready().await)
             {
-                *place = None;
+                *slot = None;
                 self.0.is_lost.store(true, Relaxed);
             }
-            place
+            slot
         };
-        let turn = timeout_at(patience.until, turn).await;
-        let mut place = turn.ok_or_else(|| Failure::new(Kind::ConnectTimeout, "the logged-in connection is in use"))?;
-        let mut link = match place.take() {
-            Some(link) => link,
+        let turn = timeout_at(timer.until, turn).await;
+        let mut slot =
+            turn.ok_or_else(|| Failure::new(FailureKind::ConnectTimeout, "the logged-in connection is in use"))?;
+        let mut connection = match slot.take() {
+            Some(connection) => connection,
             None if self.is_lost() && !DedicatedConnection::is_needed_by(request) => {
-                return Err(Failure::new(Kind::LoginLost, "the request has no credentials of its own"));
+                return Err(Failure::new(FailureKind::LoginLost, "the request has no credentials of its own"));
             }
             None => {
-                let link = Link::open(&upstream.connector, patience.until).await?;
+                let connection = Http1Connection::open(connector, timer.until).await?;
                 self.0.is_lost.store(false, Relaxed);
-                link
+                connection
             }
         };
-        link.loan = Some(Loan { place, owner: self.clone() });
-        Ok(link)
+        connection.checkout = Some(Checkout { slot, is_lost: self.0.is_lost.clone() });
+        Ok(connection)
     }
 }
 

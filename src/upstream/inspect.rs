@@ -7,7 +7,7 @@ use http::{HeaderMap, header};
 use tokio::sync::Semaphore;
 use tokio::time::{Instant, timeout, timeout_at};
 
-use super::Failure;
+use super::failure::Failure;
 use crate::base::memory::{BUDGET, Reservation};
 use crate::json::{Document, Wanted};
 use crate::message::body::{Body, BodyCollector, CollectEnd};

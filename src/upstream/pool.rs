@@ -7,16 +7,15 @@ use std::time::Duration;
 
 use tokio::time::{Instant, sleep};
 
-use super::grpc::Channel;
-use super::link::Link;
+use super::channel::Channel;
+use super::connect::MAX_AGE;
+use super::http1::Http1Connection;
 use crate::net::is_memory_short;
 
-const MAX_IDLE_LINKS: usize = 512;
+const MAX_IDLE_CONNECTIONS: usize = 512;
 const MAX_IDLE_TIME: Duration = Duration::from_secs(30);
 /// For a request that cannot be sent again, when the upstream names no time. gunicorn closes after 2 s.
 const SAFE_IDLE_TIME: Duration = Duration::from_secs(1);
-/// A busy connection is replaced too, or it would never follow a name that has moved.
-pub const MAX_AGE: Duration = Duration::from_secs(60);
 const SWEEP_INTERVAL: Duration = Duration::from_secs(1);
 
 thread_local! {
@@ -35,13 +34,13 @@ pub struct Connections {
 }
 
 struct Idle {
-    link: Box<Link>,
+    connection: Box<Http1Connection>,
     since: Instant,
 }
 
 impl Idle {
     fn is_fresh(&self, repeatable: bool, now: Instant) -> bool {
-        now - self.since < idle_limit(self.link.keep_alive, repeatable)
+        now - self.since < idle_limit(self.connection.keep_alive, repeatable)
     }
 }
 
@@ -60,25 +59,25 @@ impl Pool {
         Pool(NEXT.fetch_add(1, Ordering::Relaxed))
     }
 
-    pub fn take(self, repeatable: bool, now: Instant) -> Option<Box<Link>> {
+    pub fn take(self, repeatable: bool, now: Instant) -> Option<Box<Http1Connection>> {
         loop {
             let idle = self.with(|connections| connections.idle.pop())?;
             if idle.is_fresh(repeatable, now) {
-                return Some(idle.link);
+                return Some(idle.connection);
             }
         }
     }
 
     /// The one way back for every link. A dedicated one returns to its owner.
-    pub fn put(self, mut link: Box<Link>) {
-        if let Some(loan) = link.loan.take() {
-            return loan.give_back(link);
+    pub fn put(self, mut connection: Box<Http1Connection>) {
+        if let Some(checkout) = connection.checkout.take() {
+            return checkout.give_back(connection);
         }
         let since = Instant::now();
-        if since - link.opened < MAX_AGE && link.is_ready() {
+        if since - connection.opened < MAX_AGE && connection.is_ready() {
             self.with(|connections| {
-                if connections.idle.len() < MAX_IDLE_LINKS {
-                    connections.idle.push(Idle { link, since });
+                if connections.idle.len() < MAX_IDLE_CONNECTIONS {
+                    connections.idle.push(Idle { connection, since });
                 }
             });
         }
@@ -110,7 +109,7 @@ impl Pool {
             if is_memory_short() {
                 idle.retain(|idle| now - idle.since < SWEEP_INTERVAL);
             }
-            idle.retain_mut(|idle| idle.is_fresh(true, now) && idle.link.is_open());
+            idle.retain_mut(|idle| idle.is_fresh(true, now) && idle.connection.is_open());
             channels.retain(Channel::is_current);
             idle.is_empty() && channels.is_empty() && pools.remove(&self).is_some()
         })

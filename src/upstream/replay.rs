@@ -9,7 +9,7 @@ use bytes::Bytes;
 use http_body::{Frame, SizeHint};
 use parking_lot::Mutex;
 
-use crate::message::body::{Body, BodyError};
+use crate::message::body::{Body, BodyError, PollFrame};
 use crate::net::{Charge, Need};
 
 const ALWAYS_KEPT: usize = 16 * 1024;
@@ -42,7 +42,7 @@ impl Replay {
             recording.again.push_front(piece);
         }
         recording.tries += 1;
-        Some(Body::stream(Try { recording: self.0.clone(), number: recording.tries }))
+        Some(Body::stream(Attempt { recording: self.0.clone(), number: recording.tries }))
     }
 }
 
@@ -72,16 +72,16 @@ impl Recording {
     }
 }
 
-struct Try {
+struct Attempt {
     recording: Arc<Mutex<Recording>>,
     number: usize,
 }
 
-impl http_body::Body for Try {
+impl http_body::Body for Attempt {
     type Data = Bytes;
     type Error = BodyError;
 
-    fn poll_frame(self: Pin<&mut Self>, cx: &mut Context) -> Poll<Option<Result<Frame<Bytes>, BodyError>>> {
+    fn poll_frame(self: Pin<&mut Self>, cx: &mut Context) -> PollFrame {
         let recording = &mut *self.recording.lock();
         if recording.tries != self.number {
             return Poll::Ready(Some(Err("the request has moved to another connection".into())));

@@ -4,16 +4,11 @@ use std::io;
 use std::task::{Context, Poll, ready};
 use std::time::Duration;
 
-use bytes::Bytes;
-use http_body::Frame;
-
-use crate::message::body::BodyError;
+use crate::message::body::{BodyError, PollFrame};
 use crate::net::Deadline;
 
 /// How long a body may go without progress.
 pub const STALL_LIMIT: Duration = Duration::from_secs(60);
-
-type Polled<E> = Poll<Option<Result<Frame<Bytes>, E>>>;
 
 /// Only time spent waiting for the sender counts, so a slow reader is never taken for a stall.
 pub struct Stall {
@@ -28,7 +23,7 @@ impl Stall {
     }
 
     /// Passes on what a body's `poll_frame` gave, or a `TimedOut` error if it has been pending for too long.
-    pub fn check(&mut self, cx: &mut Context, polled: Polled<impl Into<BodyError>>) -> Polled<BodyError> {
+    pub fn check(&mut self, cx: &mut Context, polled: PollFrame<impl Into<BodyError>>) -> PollFrame {
         if self.failed {
             // After an error hyper reports an orderly end, which a second reader would believe.
             return Poll::Ready(Some(Err("the body was cut off".into())));

@@ -11,8 +11,8 @@ use hyper::upgrade::OnUpgrade;
 use hyper_util::rt::TokioIo;
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 
-use super::STALL_LIMIT;
-use super::failure::{Failure, Kind};
+use super::failure::{Failure, FailureKind};
+use super::stall::STALL_LIMIT;
 use crate::message::body::Body;
 use crate::net::{Charge, Deadline, Need};
 
@@ -29,7 +29,7 @@ pub fn offer(request: &mut Request<Body>) -> Option<OnUpgrade> {
 
 pub fn open(client: Option<OnUpgrade>, mut head: response::Parts) -> Result<Response<Body>, Failure> {
     let (Some(client), Some(upstream)) = (client, head.extensions.remove::<OnUpgrade>()) else {
-        return Err(Failure::new(Kind::Malformed, "it switched protocols unasked"));
+        return Err(Failure::new(FailureKind::Malformed, "it switched protocols unasked"));
     };
     tokio::spawn(async move {
         if let Ok((client, upstream)) = tokio::try_join!(client, upstream) {
@@ -127,7 +127,7 @@ mod tests {
     use tokio::net::UnixStream;
 
     use super::*;
-    use crate::net::{Socket, Stream};
+    use crate::net::Socket;
 
     const BUFFER: usize = 16 * 1024;
 
@@ -138,7 +138,7 @@ mod tests {
         back.write_all(b"unread, so that closing is a reset").await.unwrap();
         app.write_all(&[7; BUFFER]).await.unwrap();
         drop(app);
-        let [front, back] = [front, back].map(|stream| Socket::new(Stream::Unix(stream)));
+        let [front, back] = [front, back].map(|stream| Socket::from_fd(stream.into_std().unwrap()).unwrap());
         tokio::spawn(relay(front.clone(), back));
         while !front.is_backed_up() {
             tokio::task::yield_now().await;
@@ -153,7 +153,7 @@ mod tests {
         SockRef::from(&front).set_send_buffer_size(1).unwrap();
         app.write_all(&[7; 8 * BUFFER]).await.unwrap();
         drop(app);
-        let [front, back] = [front, back].map(|stream| Socket::new(Stream::Unix(stream)));
+        let [front, back] = [front, back].map(|stream| Socket::from_fd(stream.into_std().unwrap()).unwrap());
         tokio::spawn(relay(front, back));
         let (mut reader, mut writer) = client.into_split();
         writer.write_all(&vec![1; 1 << 20]).await.unwrap();

@@ -7,25 +7,25 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use http::{Request, StatusCode, header};
-use http_body::{Frame, SizeHint};
+use http_body::SizeHint;
 use parking_lot::Mutex;
 use tokio::sync::Notify;
-use tokio::time::{Instant, sleep_until};
+use tokio::time::Instant;
 
 use super::failure::Failure;
-use crate::message::body::{Body, BodyError};
-use crate::net::{Grace, Pace, timeout};
+use crate::message::body::{Body, BodyError, PollFrame};
+use crate::net::{Pace, timeout};
 
 /// How long to wait for `100 Continue` from an upstream that may never send one.
 const CONTINUE_WAIT: Duration = Duration::from_millis(500);
 
-type Permission = Pin<Box<dyn Future<Output = ()> + Send + Sync>>;
+type ContinueWait = Pin<Box<dyn Future<Output = ()> + Send + Sync>>;
 
 #[derive(Clone, Default)]
-pub struct Upload(Arc<Mutex<Progress>>);
+pub struct UploadProgress(Arc<Mutex<UploadState>>);
 
 #[derive(Default)]
-struct Progress {
+struct UploadState {
     /// When the upstream was last given something; `None` while it is the client that is awaited.
     given: Option<Instant>,
     finished: bool,
@@ -34,15 +34,15 @@ struct Progress {
     pace: Option<Arc<Pace>>,
 }
 
-impl Upload {
+impl UploadProgress {
     /// `None` for a body that is whole.
-    pub fn watch(request: &mut Request<Body>) -> Option<Upload> {
+    pub fn watch(request: &mut Request<Body>) -> Option<UploadProgress> {
         let Body::Stream(_) = request.body() else { return None };
-        let upload = Upload::default();
-        let permission = permission(request);
+        let upload = UploadProgress::default();
+        let continue_wait = continue_wait(request);
         let body = std::mem::take(request.body_mut());
         upload.0.lock().given = Some(Instant::now());
-        *request.body_mut() = Body::stream(Watched { body, permission, upload: upload.clone() });
+        *request.body_mut() = Body::stream(TrackedBody { body, continue_wait, upload: upload.clone() });
         Some(upload)
     }
 
@@ -50,24 +50,8 @@ impl Upload {
         self.0.lock().pace = Some(pace.clone());
     }
 
-    pub fn upstreams_turn_since(&self) -> Instant {
+    pub fn awaits_upstream_since(&self) -> Instant {
         self.0.lock().given.unwrap_or_else(Instant::now)
-    }
-
-    /// Resolves once the upstream has taken nothing for that long.
-    pub async fn ignored_for(self, time: Duration) {
-        let (mut due, mut grace) = (self.upstreams_turn_since() + time, Grace::default());
-        loop {
-            sleep_until(due).await;
-            if self.upstreams_turn_since() + time > due {
-                (due, grace) = (self.upstreams_turn_since() + time, Grace::default());
-            } else if let Some(later) = grace.extend(due) {
-                due = later;
-            } else {
-                break;
-            }
-        }
-        tracing::warn!("an upload is cut off: the upstream has answered it, and reads no more");
     }
 
     pub fn is_finished(&self) -> bool {
@@ -80,7 +64,7 @@ impl Upload {
 }
 
 /// The first read of a body tells its client to continue, so that read waits until the upstream has said the same.
-fn permission(request: &mut Request<Body>) -> Option<Permission> {
+fn continue_wait(request: &mut Request<Body>) -> Option<ContinueWait> {
     request.headers().get(header::EXPECT).filter(|value| value.as_bytes().eq_ignore_ascii_case(b"100-continue"))?;
     let granted = Arc::new(Notify::new());
     let grant = granted.clone();
@@ -92,20 +76,20 @@ fn permission(request: &mut Request<Body>) -> Option<Permission> {
     Some(Box::pin(async move { timeout(CONTINUE_WAIT, granted.notified()).await.unwrap_or_default() }))
 }
 
-struct Watched {
+struct TrackedBody {
     body: Body,
-    permission: Option<Permission>,
-    upload: Upload,
+    continue_wait: Option<ContinueWait>,
+    upload: UploadProgress,
 }
 
-impl http_body::Body for Watched {
+impl http_body::Body for TrackedBody {
     type Data = Bytes;
     type Error = BodyError;
 
-    fn poll_frame(mut self: Pin<&mut Self>, cx: &mut Context) -> Poll<Option<Result<Frame<Bytes>, BodyError>>> {
-        if let Some(permission) = &mut self.permission {
-            ready!(permission.as_mut().poll(cx));
-            self.permission = None;
+    fn poll_frame(mut self: Pin<&mut Self>, cx: &mut Context) -> PollFrame {
+        if let Some(continue_wait) = &mut self.continue_wait {
+            ready!(continue_wait.as_mut().poll(cx));
+            self.continue_wait = None;
         }
         if let Some(pace) = &self.upload.0.lock().pace {
             ready!(pace.poll_room());
@@ -131,7 +115,7 @@ impl http_body::Body for Watched {
     }
 }
 
-impl Drop for Watched {
+impl Drop for TrackedBody {
     fn drop(&mut self) {
         let mut progress = self.upload.0.lock();
         (progress.given, progress.finished) = (Some(Instant::now()), true);
@@ -141,6 +125,7 @@ impl Drop for Watched {
 #[cfg(test)]
 mod tests {
     use futures_util::stream::{StreamExt as _, repeat};
+    use http_body::Frame;
     use http_body_util::StreamBody;
     use tokio::io::{AsyncReadExt as _, AsyncWriteExt as _};
     use tokio::net::UnixListener;

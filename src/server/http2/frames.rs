@@ -1,14 +1,14 @@
 //! Follows frames as they are read, for what h2 does not tell: that a head is unfinished, and how much data has come.
 
-use std::io::{self, IoSlice};
+use std::io;
 use std::pin::Pin;
 use std::sync::Arc;
 use std::task::{Context, Poll, ready};
 
 use parking_lot::{Mutex, MutexGuard};
-use tokio::io::{AsyncRead, AsyncReadExt as _, AsyncWrite, ReadBuf};
+use tokio::io::{AsyncRead, AsyncReadExt as _, ReadBuf};
 
-use crate::server::wire::Wire;
+use crate::server::stream::ClientStream;
 
 /// h2 would read all there is before it hands over any stream, and a few bytes can decode to a large head.
 pub const READ_AT_ONCE: usize = 32 * 1024;
@@ -20,10 +20,10 @@ const CONTINUATION: u8 = 9;
 const END_HEADERS: u8 = 4;
 
 /// Shared by the parts of one connection.
-pub struct Inflow(Mutex<Counts>);
+pub struct FrameTracker(Mutex<FrameCounts>);
 
 #[derive(Default)]
-pub struct Counts {
+pub struct FrameCounts {
     /// How much more may be read before the streams that have arrived are begun.
     pub allowance: usize,
     /// Bytes of DATA since they were last taken.
@@ -42,16 +42,17 @@ pub struct Counts {
     is_continued: bool,
 }
 
-impl Inflow {
-    pub fn new() -> Inflow {
+impl FrameTracker {
+    pub fn new() -> FrameTracker {
         // The preface reads as the payload of a frame that SETTINGS must follow.
         let (allowance, header) = (READ_AT_ONCE, [0, 0, 0, HEADERS, 0, 0, 0, 0, 0]);
         let (header_bytes, payload_left) = (FRAME_HEADER, PREFACE);
-        let counts = Counts { allowance, header, header_bytes, payload_left, is_continued: true, ..Counts::default() };
-        Inflow(Mutex::new(counts))
+        let counts =
+            FrameCounts { allowance, header, header_bytes, payload_left, is_continued: true, ..FrameCounts::default() };
+        FrameTracker(Mutex::new(counts))
     }
 
-    pub fn counts(&self) -> MutexGuard<'_, Counts> {
+    pub fn counts(&self) -> MutexGuard<'_, FrameCounts> {
         self.0.lock()
     }
 
@@ -62,7 +63,7 @@ impl Inflow {
     }
 }
 
-impl Counts {
+impl FrameCounts {
     fn scan(&mut self, mut bytes: &[u8]) {
         while !bytes.is_empty() {
             let taken =
@@ -108,53 +109,25 @@ impl Counts {
 }
 
 /// The connection as h2 sees it.
-pub struct Metered {
-    wire: Wire,
-    inflow: Arc<Inflow>,
+pub struct CountingReader {
+    pub stream: ClientStream,
+    pub frames: Arc<FrameTracker>,
 }
 
-impl Metered {
-    pub fn new(wire: Wire, inflow: Arc<Inflow>) -> Metered {
-        Metered { wire, inflow }
-    }
-}
-
-impl AsyncRead for Metered {
+impl AsyncRead for CountingReader {
     fn poll_read(self: Pin<&mut Self>, cx: &mut Context, buffer: &mut ReadBuf) -> Poll<io::Result<()>> {
-        let Metered { wire, inflow } = self.get_mut();
-        let mut counts = inflow.counts();
+        let CountingReader { stream, frames } = self.get_mut();
+        let mut counts = frames.counts();
         if counts.allowance == 0 {
             // The task is woken by whoever renews it.
             return Poll::Pending;
         }
         let before = buffer.filled().len();
-        ready!(Pin::new(&mut wire.take(counts.allowance as u64)).poll_read(cx, buffer))?;
+        ready!(Pin::new(&mut stream.take(counts.allowance as u64)).poll_read(cx, buffer))?;
         let read = &buffer.filled()[before..];
         counts.allowance -= read.len();
         counts.scan(read);
         Poll::Ready(Ok(()))
-    }
-}
-
-impl AsyncWrite for Metered {
-    fn poll_write(mut self: Pin<&mut Self>, cx: &mut Context, bytes: &[u8]) -> Poll<io::Result<usize>> {
-        Pin::new(&mut self.wire).poll_write(cx, bytes)
-    }
-
-    fn poll_write_vectored(mut self: Pin<&mut Self>, cx: &mut Context, pieces: &[IoSlice]) -> Poll<io::Result<usize>> {
-        Pin::new(&mut self.wire).poll_write_vectored(cx, pieces)
-    }
-
-    fn is_write_vectored(&self) -> bool {
-        true
-    }
-
-    fn poll_flush(mut self: Pin<&mut Self>, cx: &mut Context) -> Poll<io::Result<()>> {
-        Pin::new(&mut self.wire).poll_flush(cx)
-    }
-
-    fn poll_shutdown(mut self: Pin<&mut Self>, cx: &mut Context) -> Poll<io::Result<()>> {
-        Pin::new(&mut self.wire).poll_shutdown(cx)
     }
 }
 
@@ -178,12 +151,12 @@ mod tests {
             let mut bytes = [vec![b'P'; PREFACE], frame(SETTINGS, 0, 0)].concat();
             bytes.extend(data.iter().flat_map(|&size| frame(DATA, 0, size)));
             bytes.extend(frame(HEADERS, 0, head));
-            let inflow = Inflow::new();
-            bytes.chunks(size).for_each(|piece| inflow.counts().scan(piece));
-            prop_assert_eq!(inflow.counts().data_bytes, data.iter().map(|&size| usize::from(size)).sum::<usize>());
-            prop_assert_eq!(inflow.counts().head_bytes, FRAME_HEADER + usize::from(head));
-            frame(CONTINUATION, END_HEADERS, head).chunks(size).for_each(|piece| inflow.counts().scan(piece));
-            prop_assert_eq!(inflow.unfinished_head(), None);
+            let frames = FrameTracker::new();
+            bytes.chunks(size).for_each(|piece| frames.counts().scan(piece));
+            prop_assert_eq!(frames.counts().data_bytes, data.iter().map(|&size| usize::from(size)).sum::<usize>());
+            prop_assert_eq!(frames.counts().head_bytes, FRAME_HEADER + usize::from(head));
+            frame(CONTINUATION, END_HEADERS, head).chunks(size).for_each(|piece| frames.counts().scan(piece));
+            prop_assert_eq!(frames.unfinished_head(), None);
         }
     }
 }

@@ -2,28 +2,28 @@
 //!
 //! This uses h2 directly. hyper would hide what the limits need: the size of the window, and each stream's progress.
 
+mod flow_control;
 mod frames;
-mod intake;
-mod received;
+mod request_body;
 mod respond;
 
 use std::future::poll_fn;
 use std::sync::Arc;
-use std::sync::atomic::Ordering::Relaxed;
 use std::task::{Context, Poll, ready};
 use std::time::Duration;
 
 use h2::Reason;
 use h2::server::{Builder, Connection};
+use tokio::io::{Join, join};
 
-use self::frames::{Inflow, Metered};
-use self::intake::{Intake, STREAM_WINDOW};
-use self::received::Received;
-use self::respond::Piece;
-use super::activity::{Activity, HEAD_LIMIT, IDLE_LIMIT, PRESSED_LIMIT, State, Watchdog};
-use super::admit::MAX_HEAD;
-use super::connection::Next;
-use super::wire::Wire;
+use self::flow_control::{ReceiveWindow, STREAM_WINDOW};
+use self::frames::{CountingReader, FrameTracker};
+use self::request_body::RequestBody;
+use self::respond::DataChunk;
+use super::activity::{Activity, HEAD_LIMIT, IDLE_LIMIT, LIMIT_UNDER_PRESSURE, Phase, RecentEvent, Watchdog};
+use super::stage::Stage;
+use super::stream::ClientStream;
+use super::validate::MAX_HEAD;
 use crate::net::{Charge, Deadline, Need, Socket, timeout};
 use crate::upstream::STALL_LIMIT;
 
@@ -33,49 +33,52 @@ const MAX_CANCELLED_UNSEEN: usize = 4096;
 /// h2's two buffers, its tables of headers and its state.
 const CONNECTION_COST: usize = 48 * 1024;
 /// How long an idle client has to act on GOAWAY.
-const FAREWELL: Duration = Duration::from_secs(1);
+const GOAWAY_WAIT: Duration = Duration::from_secs(1);
 /// An empty SETTINGS, and a GOAWAY that says that no stream was acted on.
-const TURN_AWAY: &[u8] = b"\0\0\0\x04\0\0\0\0\0\0\0\x08\x07\0\0\0\0\0\0\0\0\0\0\0\0\0";
+const REFUSAL_FRAMES: &[u8] = b"\0\0\0\x04\0\0\0\0\0\0\0\x08\x07\0\0\0\0\0\0\0\0\0\0\0\0\0";
 
-pub async fn serve(wire: Wire) -> Next {
+pub async fn serve(stream: ClientStream) -> Stage {
     let mut charge = Charge::default();
     if !charge.try_set(CONNECTION_COST, Need::Urgent) {
-        return Next::Linger(wire, TURN_AWAY.to_vec());
+        return Stage::Linger(stream, REFUSAL_FRAMES.to_vec());
     }
-    wire.switch();
-    let (activity, socket, inflow) = (wire.activity.clone(), wire.socket.clone(), Arc::new(Inflow::new()));
+    stream.switch();
+    let (activity, socket, frames) = (stream.activity.clone(), stream.socket.clone(), Arc::new(FrameTracker::new()));
     let handshake = Builder::new()
         .max_concurrent_streams(MAX_STREAMS)
         .max_concurrent_reset_streams(MAX_STREAMS as usize)
         .max_pending_accept_reset_streams(MAX_CANCELLED_UNSEEN)
         .max_header_list_size(MAX_HEAD as u32)
         .initial_window_size(STREAM_WINDOW as u32)
-        .data_frame_budget(intake::MAX_FRAME_OVERHEAD)
-        .handshake(Metered::new(wire, inflow.clone()));
-    let Some(Ok(connection)) = timeout(HEAD_LIMIT, handshake).await else { return Next::Nothing };
-    let mut session = Session {
+        .data_frame_budget(flow_control::MAX_FRAME_OVERHEAD)
+        .handshake(join(
+            CountingReader { stream, frames: frames.clone() },
+            ClientStream::new(socket.clone(), activity.clone()),
+        ));
+    let Some(Ok(connection)) = timeout(HEAD_LIMIT, handshake).await else { return Stage::Nothing };
+    let mut connection = Http2Connection {
         connection,
         activity,
         socket,
-        intake: Intake::new(inflow),
+        window: ReceiveWindow::new(frames),
         watchdog: Watchdog::new(),
         head: None,
-        is_leaving: false,
+        sent_goaway: false,
         has_expired: false,
     };
-    poll_fn(|cx| session.poll(cx)).await;
-    Next::Nothing
+    poll_fn(|cx| connection.poll(cx)).await;
+    Stage::Nothing
 }
 
-struct Session {
-    connection: Connection<Metered, Piece>,
+struct Http2Connection {
+    connection: Connection<Join<CountingReader, ClientStream>, DataChunk>,
     activity: Arc<Activity>,
     socket: Socket,
-    intake: Intake,
+    window: ReceiveWindow,
     watchdog: Watchdog,
     head: Option<UnfinishedHead>,
     /// GOAWAY has been sent.
-    is_leaving: bool,
+    sent_goaway: bool,
     has_expired: bool,
 }
 
@@ -84,12 +87,12 @@ struct UnfinishedHead {
     deadline: Deadline,
 }
 
-impl Session {
+impl Http2Connection {
     /// Ready when the connection is to be closed.
     fn poll(&mut self, cx: &mut Context) -> Poll<()> {
         loop {
-            if !self.is_leaving && self.should_leave(cx) {
-                self.is_leaving = true;
+            if !self.sent_goaway && self.should_send_goaway(cx) {
+                self.sent_goaway = true;
                 self.connection.graceful_shutdown();
             }
             if self.poll_streams(cx).is_ready() {
@@ -102,16 +105,16 @@ impl Session {
             }
             let idle_limit = self.idle_limit();
             match ready!(self.watchdog.poll(cx, &self.activity, idle_limit)) {
-                State::Idle if !self.is_leaving => self.has_expired = true,
+                Phase::Idle if !self.sent_goaway => self.has_expired = true,
                 _ => return Poll::Ready(()),
             }
         }
     }
 
-    fn should_leave(&self, cx: &mut Context) -> bool {
+    fn should_send_goaway(&self, cx: &mut Context) -> bool {
         let activity = &self.activity;
-        let is_refused = activity.seat.over_limit && activity.flags.called.get();
-        self.has_expired || is_refused || activity.has_lost_login(cx) || activity.site().draining.load(Relaxed)
+        let is_refused = activity.slot.over_limit && activity.recent.load() == RecentEvent::Request;
+        self.has_expired || is_refused || activity.has_lost_login(cx) || activity.listener().is_draining()
     }
 
     /// Begins the streams that have arrived. Ready when the connection has ended.
@@ -119,10 +122,10 @@ impl Session {
         let mut begun = 0;
         while let Poll::Ready(stream) = self.connection.poll_accept(cx) {
             let Some(Ok((request, responder))) = stream else { return Poll::Ready(()) };
-            respond::begin(Received::wrap(request, &self.intake.inflow), responder, &self.activity);
+            respond::begin(RequestBody::wrap(request, &self.window.frames), responder, &self.activity);
             begun += 1;
         }
-        if let Some(window) = self.intake.adjust(begun.max(self.activity.open_count()), cx) {
+        if let Some(window) = self.window.adjust(begun.max(self.activity.open_count()), cx) {
             self.connection.set_target_window_size(window as u32);
             cx.waker().wake_by_ref();
         }
@@ -132,7 +135,7 @@ impl Session {
     /// Nothing else can arrive in the middle of a head, so a late one ends the whole connection.
     fn poll_head_limit(&mut self, cx: &mut Context) -> Poll<()> {
         // h2 does not read while it cannot write.
-        let Some(number) = self.intake.inflow.unfinished_head().filter(|_| !self.activity.flags.blocked.get()) else {
+        let Some(number) = self.window.frames.unfinished_head().filter(|_| !self.activity.is_blocked()) else {
             self.head = None;
             return Poll::Pending;
         };
@@ -144,15 +147,14 @@ impl Session {
     }
 
     fn idle_limit(&self) -> Duration {
-        let is_hurried =
-            self.has_expired || self.activity.seat.over_limit || self.activity.site().closing.load(Relaxed);
+        let is_hurried = self.has_expired || self.activity.slot.over_limit || self.activity.listener().is_closing();
         if is_hurried && self.socket.is_backed_up() {
             // It only looks idle: the end of an answer is waiting for a slow reader.
             STALL_LIMIT
         } else if is_hurried {
-            FAREWELL
+            GOAWAY_WAIT
         } else if !Need::Bulk.has_room(0) {
-            PRESSED_LIMIT
+            LIMIT_UNDER_PRESSURE
         } else {
             IDLE_LIMIT
         }

@@ -14,13 +14,13 @@ use http::{HeaderMap, HeaderName, HeaderValue, Method, Request, Response, Status
 use http_body::{Body as _, Frame};
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
-use super::received::{Received, Upload};
+use super::request_body::{RequestBody, UploadWatcher};
 use crate::message::fields::has_any;
 use crate::net::{Need, timeout};
 use crate::server::activity::Activity;
-use crate::server::bodies::Outgoing;
+use crate::server::bodies::OutgoingBody;
 use crate::server::exchange::Exchange;
-use crate::server::room;
+use crate::server::memory;
 use crate::upstream::STALL_LIMIT;
 
 /// The task of a stream that waits for its client.
@@ -36,18 +36,18 @@ static FORBIDDEN: [HeaderName; 6] = [
 ];
 
 /// Part of a body. h2 drops it once it is written, which gives its turn to the next.
-pub struct Piece {
+pub struct DataChunk {
     bytes: Bytes,
-    _turn: Option<OwnedSemaphorePermit>,
+    _permit: Option<OwnedSemaphorePermit>,
 }
 
-impl From<Bytes> for Piece {
-    fn from(bytes: Bytes) -> Piece {
-        Piece { bytes, _turn: None }
+impl From<Bytes> for DataChunk {
+    fn from(bytes: Bytes) -> DataChunk {
+        DataChunk { bytes, _permit: None }
     }
 }
 
-impl Buf for Piece {
+impl Buf for DataChunk {
     fn remaining(&self) -> usize {
         self.bytes.len()
     }
@@ -62,16 +62,17 @@ impl Buf for Piece {
 }
 
 /// An answer that is ready, and that the client has room for, costs no task.
-pub fn begin(mut request: Request<Received>, responder: SendResponse<Piece>, activity: &Arc<Activity>) {
-    let mut asked = Asked { responder, is_head: request.method() == Method::HEAD, upload: request.body_mut().watch() };
+pub fn begin(mut request: Request<RequestBody>, responder: SendResponse<DataChunk>, activity: &Arc<Activity>) {
+    let mut request_stream =
+        RequestStream { responder, is_head: request.method() == Method::HEAD, upload: request.body_mut().watch() };
     let mut exchange = Exchange::begin(request, activity);
     let cx = &mut Context::from_waker(Waker::noop());
-    if !exchange.is_ready() && asked.responder.poll_reset(cx).is_ready() {
+    if !exchange.is_ready() && request_stream.responder.poll_reset(cx).is_ready() {
         return;
     }
     // No wake-up is lost: a new task is polled once more, with its own waker.
     if let Poll::Ready(Ok(response)) = Pin::new(&mut exchange).poll(cx) {
-        if let Some(rest) = answer(asked, response) {
+        if let Some(rest) = answer(request_stream, response) {
             tokio::spawn(rest.send());
         }
         return;
@@ -79,39 +80,41 @@ pub fn begin(mut request: Request<Received>, responder: SendResponse<Piece>, act
     tokio::spawn(async move {
         let response = poll_fn(|cx| match Pin::new(&mut exchange).poll(cx) {
             Poll::Ready(response) => Poll::Ready(response.ok()),
-            Poll::Pending => asked.responder.poll_reset(cx).map(|_| None),
+            Poll::Pending => request_stream.responder.poll_reset(cx).map(|_| None),
         });
         let Some(response) = response.await else { return };
         if response.status() == StatusCode::NO_CONTENT
-            && let Some(upload) = asked.upload.take()
+            && let Some(upload) = request_stream.upload.take()
         {
             // Its head is its end.
-            upload.over().await;
+            upload.finished().await;
         }
-        if let Some(rest) = answer(asked, response) {
+        if let Some(rest) = answer(request_stream, response) {
             rest.send().await;
         }
     });
 }
 
-struct Asked {
-    responder: SendResponse<Piece>,
+struct RequestStream {
+    responder: SendResponse<DataChunk>,
     is_head: bool,
-    upload: Option<Upload>,
+    upload: Option<UploadWatcher>,
 }
 
 /// Sends what can go at once, and returns the rest.
-fn answer(mut asked: Asked, response: Response<Outgoing>) -> Option<Rest> {
+fn answer(mut request_stream: RequestStream, response: Response<OutgoingBody>) -> Option<PendingBody> {
     let (mut head, mut body) = response.into_parts();
     complete(&mut head.headers, body.size_hint().exact());
     // Once curl has the whole of a success it stops reading, and so never learns that it may send the rest of its
     // upload. Such an answer therefore names no length, and ends only when the upload does.
-    let upload = asked.upload.filter(|upload| head.status.is_success() && !asked.is_head && upload.is_going_on());
+    let upload = request_stream
+        .upload
+        .filter(|upload| head.status.is_success() && !request_stream.is_head && upload.is_in_progress());
     if upload.is_some() {
         head.headers.remove(header::CONTENT_LENGTH);
     }
-    let is_bodiless = asked.is_head || (body.is_end_stream() && upload.is_none());
-    let mut stream = asked.responder.send_response(Response::from_parts(head, ()), is_bodiless).ok()?;
+    let is_bodiless = request_stream.is_head || (body.is_end_stream() && upload.is_none());
+    let mut stream = request_stream.responder.send_response(Response::from_parts(head, ()), is_bodiless).ok()?;
     if is_bodiless {
         return None;
     }
@@ -123,12 +126,12 @@ fn answer(mut asked: Asked, response: Response<Outgoing>) -> Option<Rest> {
         }
     }
     // An answer that was ready at once has had no room set aside.
-    let need = if room::is_greedy(body.activity()) { Need::Ordinary } else { Need::Urgent };
+    let need = if memory::is_greedy(body.activity()) { Need::Ordinary } else { Need::Urgent };
     if !body.charge.try_set(body.charge.bytes().max(SENDING_COST), need) {
         stream.send_reset(Reason::ENHANCE_YOUR_CALM);
         return None;
     }
-    Some(Rest { stream, body, upload })
+    Some(PendingBody { stream, body, upload })
 }
 
 fn complete(headers: &mut HeaderMap, length: Option<u64>) {
@@ -145,14 +148,14 @@ fn complete(headers: &mut HeaderMap, length: Option<u64>) {
     }
 }
 
-struct Rest {
-    stream: SendStream<Piece>,
-    body: Outgoing,
+struct PendingBody {
+    stream: SendStream<DataChunk>,
+    body: OutgoingBody,
     /// What the end of the stream waits for.
-    upload: Option<Upload>,
+    upload: Option<UploadWatcher>,
 }
 
-impl Rest {
+impl PendingBody {
     async fn send(mut self) {
         if let Err(reason) = self.send_body().await {
             self.stream.send_reset(reason);
@@ -161,10 +164,10 @@ impl Rest {
 
     async fn send_body(&mut self) -> Result<(), Reason> {
         // With one piece in h2 at a time, a stream holds little however large the client's window is.
-        let turns = Arc::new(Semaphore::new(1));
+        let permits = Arc::new(Semaphore::new(1));
         while let Some(frame) = self.next_frame().await? {
             match frame.into_data() {
-                Ok(bytes) => self.send_data(bytes, &turns).await?,
+                Ok(bytes) => self.send_data(bytes, &permits).await?,
                 Err(frame) => {
                     let trailers = frame.into_trailers().unwrap_or_default();
                     return self.stream.send_trailers(trailers).map_err(|error| reason_of(&error));
@@ -175,7 +178,7 @@ impl Rest {
             }
         }
         if let Some(upload) = self.upload.take() {
-            upload.over().await;
+            upload.finished().await;
         }
         self.stream.send_data(Bytes::new().into(), true).map_err(|error| reason_of(&error))
     }
@@ -194,13 +197,13 @@ impl Rest {
         .await
     }
 
-    async fn send_data(&mut self, mut bytes: Bytes, turns: &Arc<Semaphore>) -> Result<(), Reason> {
+    async fn send_data(&mut self, mut bytes: Bytes, permits: &Arc<Semaphore>) -> Result<(), Reason> {
         let is_last = self.has_ended();
         loop {
             let room =
-                async { Some((turns.clone().acquire_owned().await.ok()?, self.wait_for_window(bytes.len()).await?)) };
-            let (turn, size) = timeout(STALL_LIMIT, room).await.flatten().ok_or(Reason::CANCEL)?;
-            let piece = Piece { bytes: bytes.split_to(size), _turn: Some(turn) };
+                async { Some((permits.clone().acquire_owned().await.ok()?, self.wait_for_window(bytes.len()).await?)) };
+            let (permit, size) = timeout(STALL_LIMIT, room).await.flatten().ok_or(Reason::CANCEL)?;
+            let piece = DataChunk { bytes: bytes.split_to(size), _permit: Some(permit) };
             self.stream.send_data(piece, is_last && bytes.is_empty()).map_err(|error| reason_of(&error))?;
             if bytes.is_empty() {
                 return Ok(());

@@ -7,20 +7,20 @@ use std::task::{Context, Poll};
 
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 
-use super::connect::Stream;
+use super::connect::Transport;
 use crate::net::{Charge, Pace, ReadLimit};
 
-pub struct Wire {
-    stream: Box<dyn Stream>,
+pub struct UpstreamStream {
+    stream: Box<dyn Transport>,
     read_limit: ReadLimit,
     pace: Arc<Pace>,
     /// What the stream itself holds. Unlike hyper's buffers, that goes on into a tunnel.
     _charge: Charge,
 }
 
-impl Wire {
-    pub fn new(stream: Box<dyn Stream>, pace: Arc<Pace>, charge: Charge) -> Wire {
-        Wire { stream, read_limit: ReadLimit::default(), pace, _charge: charge }
+impl UpstreamStream {
+    pub fn new(stream: Box<dyn Transport>, pace: Arc<Pace>, charge: Charge) -> UpstreamStream {
+        UpstreamStream { stream, read_limit: ReadLimit::default(), pace, _charge: charge }
     }
 }
 
@@ -33,14 +33,14 @@ fn unless_closed<T>(polled: Poll<io::Result<T>>, done: T) -> Poll<io::Result<T>>
     })
 }
 
-impl AsyncRead for Wire {
+impl AsyncRead for UpstreamStream {
     fn poll_read(self: Pin<&mut Self>, cx: &mut Context, buffer: &mut ReadBuf) -> Poll<io::Result<()>> {
-        let Wire { stream, read_limit, .. } = self.get_mut();
+        let UpstreamStream { stream, read_limit, .. } = self.get_mut();
         read_limit.poll_read(stream, cx, buffer)
     }
 }
 
-impl AsyncWrite for Wire {
+impl AsyncWrite for UpstreamStream {
     fn poll_write(self: Pin<&mut Self>, cx: &mut Context, bytes: &[u8]) -> Poll<io::Result<usize>> {
         self.poll_write_vectored(cx, &[IoSlice::new(bytes)])
     }

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::task::Context;
 
-use super::frames::{Inflow, READ_AT_ONCE};
+use super::frames::{FrameTracker, READ_AT_ONCE};
 use crate::net::{Charge, Need};
 
 pub const STREAM_WINDOW: usize = 256 * 1024;
@@ -19,8 +19,8 @@ const STREAM_SLOT_COST: usize = 1024;
 /// A backlog of heads and frames up to this size needs no room.
 const SMALL_BACKLOG: usize = 16 * 1024;
 
-pub struct Intake {
-    pub inflow: Arc<Inflow>,
+pub struct ReceiveWindow {
+    pub frames: Arc<FrameTracker>,
     /// The size that the connection's window is kept at.
     window: usize,
     /// The most that the client may have sent unread. A window cannot be taken back, only used up.
@@ -33,15 +33,23 @@ pub struct Intake {
     charge: Charge,
 }
 
-impl Intake {
-    pub fn new(inflow: Arc<Inflow>) -> Intake {
+impl ReceiveWindow {
+    pub fn new(frames: Arc<FrameTracker>) -> ReceiveWindow {
         let (window, credit) = (LEAST_WINDOW, LEAST_WINDOW);
-        Intake { inflow, window, credit, received: 0, most_streams: 0, most_frames: 0, charge: Charge::default() }
+        ReceiveWindow {
+            frames,
+            window,
+            credit,
+            received: 0,
+            most_streams: 0,
+            most_frames: 0,
+            charge: Charge::default(),
+        }
     }
 
     /// Call when every stream that was read has begun. Returns the window's new size, if it changes.
     pub fn adjust(&mut self, streams: usize, cx: &Context) -> Option<usize> {
-        let mut counts = self.inflow.counts();
+        let mut counts = self.frames.counts();
         let (uploads, received) = (counts.uploads, std::mem::take(&mut counts.data_bytes));
         if uploads == 0 {
             counts.data_frames = 0;

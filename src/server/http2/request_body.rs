@@ -12,7 +12,7 @@ use http_body::{Frame, SizeHint};
 use http_body_util::BodyExt as _;
 use tokio::sync::{oneshot, watch};
 
-use super::frames::Inflow;
+use super::frames::FrameTracker;
 use crate::message::fields;
 use crate::net::timeout;
 
@@ -21,31 +21,31 @@ const SILENCE: Duration = Duration::from_secs(1);
 /// How long the rest of an upload that nobody wants is read and dropped.
 const DISCARD_LIMIT: Duration = Duration::from_secs(30);
 
-pub struct Received {
+pub struct RequestBody {
     /// `None` if the request ended with its head.
-    upload: Option<(RecvStream, Arc<Inflow>)>,
+    upload: Option<(RecvStream, Arc<FrameTracker>)>,
     /// h2 checks that the body agrees with it.
     length_left: Option<u64>,
     /// Tells of each piece that is read. Dropped at the end of the body.
     progress: Option<watch::Sender<()>>,
     /// Takes the rest of a body that is given up.
-    heir: Option<oneshot::Sender<Received>>,
+    remainder: Option<oneshot::Sender<RequestBody>>,
 }
 
 /// Follows an upload from the side of its answer.
-pub struct Upload {
+pub struct UploadWatcher {
     progress: watch::Receiver<()>,
     window: FlowControl,
-    rest: oneshot::Receiver<Received>,
+    rest: oneshot::Receiver<RequestBody>,
 }
 
-impl Upload {
-    pub fn is_going_on(&self) -> bool {
+impl UploadWatcher {
+    pub fn is_in_progress(&self) -> bool {
         self.progress.has_changed().is_ok() || !self.rest.is_empty()
     }
 
     /// Resolves when it has ended, or its client has fallen silent.
-    pub async fn over(mut self) {
+    pub async fn finished(mut self) {
         loop {
             match timeout(SILENCE, self.progress.changed()).await {
                 Some(Ok(())) => {}
@@ -62,28 +62,38 @@ impl Upload {
     }
 }
 
-impl Received {
-    pub fn wrap(request: Request<RecvStream>, inflow: &Arc<Inflow>) -> Request<Received> {
+impl RequestBody {
+    pub fn wrap(request: Request<RecvStream>, frames: &Arc<FrameTracker>) -> Request<RequestBody> {
         if request.body().is_end_stream() {
-            return request.map(|_| Received { upload: None, length_left: Some(0), progress: None, heir: None });
+            return request.map(|_| RequestBody {
+                upload: None,
+                length_left: Some(0),
+                progress: None,
+                remainder: None,
+            });
         }
-        inflow.counts().uploads += 1;
+        frames.counts().uploads += 1;
         let length_left = request.headers().get(header::CONTENT_LENGTH).and_then(|n| n.to_str().ok()?.parse().ok());
         // A gRPC call is over when its answer is.
         let progress = (!fields::is_event_stream(request.headers())).then(|| watch::Sender::new(()));
-        request.map(|stream| Received { upload: Some((stream, inflow.clone())), length_left, progress, heir: None })
+        request.map(|stream| RequestBody {
+            upload: Some((stream, frames.clone())),
+            length_left,
+            progress,
+            remainder: None,
+        })
     }
 
-    pub fn watch(&mut self) -> Option<Upload> {
+    pub fn watch(&mut self) -> Option<UploadWatcher> {
         let progress = self.progress.as_ref()?.subscribe();
         let window = self.upload.as_mut()?.0.flow_control().clone();
-        let (heir, rest) = oneshot::channel();
-        self.heir = Some(heir);
-        Some(Upload { progress, window, rest })
+        let (remainder, rest) = oneshot::channel();
+        self.remainder = Some(remainder);
+        Some(UploadWatcher { progress, window, rest })
     }
 
     fn poll_data(&mut self, cx: &mut Context) -> Poll<Option<Result<Bytes, h2::Error>>> {
-        let Some((stream, inflow)) = &mut self.upload else { return Poll::Ready(None) };
+        let Some((stream, frames)) = &mut self.upload else { return Poll::Ready(None) };
         let polled = stream.poll_data(cx);
         self.progress.take_if(|_| stream.is_end_stream() || matches!(polled, Poll::Ready(Some(Err(_)))));
         if let (Poll::Ready(_), Some(progress)) = (&polled, &self.progress) {
@@ -93,27 +103,32 @@ impl Received {
         if let Some(Ok(data)) = &data {
             stream.flow_control().release_capacity(data.len())?;
             self.length_left = self.length_left.map(|left| left.saturating_sub(data.len() as u64));
-            let mut counts = inflow.counts();
+            let mut counts = frames.counts();
             counts.data_frames = counts.data_frames.saturating_sub(1);
         }
         Poll::Ready(data)
     }
 }
 
-impl Drop for Received {
+impl Drop for RequestBody {
     fn drop(&mut self) {
-        if let Some(heir) = self.heir.take().filter(|_| self.progress.is_some()) {
-            _ = heir.send(Received { upload: self.upload.take(), length_left: None, progress: None, heir: None });
+        if let Some(remainder) = self.remainder.take().filter(|_| self.progress.is_some()) {
+            _ = remainder.send(RequestBody {
+                upload: self.upload.take(),
+                length_left: None,
+                progress: None,
+                remainder: None,
+            });
         }
         // Frames that nobody wants must leave the count too.
         while let Poll::Ready(Some(Ok(_))) = self.poll_data(&mut Context::from_waker(Waker::noop())) {}
-        if let Some((_, inflow)) = &self.upload {
-            inflow.counts().uploads -= 1;
+        if let Some((_, frames)) = &self.upload {
+            frames.counts().uploads -= 1;
         }
     }
 }
 
-impl http_body::Body for Received {
+impl http_body::Body for RequestBody {
     type Data = Bytes;
     type Error = h2::Error;
 

@@ -16,38 +16,37 @@ use http::{Request, Response, Version};
 use hyper::body::Incoming;
 use hyper::client::conn::{TrySendError, http1};
 use hyper_util::rt::TokioIo;
-use tokio::sync::oneshot;
+use tokio::sync::{OwnedMutexGuard, oneshot};
 use tokio::task::unconstrained;
 use tokio::time::Instant;
 
-use super::Patience;
 use super::connect::{Connector, Protocol};
-use super::dedicated::Loan;
 use super::failure::Failure;
-use super::wire::Wire;
+use super::stream::UpstreamStream;
+use super::timer::ResponseTimer;
 use crate::message::body::Body;
 use crate::net::{Alarm, Charge, Pace};
 
 const MAX_HEAD: usize = 256 * 1024;
 /// hyper's two buffers and its state.
-const LINK_COST: usize = 20 * 1024;
+const CONNECTION_COST: usize = 20 * 1024;
 /// rustls's buffers and keys.
 const TLS_COST: usize = 40 * 1024;
 /// How often to poll in one turn before other tasks get theirs.
 const ROUNDS: usize = 4;
 
-type Answer = Result<Response<Incoming>, TrySendError<Request<Body>>>;
-type Connection = Pin<Box<dyn Future<Output = hyper::Result<()>> + Send + Sync>>;
+type SendResult = Result<Response<Incoming>, TrySendError<Request<Body>>>;
+type Driver = Pin<Box<dyn Future<Output = hyper::Result<()>> + Send + Sync>>;
 
-pub struct Link {
+pub struct Http1Connection {
     sender: http1::SendRequest<Body>,
     /// `None` once it has ended, or has a task of its own.
-    connection: Option<Connection>,
+    driver: Option<Driver>,
     /// Its end tells that task that nobody reads the response any more.
-    held: Option<oneshot::Sender<()>>,
+    detached: Option<oneshot::Sender<()>>,
     charge: Charge,
     pace: Arc<Pace>,
-    relay: Arc<Relay>,
+    relay: Arc<WakeRelay>,
     waker: Waker,
     /// Left as it is for later requests, whose deadlines are later too, and moved on only when it rings.
     alarm: Alarm,
@@ -55,15 +54,37 @@ pub struct Link {
     /// How long the upstream said that it keeps an idle connection.
     pub keep_alive: Option<Duration>,
     /// Set while a dedicated connection is in use.
-    pub loan: Option<Loan>,
+    pub checkout: Option<Checkout>,
 }
 
-struct Relay {
+/// Travels with a dedicated connection while that is in use. Dropping it without `give_back` marks the connection lost.
+pub struct Checkout {
+    pub slot: OwnedMutexGuard<Option<Box<Http1Connection>>>,
+    pub is_lost: Arc<AtomicBool>,
+}
+
+impl Checkout {
+    pub fn give_back(mut self, connection: Box<Http1Connection>) {
+        if connection.is_attached() {
+            *self.slot = Some(connection);
+        }
+    }
+}
+
+impl Drop for Checkout {
+    fn drop(&mut self) {
+        if self.slot.is_none() {
+            self.is_lost.store(true, Ordering::Relaxed);
+        }
+    }
+}
+
+struct WakeRelay {
     woken: AtomicBool,
     user: AtomicWaker,
 }
 
-impl Wake for Relay {
+impl Wake for WakeRelay {
     fn wake(self: Arc<Self>) {
         self.wake_by_ref();
     }
@@ -74,10 +95,10 @@ impl Wake for Relay {
     }
 }
 
-impl Link {
-    pub async fn open(connector: &Connector, until: Instant) -> Result<Box<Link>, Failure> {
+impl Http1Connection {
+    pub async fn open(connector: &Connector, until: Instant) -> Result<Box<Http1Connection>, Failure> {
         // Before connecting, so that the next request of a burst finds it counted.
-        let charge = Charge::of(LINK_COST);
+        let charge = Charge::of(CONNECTION_COST);
         let tls_charge = Charge::of(if connector.has_tls() { TLS_COST } else { 0 });
         let stream = connector.connect(Protocol::Http1, until).await?;
         let pace = Arc::new(Pace::default());
@@ -86,22 +107,22 @@ impl Link {
             // RFC 9112 5.1 and 5.2 ask a proxy to mend these two.
             .allow_spaces_after_header_name_in_responses(true)
             .allow_obsolete_multiline_headers_in_responses(true)
-            .handshake(TokioIo::new(Wire::new(stream, pace.clone(), tls_charge)));
+            .handshake(TokioIo::new(UpstreamStream::new(stream, pace.clone(), tls_charge)));
         let (sender, connection) = handshake.await.map_err(|error| Failure::of_exchange(&error, false))?;
-        let relay = Arc::new(Relay { woken: AtomicBool::new(true), user: AtomicWaker::new() });
+        let relay = Arc::new(WakeRelay { woken: AtomicBool::new(true), user: AtomicWaker::new() });
         let waker = Waker::from(relay.clone());
-        Ok(Box::new(Link {
+        Ok(Box::new(Http1Connection {
             sender,
-            held: None,
+            detached: None,
             charge,
             pace,
-            connection: Some(Box::pin(connection.with_upgrades())),
+            driver: Some(Box::pin(connection.with_upgrades())),
             alarm: Alarm::new(until, &waker),
             relay,
             waker,
             opened: Instant::now(),
             keep_alive: None,
-            loan: None,
+            checkout: None,
         }))
     }
 
@@ -109,20 +130,20 @@ impl Link {
     pub fn send(
         &mut self,
         mut request: Request<Body>,
-        patience: &mut Patience,
-    ) -> impl Future<Output = Result<Answer, Failure>> {
+        timer: &mut ResponseTimer,
+    ) -> impl Future<Output = Result<SendResult, Failure>> {
         *request.version_mut() = Version::HTTP_11;
-        if let Some(upload) = &patience.upload {
+        if let Some(upload) = &timer.upload {
             upload.keep_pace_with(&self.pace);
         }
         // tokio would withhold it from a task that is over its budget, and then wake nobody.
-        let mut answer = Box::pin(unconstrained(self.sender.try_send_request(request)));
+        let mut response = Box::pin(unconstrained(self.sender.try_send_request(request)));
         poll_fn(move |cx| {
-            if let Poll::Ready(answer) = self.drive(cx, |cx| answer.as_mut().poll(cx)) {
-                return Poll::Ready(Ok(answer));
+            if let Poll::Ready(response) = self.drive(cx, |cx| response.as_mut().poll(cx)) {
+                return Poll::Ready(Ok(response));
             }
             while self.alarm.has_rung() {
-                let until = if Instant::now() < patience.until { patience.until } else { patience.extend()? };
+                let until = if Instant::now() < timer.until { timer.until } else { timer.extend()? };
                 self.alarm = Alarm::new(until, &self.waker);
             }
             Poll::Pending
@@ -133,9 +154,9 @@ impl Link {
     pub fn drive<T>(&mut self, cx: &mut Context, mut poll: impl FnMut(&mut Context) -> Poll<T>) -> Poll<T> {
         self.relay.user.take();
         for _ in 0..ROUNDS {
-            self.catch_up();
+            self.poll_driver();
             // It is polled after each step of the connection, so it needs a waker only if that runs elsewhere.
-            let waker = if self.connection.is_some() { Waker::noop() } else { cx.waker() };
+            let waker = if self.driver.is_some() { Waker::noop() } else { cx.waker() };
             if let Poll::Ready(value) = poll(&mut Context::from_waker(waker)) {
                 return Poll::Ready(value);
             }
@@ -150,33 +171,33 @@ impl Link {
         Poll::Pending
     }
 
-    fn catch_up(&mut self) {
+    fn poll_driver(&mut self) {
         if self.relay.woken.swap(false, Ordering::AcqRel)
-            && let Some(connection) = &mut self.connection
-            && connection.as_mut().poll(&mut Context::from_waker(&self.waker)).is_ready()
+            && let Some(driver) = &mut self.driver
+            && driver.as_mut().poll(&mut Context::from_waker(&self.waker)).is_ready()
         {
             // Its error, if any, has gone to the request or the body that it concerns.
-            self.connection = None;
+            self.driver = None;
         }
     }
 
     /// Whether it can take a request, as far as it has heard. One that turns out to be closed gives the request back.
     pub fn is_ready(&mut self) -> bool {
         if !self.sender.is_ready() {
-            self.catch_up();
+            self.poll_driver();
         }
-        self.connection.is_some() && self.sender.is_ready()
+        self.driver.is_some() && self.sender.is_ready()
     }
 
     /// This is where an idle link learns that the upstream has closed it.
     pub fn is_open(&mut self) -> bool {
-        self.catch_up();
+        self.poll_driver();
         self.is_ready()
     }
 
     /// False once its connection has ended, or has a task of its own.
     pub fn is_attached(&self) -> bool {
-        self.connection.is_some()
+        self.driver.is_some()
     }
 
     /// Drives the connection until it has ended or `is_done`.
@@ -202,14 +223,14 @@ impl Link {
     /// Gives the connection a task of its own. It will not be reused, and once the link is dropped it lasts until
     /// `given_up` at most.
     pub fn detach(&mut self, given_up: impl Future<Output = ()> + Send + 'static) {
-        let Some(connection) = self.connection.take() else { return };
-        let (held, dropped) = oneshot::channel();
-        self.held = Some(held);
+        let Some(driver) = self.driver.take() else { return };
+        let (detached, dropped) = oneshot::channel();
+        self.detached = Some(detached);
         let charge = std::mem::take(&mut self.charge);
         tokio::spawn(async {
             let _charge = charge;
             tokio::select! {
-                _ = connection => {}
+                _ = driver => {}
                 () = dropped.then(|_| given_up) => {}
             }
         });

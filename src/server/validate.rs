@@ -13,14 +13,14 @@ pub const MAX_HEAD: usize = 64 * 1024;
 /// hyper's own limit for HTTP/1, which it keeps on the stack.
 const MAX_HEADER_LINES: usize = 100;
 
-pub fn admit(request: &mut Request<impl Body>, activity: &Activity) -> Result<(), Problem> {
-    if activity.seat.over_limit {
-        let detail = format!("The limit of {} connections is reached.", activity.site().max_connections);
+pub fn validate(request: &mut Request<impl Body>, activity: &Activity) -> Result<(), Problem> {
+    if activity.slot.over_limit {
+        let detail = format!("The limit of {} connections is reached.", activity.listener().max_connections);
         let problem = Problem::new(StatusCode::SERVICE_UNAVAILABLE, "connection_limit_reached", detail);
         return Err(problem.retry_after(std::time::Duration::from_secs(1)));
     }
     if request.method() == Method::CONNECT {
-        let methods = activity.site().service.methods();
+        let methods = activity.listener().service.methods();
         return Err(Problem::method_not_allowed(methods, "CONNECT is not served by a reverse proxy."));
     }
     if request.version() == Version::HTTP_2 {
@@ -29,12 +29,12 @@ pub fn admit(request: &mut Request<impl Body>, activity: &Activity) -> Result<()
             return Err(head_too_large());
         }
     } else if !request.body().is_end_stream() {
-        check_framing(request.headers(), activity.flags.ambiguous.get())?;
+        check_framing(request.headers(), activity.saw_ambiguous_head.load())?;
     }
     if !request.extensions().is_empty() {
         decline_h2c(request);
     }
-    settle_host(request, &activity.site().host)?;
+    settle_host(request, &activity.listener().host)?;
     dedicate_after_login(request, activity);
     Ok(())
 }

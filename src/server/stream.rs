@@ -10,21 +10,21 @@ use std::time::Duration;
 use bytes::Bytes;
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 
-use super::activity::Activity;
-use super::head::HeadScanner;
+use super::activity::{Activity, InputState, LastResponse, OutputState, RecentEvent};
+use super::head_scanner::HeadScanner;
 use super::target;
 use crate::net::{Deadline, ReadLimit, Socket};
 
 /// A client that stops sending has usually left, but `nc` and the like still wait for their answer.
 const HALF_CLOSE_GRACE: Duration = Duration::from_secs(1);
 
-pub struct Wire {
+pub struct ClientStream {
     pub socket: Socket,
     pub activity: Arc<Activity>,
     /// hyper tried to refuse a head by itself. That answer gives no reason, so it is held back for a better one.
     pub owes_refusal: bool,
     /// Closing is a reset for now, so that a body does not look complete if the process ends under it.
-    pub is_guarded: bool,
+    pub resets_on_close: bool,
     /// Read again before the socket is.
     replay: Bytes,
     scanner: HeadScanner,
@@ -32,10 +32,19 @@ pub struct Wire {
     grace: Option<Deadline>,
 }
 
-impl Wire {
-    pub fn new(socket: Socket, activity: Arc<Activity>) -> Wire {
+impl ClientStream {
+    pub fn new(socket: Socket, activity: Arc<Activity>) -> ClientStream {
         let (replay, scanner, read_limit) = Default::default();
-        Wire { socket, activity, owes_refusal: false, is_guarded: false, replay, scanner, read_limit, grace: None }
+        ClientStream {
+            socket,
+            activity,
+            owes_refusal: false,
+            resets_on_close: false,
+            replay,
+            scanner,
+            read_limit,
+            grace: None,
+        }
     }
 
     /// Takes back what hyper read but did not use.
@@ -45,12 +54,12 @@ impl Wire {
     }
 
     /// Call when hyper has let go of its buffers.
-    pub fn rest(&mut self, unused: &[u8]) {
+    pub fn release_buffers(&mut self, unused: &[u8]) {
         // A blank line after a request is no start of another (RFC 9112 2.2).
         let blank = unused.iter().take_while(|byte| b"\r\n".contains(byte)).count();
         self.unread(&unused[blank..]);
         self.read_limit = ReadLimit::default();
-        self.activity.flags.in_head.set(false);
+        self.activity.input.store(InputState::OutsideHead);
         self.activity.head_bytes.store(0, Relaxed);
     }
 
@@ -68,8 +77,7 @@ impl Wire {
 
     /// From here on its bytes are not HTTP/1.
     pub fn switch(&self) {
-        self.activity.flags.switched.set(true);
-        self.activity.flags.in_head.set(false);
+        self.activity.input.store(InputState::Switched);
     }
 
     /// Never true while a body is due, whose length must not change.
@@ -78,7 +86,6 @@ impl Wire {
     }
 
     fn note_read(&mut self, cx: &mut Context, bytes: &[u8]) -> Poll<()> {
-        let flags = &self.activity.flags;
         if bytes.is_empty() && self.activity.has_open() {
             return self.grace.get_or_insert_with(|| Deadline::after(HALF_CLOSE_GRACE)).poll(cx);
         } else if self.activity.is_body_due() {
@@ -86,18 +93,18 @@ impl Wire {
         } else {
             self.activity.head_bytes.store(self.activity.head_bytes.load(Relaxed) + bytes.len(), Relaxed);
             if self.scanner.scan(bytes) {
-                flags.ambiguous.set(true);
+                self.activity.saw_ambiguous_head.store(true);
             }
         }
-        flags.in_head.set(self.scanner.is_in_head());
+        self.activity.input.store(if self.scanner.is_in_head() { InputState::InHead } else { InputState::OutsideHead });
         Poll::Ready(())
     }
 }
 
-impl AsyncRead for Wire {
+impl AsyncRead for ClientStream {
     fn poll_read(mut self: Pin<&mut Self>, cx: &mut Context, buffer: &mut ReadBuf) -> Poll<io::Result<()>> {
         let before = buffer.filled().len();
-        let Wire { socket, activity, replay, read_limit, .. } = &mut *self;
+        let ClientStream { socket, activity, replay, read_limit, .. } = &mut *self;
         if !replay.is_empty() {
             let length = replay.len().min(buffer.remaining());
             buffer.put_slice(&replay.split_to(length));
@@ -105,12 +112,12 @@ impl AsyncRead for Wire {
                 // An empty slice would keep its allocation.
                 *replay = Bytes::new();
             }
-        } else if activity.flags.switched.get() {
+        } else if activity.is_switched() {
             ready!(Pin::new(socket).poll_read(cx, buffer))?;
         } else {
             ready!(read_limit.poll_read(socket, cx, buffer))?;
         }
-        if self.activity.flags.switched.get() {
+        if self.activity.is_switched() {
             return Poll::Ready(Ok(()));
         }
         if let Some(escaped) = self.expects_a_head().then(|| target::escaped(&buffer.filled()[before..])).flatten() {
@@ -122,26 +129,29 @@ impl AsyncRead for Wire {
     }
 }
 
-impl AsyncWrite for Wire {
+impl AsyncWrite for ClientStream {
     fn poll_write(self: Pin<&mut Self>, cx: &mut Context, bytes: &[u8]) -> Poll<io::Result<usize>> {
         self.poll_write_vectored(cx, &[IoSlice::new(bytes)])
     }
 
     fn poll_write_vectored(self: Pin<&mut Self>, cx: &mut Context, pieces: &[IoSlice]) -> Poll<io::Result<usize>> {
-        let Wire { socket, activity, owes_refusal, is_guarded, .. } = self.get_mut();
-        let flags = &activity.flags;
-        if !(flags.unflushed.get() || activity.has_open() || flags.switched.get()) {
+        let ClientStream { socket, activity, owes_refusal, resets_on_close, .. } = self.get_mut();
+        if activity.output.load() == OutputState::Flushed && !activity.has_open() && !activity.is_switched() {
             *owes_refusal = true;
             return Poll::Ready(Ok(pieces.iter().map(|piece| piece.len()).sum()));
         }
-        if flags.ends_by_close.get() && activity.has_open() && !std::mem::replace(is_guarded, true) {
+        if activity.last_response.load() == LastResponse::CloseDelimited && activity.has_open() && !*resets_on_close {
+            *resets_on_close = true;
             socket.reset_on_close(true);
         }
         let written = Pin::new(socket).poll_write_vectored(cx, pieces);
-        flags.blocked.set(written.is_pending());
         if written.is_ready() {
-            flags.wrote.set(true);
+            activity.output.store(OutputState::Buffered);
+            if activity.recent.load() == RecentEvent::Nothing {
+                activity.recent.store(RecentEvent::Write);
+            }
         } else {
+            activity.output.store(OutputState::Blocked);
             activity.pace.note_blocked();
         }
         written
@@ -152,7 +162,7 @@ impl AsyncWrite for Wire {
     }
 
     fn poll_flush(mut self: Pin<&mut Self>, cx: &mut Context) -> Poll<io::Result<()>> {
-        self.activity.flags.unflushed.set(false);
+        self.activity.output.store(OutputState::Flushed);
         self.activity.pace.note_flushed(cx);
         if self.grace.is_some() && !self.activity.has_open() {
             self.grace = None;
@@ -163,10 +173,6 @@ impl AsyncWrite for Wire {
 
     /// An HTTP/1 connection is closed by its owner, who may have a refusal to send first.
     fn poll_shutdown(mut self: Pin<&mut Self>, cx: &mut Context) -> Poll<io::Result<()>> {
-        if self.activity.flags.switched.get() {
-            Pin::new(&mut self.socket).poll_shutdown(cx)
-        } else {
-            Poll::Ready(Ok(()))
-        }
+        if self.activity.is_switched() { Pin::new(&mut self.socket).poll_shutdown(cx) } else { Poll::Ready(Ok(())) }
     }
 }

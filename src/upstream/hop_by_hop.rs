@@ -8,10 +8,9 @@ use hyper::body::Incoming;
 use hyper::upgrade::OnUpgrade;
 use smallvec::SmallVec;
 
-use super::CloseDelimited;
-use super::failure::{Failure, Kind};
+use super::failure::{Failure, FailureKind};
 use crate::message::body::Body;
-use crate::message::fields::{append_member, has_any, lists, members, split_list, split_pair};
+use crate::message::fields::{append_member, has_any, lists, split_list, split_pair};
 
 const X_FORWARDED_FOR: HeaderName = HeaderName::from_static("x-forwarded-for");
 
@@ -62,13 +61,9 @@ pub(super) fn complete(request: &mut Request<Body>, host: &HeaderValue) {
 /// Checks a response's framing and removes what concerned only its connection. Returns its `Keep-Alive` timeout.
 pub(super) fn strip_response(head: &mut response::Parts, body: &Incoming) -> Result<Option<Duration>, Failure> {
     let headers = &mut head.headers;
-    if body.size_hint().exact().is_none() {
-        if [&b"gzip"[..], b"deflate", b"compress"].iter().any(|c| lists(headers, header::TRANSFER_ENCODING, c)) {
-            return Err(Failure::new(Kind::Malformed, "it has a transfer coding that was not asked for"));
-        }
-        if !members(headers, header::TRANSFER_ENCODING).last().is_some_and(|c| c.eq_ignore_ascii_case(b"chunked")) {
-            head.extensions.insert(CloseDelimited);
-        }
+    let has_coding = |coding: &str| lists(headers, header::TRANSFER_ENCODING, coding.as_bytes());
+    if body.size_hint().exact().is_none() && ["gzip", "deflate", "compress"].into_iter().any(has_coding) {
+        return Err(Failure::new(FailureKind::Malformed, "it has a transfer coding that was not asked for"));
     }
     head.version = Version::HTTP_11;
     Ok(strip(headers).and_then(|keep_alive| {

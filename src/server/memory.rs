@@ -7,16 +7,16 @@ use http::{Request, Response, Version};
 use http_body::Body as _;
 use hyper::upgrade::OnUpgrade;
 
-use super::Reply;
 use super::activity::Activity;
-use super::lane::{Kind, PathNode};
+use super::reserve::{RequestClass, ReservedSlot};
+use super::service::Reply;
 use crate::base::memory::{BUDGET, SMALL};
 use crate::message::body::Body;
 use crate::message::fields;
 use crate::message::problem::{Problem, Refuser};
 use crate::net::{Charge, Need, is_memory_short};
 
-pub const PATIENCE: Duration = Duration::from_secs(10);
+pub const MEMORY_WAIT: Duration = Duration::from_secs(10);
 /// The service's future, and its copies of the head's table.
 const REQUEST_COST: usize = 8 * 1024;
 /// The pieces of a streamed body that are on their way from one socket to the other.
@@ -34,17 +34,17 @@ static WAITING: AtomicUsize = AtomicUsize::new(0);
 
 /// The memory that a request holds until it is answered.
 #[derive(Clone, Copy)]
-pub struct Demand {
+pub struct MemoryDemand {
     pub bytes: usize,
     need: Need,
     /// Known for a small request while memory is short.
-    kind: Option<Kind>,
+    class: Option<RequestClass>,
 }
 
-impl Demand {
-    pub const LARGE_ANSWER: Demand = Demand { bytes: STREAM_COST, need: Need::Bulk, kind: None };
+impl MemoryDemand {
+    pub const LARGE_ANSWER: MemoryDemand = MemoryDemand { bytes: STREAM_COST, need: Need::Bulk, class: None };
 
-    pub fn of(request: &Request<impl http_body::Body>, activity: &Activity) -> Demand {
+    pub fn of(request: &Request<impl http_body::Body>, activity: &Activity) -> MemoryDemand {
         let head = if request.version() == Version::HTTP_2 {
             let lines = request.headers().iter().map(|(name, value)| name.as_str().len() + value.len());
             lines.sum::<usize>() + request.uri().path_and_query().map_or(0, |target| target.as_str().len())
@@ -66,13 +66,13 @@ impl Demand {
             || request.extensions().get::<OnUpgrade>().is_some();
         // The head is held as it was read, in a buffer up to twice its size, and as it is written upstream.
         let bytes = REQUEST_COST + 3 * head + LINE_COST * request.headers().len() + body;
-        let kind = || Kind::of(request.method().as_str().as_bytes(), request.uri().path().as_bytes());
+        let class = || RequestClass::of(request.method().as_str().as_bytes(), request.uri().path().as_bytes());
         let need = if is_bulk { Need::Bulk } else { Need::Ordinary };
-        Demand { bytes, need, kind: (!is_bulk && is_memory_short()).then(kind) }
+        MemoryDemand { bytes, need, class: (!is_bulk && is_memory_short()).then(class) }
     }
 
-    pub fn take_place(self) -> Option<PathNode> {
-        self.kind?.take_place()
+    pub fn take_slot(self) -> Option<ReservedSlot> {
+        self.class?.take_slot()
     }
 
     pub fn has_room(self) -> bool {
@@ -83,7 +83,7 @@ impl Demand {
     pub fn when_met(self, work: impl Future<Output = Response<Body>> + Send + 'static) -> Reply {
         let Some(waiter) = Waiter::count(self.bytes + WAITING_COST) else { return Reply::Now(refusal().response()) };
         Reply::Later(Box::pin(async move {
-            let has_room = self.need.wait_for_room(self.bytes, PATIENCE).await;
+            let has_room = self.need.wait_for_room(self.bytes, MEMORY_WAIT).await;
             drop(waiter);
             if has_room { work.await } else { refusal().response() }
         }))

@@ -12,12 +12,12 @@ use http::StatusCode;
 use memchr::memmem;
 use tokio::io::AsyncReadExt as _;
 
-use super::activity::HEAD_LIMIT;
-use super::admit::MAX_HEAD;
-use super::connection::Next;
-use super::lane::Kind;
-use super::wire::Wire;
-use super::{http1, room};
+use super::activity::{HEAD_LIMIT, LastResponse};
+use super::reserve::RequestClass;
+use super::stage::Stage;
+use super::stream::ClientStream;
+use super::validate::MAX_HEAD;
+use super::{http1, memory};
 use crate::message::problem::Problem;
 use crate::net::{Charge, Need, Pauses, Socket, is_memory_short, timeout};
 
@@ -27,7 +27,7 @@ const LARGE_REQUEST: usize = 32 * 1024;
 /// Room for a request of any kind to begin.
 const ENTRY_COST: usize = 96 * 1024;
 /// A read may be a hit, which needs no room, so it is not kept waiting for long.
-const READ_PATIENCE: Duration = Duration::from_secs(1);
+const READ_MEMORY_WAIT: Duration = Duration::from_secs(1);
 
 thread_local! {
     static SCRATCH: RefCell<Vec<u8>> = RefCell::new(vec![0; MAX_HEAD]);
@@ -40,36 +40,38 @@ struct Arrived {
     /// It is a read, or opens an HTTP/2 connection.
     may_be_hit: bool,
     /// `None` for HTTP/2.
-    kind: Option<Kind>,
+    class: Option<RequestClass>,
 }
 
-pub fn is_needed(wire: &Wire) -> bool {
-    wire.has_unread() || is_memory_short()
+pub fn is_needed(stream: &ClientStream) -> bool {
+    stream.has_unread() || is_memory_short()
 }
 
-pub async fn serve(mut wire: Wire) -> Next {
-    let activity = wire.activity.clone();
-    let mut head = wire.take_unread();
+pub async fn serve(mut stream: ClientStream) -> Stage {
+    let activity = stream.activity.clone();
+    let mut head = stream.take_unread();
     let mut charge = Charge::default();
     let waited = tokio::select! {
         biased;
-        waited = timeout(HEAD_LIMIT, wait_for_head(&mut wire.socket, &mut head, &mut charge)) => waited,
+        waited = timeout(HEAD_LIMIT, wait_for_head(&mut stream.socket, &mut head, &mut charge)) => waited,
         () = poll_fn(|cx| if activity.must_close(cx) { Poll::Ready(()) } else { Poll::Pending }) => {
-            return Next::Close(wire);
+            return Stage::Close(stream);
         }
     };
     match waited {
-        Some(Ok(Some(arrived))) if head.is_empty() => wait_for_room(&wire, arrived).await,
-        Some(Ok(_)) => wire.unread(&head),
-        Some(Err(error)) if error.kind() == io::ErrorKind::OutOfMemory => return http1::refuse(wire, &room::refusal()),
-        Some(Err(_)) => return Next::Close(wire),
+        Some(Ok(Some(arrived))) if head.is_empty() => wait_for_room(&stream, arrived).await,
+        Some(Ok(_)) => stream.unread(&head),
+        Some(Err(error)) if error.kind() == io::ErrorKind::OutOfMemory => {
+            return http1::refuse(stream, &memory::refusal());
+        }
+        Some(Err(_)) => return Stage::Close(stream),
         None => {
             let detail = format!("A request's head must arrive within {} s.", HEAD_LIMIT.as_secs());
-            return http1::refuse(wire, &Problem::refusal(StatusCode::REQUEST_TIMEOUT, detail));
+            return http1::refuse(stream, &Problem::refusal(StatusCode::REQUEST_TIMEOUT, detail));
         }
     }
     drop((head, charge));
-    Box::pin(http1::serve(wire)).await
+    Box::pin(http1::serve(stream)).await
 }
 
 /// Returns once hyper can judge the head, with what the kernel has of it. Earlier parts are added to `head`.
@@ -108,8 +110,8 @@ fn poll_arrived(socket: &Socket, before: &[u8], cx: &mut Context) -> Poll<io::Re
         let ends_head = has_blank_line(bytes) || has_blank_line(&seam);
         let is_http2 = bytes.starts_with(b"PRI ");
         let may_be_hit = is_http2 || bytes.starts_with(b"GET ") || bytes.starts_with(b"HEAD ");
-        let kind = (ends_head && !is_http2).then(|| Kind::of_raw(bytes));
-        Poll::Ready(Ok(Arrived { size, ends_head, may_be_hit, kind }))
+        let class = (ends_head && !is_http2).then(|| RequestClass::of_raw(bytes));
+        Poll::Ready(Ok(Arrived { size, ends_head, may_be_hit, class }))
     })
 }
 
@@ -118,14 +120,14 @@ fn has_blank_line(bytes: &[u8]) -> bool {
 }
 
 /// With or without room the request is then read, and it is refused only if it turns out to need some.
-async fn wait_for_room(wire: &Wire, arrived: Arrived) {
-    let is_likely_hit = arrived.may_be_hit && wire.activity.flags.answered_at_once.get();
-    if arrived.size == 0 || is_likely_hit || wire.activity.site().service.is_essential() {
+async fn wait_for_room(stream: &ClientStream, arrived: Arrived) {
+    let is_likely_hit = arrived.may_be_hit && stream.activity.last_response.load() == LastResponse::Immediate;
+    if arrived.size == 0 || is_likely_hit || stream.activity.listener().service.is_essential() {
         return;
     }
     let need = if arrived.size >= LARGE_REQUEST { Need::Bulk } else { Need::Ordinary };
-    if need == Need::Ordinary && arrived.kind.is_some_and(Kind::has_place) {
+    if need == Need::Ordinary && arrived.class.is_some_and(RequestClass::has_free_slot) {
         return;
     }
-    need.wait_for_room(ENTRY_COST, if arrived.may_be_hit { READ_PATIENCE } else { room::PATIENCE }).await;
+    need.wait_for_room(ENTRY_COST, if arrived.may_be_hit { READ_MEMORY_WAIT } else { memory::MEMORY_WAIT }).await;
 }

@@ -1,0 +1,53 @@
+//! The interface between the server and whatever answers its requests.
+
+use std::pin::Pin;
+
+use http::request::Parts;
+use http::{HeaderValue, Request, Response};
+
+use crate::message::body::Body;
+use crate::message::problem::Problem;
+
+pub trait Service: Sync + 'static {
+    /// The request has one `Host`, and its target has no scheme or authority.
+    fn call(&'static self, request: Request<Body>, peer: &Peer) -> Reply;
+
+    /// For `Allow`, in answers that the server makes itself.
+    fn methods(&self) -> &'static str {
+        "GET, HEAD, POST, PUT, PATCH, DELETE, OPTIONS, TRACE, QUERY"
+    }
+
+    /// True if its requests must be served even when the memory budget has no room.
+    fn is_essential(&self) -> bool {
+        false
+    }
+
+    /// Answers a request that the server does not admit.
+    fn refuse(&self, _request: &Parts, problem: &Problem, _peer: &Peer) -> Reply {
+        Reply::Now(problem.response())
+    }
+}
+
+pub enum Reply<T = Response<Body>> {
+    Now(T),
+    /// Dropped if the client leaves.
+    Later(Pin<Box<dyn Future<Output = T> + Send>>),
+}
+
+impl<T> Reply<T> {
+    pub async fn response(self) -> T {
+        match self {
+            Reply::Now(response) => response,
+            Reply::Later(response) => response.await,
+        }
+    }
+}
+
+/// The other end of a connection.
+#[derive(Clone, Debug, Default)]
+pub struct Peer {
+    /// Unique among the connections of this process.
+    pub connection_id: u64,
+    /// Its IP address, ready for `X-Forwarded-For`; `None` on a unix socket.
+    pub address: Option<HeaderValue>,
+}

@@ -1,0 +1,13 @@
+//! The stages of a client's connection. Each stage ends by naming the next.
+
+use super::stream::ClientStream;
+
+pub enum Stage {
+    Wait(ClientStream),
+    Http2(ClientStream),
+    Close(ClientStream),
+    /// Sends these last bytes, and closes a connection whose client may still be sending.
+    Linger(ClientStream, Vec<u8>),
+    /// It has become a tunnel, or there is nobody left to write to.
+    Nothing,
+}
