@@ -1,4 +1,4 @@
-//! Counts the bodies of entries until the last client has let go of them, which may be long after the store has.
+//! Accounts for cached bodies until the last client has finished with them, which may be long after their eviction.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
@@ -7,13 +7,13 @@ use parking_lot::Mutex;
 
 use super::memory::{BUDGET, Reservation};
 
-/// A smaller body is covered by what the connection or stream that holds it counts for, and its hits count nothing.
+/// Smaller bodies are covered by the charge of the connection or stream that sends them, so their hits count nothing.
 const LEAST_CHARGED: usize = 16 << 10;
 
 /// The bytes of all charged bodies, and of those among them that are in the store.
 static ALIVE: AtomicUsize = AtomicUsize::new(0);
 static STORED: AtomicUsize = AtomicUsize::new(0);
-/// What the others hold beyond the store's free space.
+/// The bytes by which evicted bodies exceed the store's free space.
 static OVERFLOW: Mutex<Reservation> = Mutex::new(BUDGET.empty());
 
 /// Counts a body until its last clone is dropped.
@@ -84,7 +84,7 @@ impl Drop for Stay {
     }
 }
 
-/// These bytes are no longer outside the store.
+/// Releases bytes that were freed or have entered the store.
 fn repay(bytes: usize) {
     let mut overflow = OVERFLOW.lock();
     let rest = overflow.bytes().saturating_sub(bytes);

@@ -1,14 +1,14 @@
-//! Work that must end whether or not its client stays.
+//! Work that must run to completion even if its client disconnects.
 
 use std::pin::Pin;
 use std::task::{Context, Poll};
 
 use tokio::runtime::Handle;
 
-/// The task of a request whose client has left, with the request's head.
+/// The memory of an abandoned request: its task and its head.
 pub const ABANDONED_WEIGHT: usize = 16 << 10;
 
-/// hyper drops a handler when its client leaves. This runs in the handler, and becomes a task only then.
+/// hyper drops a handler when its client disconnects. This future runs inside the handler, and is spawned only then.
 pub struct ToTheEnd<F: Future<Output: Send> + Send + 'static, U: Upkeep> {
     work: Option<Pin<Box<F>>>,
     upkeep: U,
@@ -18,7 +18,7 @@ pub struct ToTheEnd<F: Future<Output: Send> + Send + 'static, U: Upkeep> {
 pub trait Upkeep: Unpin {
     type Guard: Send + 'static;
 
-    /// What the work holds until it ends. `None` ends it now.
+    /// Returns a guard that the work holds until it ends, or `None` to cancel the work.
     fn client_left(&self) -> Option<Self::Guard>;
 }
 
@@ -33,7 +33,7 @@ impl<F: Future<Output: Send> + Send + 'static, U: Upkeep> Future for ToTheEnd<F,
     type Output = F::Output;
 
     fn poll(mut self: Pin<&mut Self>, cx: &mut Context) -> Poll<F::Output> {
-        // Taken out meanwhile, so that work that panics is not resumed.
+        // Taken out while it is polled, so that work that panics is not resumed.
         let Some(mut work) = self.work.take() else { return Poll::Pending };
         let polled = work.as_mut().poll(cx);
         self.work = polled.is_pending().then_some(work);

@@ -38,7 +38,7 @@ impl fmt::Display for Key {
     }
 }
 
-/// Takes the parts of a key. Each carries its length, so no two lists of parts give the same bytes.
+/// Hashes the parts of a key. Each part includes its length, so no two lists of parts give the same bytes.
 #[derive(Clone, Default)]
 pub struct Digest(Sha256);
 
@@ -86,8 +86,8 @@ impl Digest {
 
 /// `Key::of`, in a third of the time for bytes that the thread has seen lately.
 ///
-/// They are known by their length and their POLYVAL (RFC 8452) under a secret that never leaves the thread. Whatever
-/// two values a client picks, they are mistaken for each other with a chance of at most one in 2^120.
+/// The memo identifies bytes by their length and their POLYVAL (RFC 8452) under a secret that never leaves the thread.
+/// Any two values that a client picks collide with a probability of at most one in 2^120.
 fn remembered_key(bytes: &[u8]) -> Key {
     thread_local! {
         static SECRET: Polyval = {

@@ -18,7 +18,7 @@ pub struct MemoryBudget {
     limit: AtomicUsize,
     used: AtomicUsize,
     released: Notify,
-    /// Those who wait take turns, so that small reservations cannot starve a large one.
+    /// Waiters are served in order, so that small reservations cannot starve a large one.
     queue: Mutex<()>,
     /// Small ones have a queue of their own, so that they never wait behind a large one.
     small_queue: Mutex<()>,
@@ -59,8 +59,7 @@ impl MemoryBudget {
         self.limit() / 4 * 3
     }
 
-    /// The most that one body, with all that is read from it, may hold. Others always hold something, so a wait for
-    /// all of `large_limit` would never end.
+    /// The limit for one body and all that is parsed from it. It is below `large_limit`, which is never entirely free.
     pub fn body_limit(&self) -> usize {
         self.limit() / 8 * 5
     }
@@ -74,7 +73,7 @@ impl MemoryBudget {
         reservation.try_grow(bytes).then_some(reservation)
     }
 
-    /// For work that can be left undone. However small, it leaves the last quarter alone.
+    /// Reserves for optional work, which may never use the last quarter of the budget.
     pub fn try_reserve_spare(&'static self, bytes: usize) -> Option<Reservation> {
         let mut reservation = self.empty();
         reservation.try_grow_within(bytes, self.large_limit()).then_some(reservation)
@@ -98,7 +97,7 @@ impl Reservation {
         self.bytes
     }
 
-    /// False if the budget has no room, and then nothing changes.
+    /// Returns false, and changes nothing, if the budget has no room.
     pub fn try_grow(&mut self, more: usize) -> bool {
         let total = self.bytes.saturating_add(more);
         let limit = if total <= SMALL { self.budget.limit() } else { self.budget.large_limit() };

@@ -16,7 +16,7 @@ use crate::observe::metrics::HAS_RELOAD_FAILED;
 const POLL: Duration = Duration::from_millis(250);
 /// A file must stay the same for this long, since its writer may be halfway.
 const STILL: Duration = Duration::from_millis(750);
-/// The same, for a file that is the start of the running one and so may have been cut off.
+/// The wait for a file that is a prefix of the running one, and so may be truncated.
 const STILL_IF_SHORTER: Duration = Duration::from_secs(3);
 
 type Content = Result<String, config::Error>;
@@ -72,7 +72,7 @@ impl Source {
 
     fn apply(&mut self, app: &App, file: &Path, content: &Content) -> Result<(), String> {
         let text = content.as_ref().map_err(config::Error::for_log)?;
-        // With --upstream, it would pass for a file without routes.
+        // With --upstream, an empty file would be valid and would remove every route.
         if text.trim_start_matches('\u{feff}').trim().is_empty() {
             return Err(format!("{}: the file is empty", file.display()));
         }

@@ -18,7 +18,7 @@ use tracing_subscriber::{EnvFilter, Layer};
 
 use crate::observe::metrics::LOG_LINES_LOST;
 
-/// The bytes that may wait. Warnings have twice the room, so that an access log cannot crowd them out.
+/// The most bytes that may be queued. Warnings may use twice as much, so that an access log cannot crowd them out.
 const MAX_WAITING: usize = 1 << 20;
 /// The writer rests this long between writes, so that a busy access log costs few system calls.
 const BATCH_PAUSE: Duration = Duration::from_millis(2);
@@ -41,7 +41,7 @@ struct Queue {
     lost: u64,
 }
 
-/// Dropping it writes what is still waiting.
+/// Flushes the queued lines when it is dropped.
 pub struct Logs;
 
 pub fn start() -> io::Result<Logs> {
@@ -136,7 +136,7 @@ struct Warning {
     fields: Vec<String>,
 }
 
-/// Holds back a warning that keeps coming.
+/// Suppresses a warning that keeps repeating.
 struct Repeats;
 
 impl<S: Subscriber> Layer<S> for Repeats {

@@ -14,7 +14,7 @@ use crate::message::coding::{Allowance, Unreadable};
 const MAX_KEPT_DEPTH: usize = 128;
 const MAX_SKIPPED_DEPTH: usize = 100_000;
 
-/// A value's place in a list that grows by doubling, and in the results of a query.
+/// The memory of a value in a list that grows by doubling, and in a query's results.
 const VALUE_WEIGHT: usize = 3 * size_of::<Value>();
 /// The first node of an object's tree.
 const OBJECT_WEIGHT: usize = 640;
@@ -34,7 +34,7 @@ pub fn read(source: impl BufRead, wanted: &Wanted, allowance: &mut Allowance) ->
     if parser.peek_token()?.is_some() { Err(Unreadable::NotJson) } else { Ok(root) }
 }
 
-/// What remains of the ways that lead into one child.
+/// The remaining steps of the paths that lead into one child.
 fn beneath<'a>(ways: &Ways<'a>, names_it: impl Fn(&Step) -> bool) -> Ways<'a> {
     let follow = |way: &&'a [Step]| match way.split_first()? {
         (Step::All, _) => Some(*way),

@@ -1,7 +1,7 @@
 //! Which parts of a body can matter to a query.
 //!
-//! The library that runs queries keeps their syntax tree to itself, so this reads the text that it has accepted. Where
-//! the text leaves a doubt, more is kept.
+//! serde_json_path does not expose its syntax tree, so this scans the text of a query that it has accepted. When in
+//! doubt, the scan keeps more of the body.
 
 use std::sync::Arc;
 
@@ -19,7 +19,8 @@ pub enum Step {
     All,
 }
 
-/// Steps from the root. Each value on the way is kept; an array or object keeps only what a further step names.
+/// A path from the root. Each value on it is kept, and an array or object keeps only the children that the next step
+/// names.
 pub type Way = Vec<Step>;
 
 /// The parts of a body to keep. By default, none.

@@ -14,7 +14,7 @@ pub type BodyError = Box<dyn std::error::Error + Send + Sync>;
 pub type PollFrame<E = BodyError> = Poll<Option<Result<Frame<Bytes>, E>>>;
 
 pub enum Body {
-    /// All of it is at hand; empty once it has been read.
+    /// The whole body is in memory. It is empty once it has been read.
     Whole(Bytes),
     Stream(Pin<Box<dyn http_body::Body<Data = Bytes, Error = BodyError> + Send + Sync>>),
 }
@@ -72,7 +72,7 @@ impl http_body::Body for Body {
     }
 }
 
-/// Reads a body into memory without losing the means to send it on whole.
+/// Reads a body into memory, in such a way that it can still be forwarded whole if reading stops early.
 pub struct BodyCollector {
     read: ReservedBuffer,
     /// Data that has been read, and that `read` has no room for yet.
@@ -93,7 +93,7 @@ pub enum CollectEnd {
 }
 
 impl BodyCollector {
-    /// For the operator's own requests, which are counted but never lack room.
+    /// For the operator's own requests, whose memory is counted but never refused.
     pub fn new(body: Body) -> BodyCollector {
         BodyCollector { may_overdraw: true, ..BodyCollector::within_budget(body) }
     }
@@ -166,8 +166,8 @@ impl BodyCollector {
             return None;
         }
         let is_announced = self.rest.as_ref().is_none_or(|rest| rest.size_hint().exact().is_some());
-        // An announced length is believed once a fair part has come. Then all of it is reserved, so that bodies which
-        // have begun can end, and do not each wait for the room that the others hold.
+        // An announced length is trusted once part of the body has arrived. All of it is then reserved at once, so that
+        // half-read bodies cannot deadlock, each waiting for memory that the others hold.
         if is_announced && (needed > SMALL || self.known_length() <= 2 * SMALL) {
             Some(self.known_length())
         } else {
@@ -198,7 +198,7 @@ struct ReservedBuffer {
 }
 
 impl ReservedBuffer {
-    /// The old room is given up last, since growing may copy.
+    /// The old reservation is released last, since growing the buffer may copy it.
     fn move_into(&mut self, room: Reservation) {
         self.bytes.reserve_exact(room.bytes() - self.bytes.len());
         self.room = room;

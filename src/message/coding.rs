@@ -12,7 +12,7 @@ pub const MAX_DECODED: usize = 64 << 20;
 
 /// RFC 9659 allows no larger window in HTTP.
 const MAX_ZSTD_WINDOW_LOG: u32 = 23;
-/// So little is not worth counting: the request that it belongs to is counted.
+/// Up to this many bytes are covered by the request's own charge.
 const UNCOUNTED: usize = 4 << 10;
 
 /// Why a body could not be read.
@@ -21,7 +21,7 @@ pub enum Unreadable {
     NotJson,
     /// An unknown or stacked coding, or broken data.
     Undecodable,
-    /// It is past a limit, however much memory is free.
+    /// The body exceeds a fixed limit, so waiting for memory would not help.
     TooLarge,
     /// The budget lacks this many bytes for now.
     NoRoom(usize),
@@ -58,7 +58,7 @@ impl Allowance {
         if self.room.try_grow(next - self.room.bytes()) {
             Ok(())
         } else {
-            // Twice as much, so that whoever waits for it and starts again does so only a few times.
+            // Asks for double, so that a caller who waits and starts again needs only a few attempts.
             Err(Unreadable::NoRoom(self.most.min(2 * self.spent)))
         }
     }

@@ -1,4 +1,4 @@
-//! The CORS headers that the upstream has given each origin, for the answers that seawall makes in its place.
+//! Remembers the CORS headers that the upstream sent to each origin, to add them to seawall's own responses.
 
 use std::hash::{BuildHasher as _, Hash, RandomState};
 use std::sync::LazyLock;
@@ -68,7 +68,7 @@ impl Asker {
         Asker { scope: hashed(scope), ..self }
     }
 
-    /// Itself, then everyone.
+    /// The keys to look up: this origin's first, then the wildcard's.
     fn grantees(self) -> [Grantee; 2] {
         [Grantee::Origin { scope: self.scope, origin: self.origin }, Grantee::Everyone { scope: self.scope }]
     }
@@ -83,7 +83,7 @@ fn hashed(value: impl Hash) -> u64 {
 impl Grants {
     pub fn learn(&self, asker: Asker, response: &HeaderMap, now: Moment) {
         let said = || response.iter().filter(|(name, _)| CORS.contains(name));
-        // A busy origin is told the same with every response, and need not take the lock for each.
+        // A busy origin gets the same headers in every response, so an unchanged grant skips the write lock.
         let is_known = |held: &Grant| {
             let mut said = said();
             held.until + RENEWAL > now + GRANT_LIFE

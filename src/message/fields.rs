@@ -8,7 +8,7 @@ use http::{HeaderMap, HeaderName, HeaderValue};
 pub const CACHE_STATUS: HeaderName = HeaderName::from_static("cache-status");
 pub const PROXY_STATUS: HeaderName = HeaderName::from_static("proxy-status");
 
-/// A message has so few names that comparing them all costs less than hashing one.
+/// Whether any of the names is present. A message has so few headers that comparing them all is cheaper than hashing.
 #[inline(always)]
 pub fn has_any(headers: &HeaderMap, names: &[HeaderName]) -> bool {
     headers.keys().any(|name| names.contains(name))

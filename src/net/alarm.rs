@@ -1,4 +1,4 @@
-//! A connection's timer. It always wakes the same task, so a request need only look at it.
+//! A connection's timer. It registers its waker once, so a request only has to check whether it has fired.
 
 use std::pin::Pin;
 use std::task::{Context, Waker};
@@ -11,7 +11,8 @@ pub struct Alarm(Pin<Box<Sleep>>);
 impl Alarm {
     pub fn new(at: Instant, waker: &Waker) -> Alarm {
         let mut sleep = Box::pin(sleep_until(at));
-        // tokio would not set it for a task that is over its budget.
+        // Without `unconstrained`, tokio would not register the timer of a task that has used up its cooperative
+        // budget.
         _ = Pin::new(&mut unconstrained(&mut sleep)).poll(&mut Context::from_waker(waker));
         Alarm(sleep)
     }

@@ -1,7 +1,7 @@
 //! The share of the memory budget that connections and requests hold.
 //!
-//! Each thread keeps a ledger, and settles it with the budget in large steps. So while memory is plentiful, a request
-//! touches nothing that another thread uses.
+//! Each thread counts its own charges in a ledger, and updates the shared budget only in large steps. While memory is
+//! plentiful, a request therefore touches no shared counter.
 
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
 use std::time::Duration;
@@ -17,10 +17,10 @@ thread_local! {
     static LEDGER: &'static Ledger = Box::leak(Box::new(Ledger::new()));
 }
 
-/// What memory is wanted for. As the budget fills, the needs go unmet in this order.
+/// The priority of a request for memory. As the budget fills, the priorities are refused in this order.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Need {
-    /// Work that can do without, at some cost in speed.
+    /// An optional buffer that only makes work faster.
     Speed,
     /// Work that is large or lasts long.
     Bulk,
@@ -44,7 +44,7 @@ impl Need {
         BUDGET.used() + bytes <= BUDGET.limit() / 16 * sixteenths
     }
 
-    /// False if there is still no room after `patience`. Nothing is set aside: charge before the next await.
+    /// Returns false if there is still no room after `patience`. It reserves nothing, so charge before the next await.
     pub async fn wait_for_room(self, bytes: usize, patience: Duration) -> bool {
         let mut pauses = Pauses::default();
         while !self.has_room(bytes) {
@@ -62,7 +62,7 @@ pub fn is_memory_short() -> bool {
     LEDGER.with(|ledger| ledger.is_short.load(Relaxed) && ledger.look_at_budget())
 }
 
-/// Ever longer waits between looks at the budget. Waking every waiter at each release would cost more.
+/// Backoff for polling the budget. Waking every waiter at each release would cost more.
 #[derive(Default)]
 pub struct Pauses {
     total: Duration,
@@ -137,7 +137,7 @@ impl Charge {
         self.set(self.bytes + more);
     }
 
-    /// False if it would grow and there is no room, and then nothing changes.
+    /// Returns false, and changes nothing, if the charge would grow and the budget has no room.
     pub fn try_set(&mut self, bytes: usize, need: Need) -> bool {
         let has_room = bytes <= self.bytes || need.has_room(bytes - self.bytes);
         if has_room {

@@ -1,7 +1,7 @@
 //! Time limits that do not blame a peer for a pause of this process.
 //!
-//! After SIGSTOP or CPU throttling, timers fire before the sockets are looked at, so what had arrived in time would
-//! seem late. A limit is therefore past only when a second look, a little later, finds nothing either.
+//! After SIGSTOP or CPU throttling, timers fire before the sockets are polled, so data that arrived in time would seem
+//! late. A limit therefore expires only after a short grace period.
 
 use std::future::poll_fn;
 use std::pin::{Pin, pin};
@@ -10,7 +10,7 @@ use std::time::Duration;
 
 use tokio::time::{Instant, Sleep, sleep_until};
 
-/// Long enough for the runtime to look at its sockets.
+/// Long enough for the runtime to poll its sockets.
 const LEAST_GRACE: Duration = Duration::from_millis(10);
 const MOST_GRACE: Duration = Duration::from_secs(10);
 /// A timer that is this late was held up by a pause.
@@ -24,7 +24,7 @@ pub struct Grace {
 }
 
 impl Grace {
-    /// Call when `due` has come. Gives the time of another look, if one is owed.
+    /// Call at `due`. Returns the end of the grace period, or `None` if the limit has finally expired.
     pub fn extend(&mut self, due: Instant) -> Option<Instant> {
         let now = Instant::now();
         let lateness = now - due;
@@ -32,12 +32,12 @@ impl Grace {
             return None;
         }
         self.extensions += 1;
-        // The peer gets the lost time back, since what it was to answer may have left only now.
+        // The peer gets the lost time back, since the pause may also have delayed our message to it.
         Some(now + lateness.clamp(LEAST_GRACE, MOST_GRACE))
     }
 }
 
-/// Poll it after the work that it limits.
+/// A timer with a grace period. Poll it after the work that it limits.
 pub struct Deadline {
     sleep: Pin<Box<Sleep>>,
     grace: Grace,

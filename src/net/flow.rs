@@ -9,16 +9,16 @@ use tokio::io::{AsyncRead, AsyncReadExt as _, ReadBuf};
 
 use super::charge::{Charge, Need, is_memory_short};
 
-/// hyper doubles a buffer that a read has filled, and begins with 8 KiB. So it stays at that.
+/// hyper starts with an 8 KiB buffer and doubles it whenever a read fills it. Reading one byte less prevents that.
 const NARROW_READ: usize = 8 * 1024 - 1;
-/// Large bodies pass no faster in larger pieces, which would leave the processor's cache before they are sent.
+/// Larger reads are no faster, because the data would leave the CPU's cache before it is sent on.
 const WIDE_READ: usize = 32 * 1024 - 1;
-/// The buffer, and the pieces that are on their way from it to the other side.
+/// The memory of the wide buffer, and of the chunks in transit from it.
 const WIDE_COST: usize = 160 * 1024;
 const NARROW_QUEUE: usize = 4 * 1024;
 const WIDE_QUEUE: usize = 48 * 1024;
 
-/// Reads in small pieces, and in larger ones once there is both a use and room for them.
+/// Limits the size of reads. The limit widens once a read reaches it and the memory budget has room.
 #[derive(Default)]
 pub struct ReadLimit(Charge);
 
@@ -39,7 +39,7 @@ impl ReadLimit {
     }
 }
 
-/// Holds a body back until hyper has written what it was given. The body and the socket are polled by one task.
+/// Backpressure: pauses a body until hyper has written its earlier chunks. One task polls both the body and the socket.
 #[derive(Default)]
 pub struct Pace {
     queued: AtomicUsize,
@@ -47,7 +47,7 @@ pub struct Pace {
 }
 
 impl Pace {
-    /// If it is pending, `note_flushed` will wake the task.
+    /// After `Pending`, `note_flushed` wakes the task.
     pub fn poll_room(&self) -> Poll<()> {
         let limit = if is_memory_short() { NARROW_QUEUE } else { WIDE_QUEUE };
         if self.queued.load(Relaxed) < limit {
@@ -61,7 +61,7 @@ impl Pace {
         self.queued.store(self.queued.load(Relaxed) + bytes, Relaxed);
     }
 
-    /// Even tiny pieces wait then, since each keeps a whole read buffer alive.
+    /// While the socket is blocked, even tiny chunks must wait, since each keeps a whole read buffer alive.
     pub fn note_blocked(&self) {
         self.queued.store(WIDE_QUEUE, Relaxed);
     }

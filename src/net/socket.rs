@@ -1,7 +1,8 @@
-//! A socket whose small writes wait for the end of the thread's turn, and then leave together with the others'.
+//! A socket that batches small writes: they are buffered until the thread has run its ready tasks, and then sent
+//! together with those of other sockets.
 //!
-//! Each write that finds its reader asleep pays for waking it, which can cost as much as the write. In a burst only the
-//! first does. A turn ends when the tasks that were ready have run, so a lone request waits for nothing.
+//! Waking a sleeping reader can cost as much as the write itself, and in a batch only the first write pays for it. A
+//! lone request is not delayed, because no other task is ready.
 
 use std::cell::RefCell;
 use std::future::poll_fn;
@@ -20,19 +21,19 @@ use tokio::task::AbortHandle;
 
 use super::charge::{Charge, is_memory_short};
 
-/// A larger write is not worth a copy. An HTTP/2 frame fits.
+/// Larger writes bypass the buffer, since copying them costs too much. An HTTP/2 frame fits.
 const SMALL_WRITE: usize = 17 * 1024;
 const MAX_BUFFERED: usize = 64 * 1024;
 const MAX_BUFFERED_WHEN_SHORT: usize = 1024;
-/// A turn with this many sockets to send on ends early, which bounds the wait of the first.
+/// A batch of this many sockets is sent at once, which bounds the delay of the first.
 const MAX_BATCH: usize = 64;
 
 thread_local! {
     static BATCH: RefCell<Vec<Socket>> = const { RefCell::new(Vec::new()) };
 }
 
-/// To its user, what it holds is as good as in the kernel. But a reader that has no room for it must be awaited with
-/// `sent` or a shutdown, before the last clone is dropped.
+/// A write counts as done once it is buffered. Await `sent` or a shutdown before dropping the last clone, or a slow
+/// reader loses the buffered bytes.
 #[derive(Clone)]
 pub struct Socket(Arc<Mutex<SocketState>>);
 
@@ -40,15 +41,14 @@ struct SocketState {
     /// Holds a unix socket too: reads, writes and shutdowns are the same system calls for every stream socket.
     stream: TcpStream,
     buffer: Vec<u8>,
-    /// For what is still held after the end of a turn.
+    /// Covers the bytes that stay in `buffer` after a batch is sent.
     charge: Charge,
-    /// It is listed in `BATCH`.
     is_in_batch: bool,
-    /// The task that waits for room, when the kernel had none at the end of a turn.
+    /// Sends the rest of `buffer` if the kernel had no room for it in the batch.
     retry_task: Option<AbortHandle>,
     /// Waits for `buffer` to empty.
     writer: Option<Waker>,
-    /// Told to every later write.
+    /// The error of a buffered write, which every later write returns.
     failure: Option<ErrorKind>,
 }
 
@@ -80,7 +80,7 @@ impl Socket {
         Ok(rustix::io::ioctl_fionread(&self.0.lock().stream)? as usize)
     }
 
-    /// Copies what has arrived, and leaves it in the kernel.
+    /// Copies the bytes that have arrived, without consuming them.
     pub fn poll_peek(&self, cx: &mut Context, space: &mut [u8]) -> Poll<io::Result<usize>> {
         self.0.lock().stream.poll_peek(cx, &mut ReadBuf::new(space))
     }
@@ -90,12 +90,12 @@ impl Socket {
         poll_fn(|cx| self.0.lock().poll_sent(cx)).await
     }
 
-    /// Whether it holds bytes that the reader has no room for.
+    /// Whether the socket buffers bytes that the peer has no room for.
     pub fn is_backed_up(&self) -> bool {
         self.0.lock().retry_task.is_some()
     }
 
-    /// Makes closing it a reset, which no client takes for the end of a body.
+    /// Makes closing the socket send a TCP reset, which no client mistakes for the end of a body.
     pub fn reset_on_close(&self, reset: bool) {
         _ = SockRef::from(&self.0.lock().stream).set_linger(reset.then_some(Duration::ZERO));
     }
@@ -115,7 +115,7 @@ impl Socket {
     }
 }
 
-/// Dropping it sends what is due.
+/// Sends the thread's batch when it is dropped.
 struct BatchFlush;
 
 impl Drop for BatchFlush {

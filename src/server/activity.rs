@@ -1,6 +1,6 @@
-//! What a connection is doing, and the watchdog that judges it.
+//! The state of a client's connection, and the watchdog that enforces its time limits.
 //!
-//! Requests only set flags. A slow timer looks at them, so that no request has to read the clock or move a timer.
+//! Requests only record states, which a slow timer checks. No request has to read the clock or reset a timer.
 
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, OnceLock};
@@ -18,7 +18,7 @@ use crate::upstream::{DedicatedConnection, STALL_LIMIT};
 pub const HEAD_LIMIT: Duration = Duration::from_secs(30);
 /// Longer than any usual load balancer keeps a connection, so that the balancer is the one to close it.
 pub const IDLE_LIMIT: Duration = Duration::from_mins(15);
-/// Replaces a longer limit when the memory that the connection holds is needed.
+/// Replaces the longer time limits while the connection's memory is needed elsewhere.
 pub const LIMIT_UNDER_PRESSURE: Duration = Duration::from_secs(2);
 const TICK: Duration = Duration::from_secs(1);
 
@@ -112,7 +112,7 @@ impl Activity {
         &self.slot.listener
     }
 
-    /// Whether it should close once nothing is in flight: the listener has closed, or its login has ended.
+    /// Whether to close once nothing is in flight, because the listener has closed or the upstream login has ended.
     pub fn must_close(&self, cx: &mut Context) -> bool {
         self.listener().is_closing() || self.has_lost_login(cx)
     }
@@ -145,12 +145,12 @@ impl Activity {
         self.has_open() || self.is_blocked()
     }
 
-    /// A request has come since the watchdog last looked, and hyper is done with all of it and of its answer.
+    /// Whether a request came since the watchdog's last tick, and hyper has finished both it and its response.
     pub fn has_just_answered(&self) -> bool {
         self.recent.load() == RecentEvent::Request && self.is_between_requests()
     }
 
-    /// hyper holds nothing but the start of a head.
+    /// Whether hyper holds nothing but the start of a head.
     pub fn has_unfinished_head(&self) -> bool {
         self.input.load() == InputState::InHead && self.is_between_requests()
     }
@@ -194,7 +194,7 @@ pub enum Phase {
 }
 
 pub struct Watchdog {
-    /// Set at the first poll, which a connection that is done at once never makes.
+    /// Created at the first poll, so a connection that finishes at once needs no timer.
     tick: Option<Alarm>,
     state: Phase,
     /// When the current tick began.
@@ -204,12 +204,12 @@ pub struct Watchdog {
 }
 
 impl Watchdog {
-    /// Only one task may poll it.
+    /// Only one task may poll a watchdog.
     pub fn new() -> Watchdog {
         Watchdog { tick: None, state: Phase::Idle, ticked: Instant::now(), lasted: Duration::ZERO }
     }
 
-    /// Ready with the state that has outlasted its limit. The caller gives the limit for `Idle`.
+    /// Resolves to the phase that has exceeded its time limit. The caller gives the limit for `Idle`.
     pub fn poll(&mut self, cx: &mut Context, activity: &Activity, idle_limit: Duration) -> Poll<Phase> {
         if !self.tick.get_or_insert_with(|| Alarm::new(self.ticked + TICK, cx.waker())).has_rung() {
             return Poll::Pending;

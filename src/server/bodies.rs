@@ -1,4 +1,4 @@
-//! The bodies of an exchange, as the connection keeps track of them.
+//! Wrappers for request and response bodies that keep the connection's `Activity` up to date.
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::pin::Pin;
@@ -27,7 +27,7 @@ pub struct OutgoingBody {
     open: InFlight,
     pub charge: Charge,
     _reserved: Option<ReservedSlot>,
-    /// It must not run ahead of hyper's writes.
+    /// Set for a streamed HTTP/1 body, which must not run ahead of hyper's writes.
     is_paced: bool,
     error: Option<BodyError>,
 }
@@ -76,7 +76,7 @@ impl http_body::Body for OutgoingBody {
                 self.activity().pace.note_queued(frame.data_ref().map_or(0, Bytes::len));
                 Poll::Ready(Some(Ok(frame)))
             }
-            // An error drops what is buffered. A pause lets the client have the head and the part that came.
+            // hyper discards its buffer on an error. Yielding once lets it first send the head and the data so far.
             Some(Err(error)) => {
                 self.error = Some(error);
                 cx.waker().wake_by_ref();
@@ -103,7 +103,7 @@ impl Drop for OutgoingBody {
     }
 }
 
-/// The body of a request that is not admitted is never read.
+/// Wraps a request's body. The body of an invalid request is never read.
 pub fn with_body(request: Request<impl Incoming>, activity: &Arc<Activity>, is_valid: bool) -> Request<Body> {
     if request.body().is_end_stream() {
         return request.map(|_| Body::empty());
@@ -141,7 +141,7 @@ impl<B: Incoming> IncomingBody<B> {
     }
 }
 
-/// A small body that nobody wanted has usually come with its head, and need not cost the connection.
+/// Discards an unread body if it has already arrived, as a small one usually has, so that the connection can be reused.
 impl<B: Incoming> Drop for IncomingBody<B> {
     fn drop(&mut self) {
         while self.is_http1

@@ -1,4 +1,4 @@
-//! A connection's life. It waits without buffers, and is given to hyper only while it has something to say.
+//! The main loop of a client's connection. An idle connection has no buffers, and goes to hyper only when data arrives.
 
 use std::future::poll_fn;
 use std::io;
@@ -30,13 +30,13 @@ static NEXT_ID: AtomicU64 = AtomicU64::new(1);
 
 pub async fn serve(socket: Socket, from: Option<IpAddr>, slot: ConnectionSlot) {
     let address = from.and_then(|from| HeaderValue::try_from(from.to_canonical().to_string()).ok());
-    // One that will only be refused does not get to hold a descriptor for long.
+    // A connection over the limit will only be refused, so it may not hold a descriptor for long.
     let idle_limit = if slot.over_limit { LINGER } else { IDLE_LIMIT };
     let activity = Activity::new(slot, Peer { connection_id: NEXT_ID.fetch_add(1, Relaxed), address });
     let life = pin!(async {
         let mut next = Stage::Wait(ClientStream::new(socket, activity.clone()));
         let mut idle = Deadline::after(idle_limit);
-        // Each stage is boxed, so that a connection at rest is small.
+        // Each stage is boxed, so that an idle connection's future is small.
         loop {
             next = match next {
                 Stage::Wait(stream) => {
@@ -84,7 +84,7 @@ fn poll_discard(stream: &mut ClientStream, cx: &mut Context) -> Poll<io::Result<
     }
 }
 
-/// The end of the last answer may still be waiting for a slow reader.
+/// Waits for a slow reader to take the end of the last response, and resets the connection if it does not.
 async fn close(stream: ClientStream) {
     let gave_up = timeout(STALL_LIMIT, stream.socket.sent()).await.is_none();
     if gave_up || stream.resets_on_close {
@@ -92,7 +92,7 @@ async fn close(stream: ClientStream) {
     }
 }
 
-/// False if no request will come.
+/// Waits for a request's first byte. Returns false if the connection should close instead.
 fn poll_request(stream: &ClientStream, since: Instant, idle: &mut Deadline, cx: &mut Context) -> Poll<bool> {
     let must_make_room = || stream.activity.listener().crowded.load(Relaxed) && since.elapsed() >= LIMIT_UNDER_PRESSURE;
     match stream.poll_readable(cx) {
@@ -102,7 +102,7 @@ fn poll_request(stream: &ClientStream, since: Instant, idle: &mut Deadline, cx: 
     }
 }
 
-/// Also polls `work` at each change of the site. Unlike `select!`, this takes no shared lock on the polls between.
+/// Also polls `work` whenever the listener's state changes. Unlike `select!`, other polls take no shared lock.
 async fn woken_by_changes(listener: &ListenerState, mut work: Pin<&mut impl Future<Output = ()>>) {
     let mut changed = pin!(listener.changed.notified());
     let mut seen = None;

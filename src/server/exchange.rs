@@ -28,7 +28,7 @@ pub struct Exchange {
     reserved: Option<ReservedSlot>,
     version: Version,
     refused: bool,
-    /// A read loses nothing if its answer is held back for want of memory, and then refused.
+    /// Set for a GET, whose response may safely be delayed or refused when memory is short.
     may_hold_answer: bool,
 }
 
@@ -76,8 +76,9 @@ impl Exchange {
         matches!(self.pending, Some((Reply::Now(_), _)))
     }
 
-    /// hyper closes a connection whose body is given up, and a client that is not told sends its next request there.
-    /// But one that is told stops sending, which after an early success would cut its upload short.
+    /// Whether the response should say `Connection: close`. hyper closes a connection whose request body is abandoned,
+    /// and the client must know that before its next request. An early success does not say it, because the client
+    /// would stop its upload.
     fn is_last(&self, activity: &Activity, status: StatusCode) -> bool {
         let is_abandoned = activity.request_body.load() == RequestBodyState::Abandoned;
         let loses_body = is_abandoned || (activity.is_body_due() && !status.is_success());

@@ -1,5 +1,6 @@
-//! Follows HTTP/1 heads as they are read, for two things that hyper does not tell: that a head has begun, and that
-//! it has both `Content-Length` and `Transfer-Encoding` (hyper drops the first without a word).
+//! Scans HTTP/1 heads for two facts that hyper does not report: that a head has begun, and that it has both
+//! `Content-Length` and `Transfer-Encoding`. hyper accepts such a request and drops the length, whereas seawall refuses
+//! it.
 
 const LENGTH: &[u8] = b"content-length:";
 const CODING: &[u8] = b"transfer-encoding:";
@@ -14,7 +15,7 @@ pub struct HeadScanner {
 }
 
 impl HeadScanner {
-    /// Reads heads up to the first that has a body. True if that one's framing is ambiguous.
+    /// Scans up to the first head that announces a body. Returns true if that head's framing is ambiguous.
     pub fn scan(&mut self, mut bytes: &[u8]) -> bool {
         // Most reads are one whole head that cannot be ambiguous, so its lines need not be looked at one by one.
         if !self.is_in_head() && bytes.ends_with(b"\r\n\r\n") && !may_be_chunked(bytes) {

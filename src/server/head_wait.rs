@@ -1,4 +1,4 @@
-//! Where a connection waits, without hyper's buffers, for the rest of a head or for memory.
+//! Waits for the rest of a request's head, or for memory, before the connection is given hyper's buffers.
 //!
 //! When memory is short, what the client has sent stays in the kernel, which slows the client down.
 
@@ -24,7 +24,7 @@ use crate::net::{Charge, Need, Pauses, Socket, is_memory_short, timeout};
 const SMALL_HEAD: usize = 2 * 1024;
 /// With this much waiting in the kernel, a request is taken to be large.
 const LARGE_REQUEST: usize = 32 * 1024;
-/// Room for a request of any kind to begin.
+/// The free memory that a request of any kind needs to begin.
 const ENTRY_COST: usize = 96 * 1024;
 /// A read may be a hit, which needs no room, so it is not kept waiting for long.
 const READ_MEMORY_WAIT: Duration = Duration::from_secs(1);
@@ -33,11 +33,11 @@ thread_local! {
     static SCRATCH: RefCell<Vec<u8>> = RefCell::new(vec![0; MAX_HEAD]);
 }
 
-/// What waits in the kernel.
+/// Describes the unread bytes in the socket.
 struct Arrived {
     size: usize,
     ends_head: bool,
-    /// It is a read, or opens an HTTP/2 connection.
+    /// The bytes start a GET, a HEAD or an HTTP/2 connection.
     may_be_hit: bool,
     /// `None` for HTTP/2.
     class: Option<RequestClass>,
@@ -74,7 +74,7 @@ pub async fn serve(mut stream: ClientStream) -> Stage {
     Box::pin(http1::serve(stream)).await
 }
 
-/// Returns once hyper can judge the head, with what the kernel has of it. Earlier parts are added to `head`.
+/// Returns once hyper can parse or refuse the head. Earlier parts are read into `head`; the last stays in the socket.
 async fn wait_for_head(socket: &mut Socket, head: &mut Vec<u8>, charge: &mut Charge) -> io::Result<Option<Arrived>> {
     if has_blank_line(head) {
         return Ok(None);
@@ -119,7 +119,7 @@ fn has_blank_line(bytes: &[u8]) -> bool {
     memmem::find(bytes, b"\n\r\n").is_some() || memmem::find(bytes, b"\n\n").is_some()
 }
 
-/// With or without room the request is then read, and it is refused only if it turns out to need some.
+/// Waits a while for memory. The request is read in any case, and refused later only if it needs memory.
 async fn wait_for_room(stream: &ClientStream, arrived: Arrived) {
     let is_likely_hit = arrived.may_be_hit && stream.activity.last_response.load() == LastResponse::Immediate;
     if arrived.size == 0 || is_likely_hit || stream.activity.listener().service.is_essential() {

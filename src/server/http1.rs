@@ -1,4 +1,4 @@
-//! HTTP/1.0 and 1.1, from the first byte of a request until the connection rests, changes protocol or closes.
+//! Serves HTTP/1.0 and 1.1, from a request's first byte until the connection goes idle, changes protocol or closes.
 
 use std::cell::Cell;
 use std::future::poll_fn;
@@ -21,8 +21,8 @@ use crate::net::{Charge, is_memory_short};
 
 /// After this long without a request, a connection gives up its buffers.
 const RELEASE_BUFFERS_AFTER: Duration = Duration::from_secs(1);
-/// Among more connections than this on a thread, one gives them up at once. Its own would have left the processor's
-/// cache by its next request, and fetching them back costs more than making new ones.
+/// With more active connections than this on a thread, each releases its buffers after every response. They would have
+/// left the CPU's cache by the next request, and reloading them costs more than allocating new ones.
 pub(super) const CROWD: usize = 256;
 /// hyper's two buffers and its state.
 const BUFFERS_COST: usize = 20 * 1024;
@@ -75,7 +75,7 @@ pub async fn serve(stream: ClientStream) -> Stage {
         Poll::Pending => watchdog.poll(cx, &activity, RELEASE_BUFFERS_AFTER).map(End::TooLong),
     })
     .await;
-    // After an upgrade there are no parts: the tunnel has the wire.
+    // After an upgrade there are no parts, because the tunnel owns the stream.
     let Some((mut stream, unused)) = connection.into_parts().map(|parts| (parts.io.into_inner(), parts.read_buf))
     else {
         return Stage::Nothing;

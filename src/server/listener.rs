@@ -13,7 +13,7 @@ use tokio::net::{TcpListener, UnixListener};
 
 use crate::config::Address;
 
-/// The kernel lowers it to its own maximum.
+/// The kernel caps the backlog at its own maximum.
 const BACKLOG: i32 = 65_535;
 
 pub struct Listener {

@@ -14,10 +14,10 @@ use crate::base::memory::BUDGET;
 use crate::config::Address;
 use crate::net::Charge;
 
-/// A connection at rest: its task, its socket and its timer.
+/// The memory of an idle connection: its task, socket and timer.
 const CONNECTION_COST: usize = 2 * 1024;
 
-/// Three quarters of the file descriptors, once their limit is raised. The rest are left for the upstream.
+/// Clients may use three quarters of the file descriptors, after the limit is raised. The rest are for the upstream.
 static MAX_BY_DESCRIPTORS: LazyLock<usize> = LazyLock::new(|| {
     let maximum = getrlimit(Resource::Nofile).maximum;
     if let Err(error) = setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum }) {
@@ -35,17 +35,17 @@ pub enum Lifecycle {
     Closing,
 }
 
-/// What the connections of one listener share. Requests only read it, until a drain begins.
+/// Requests only read this state, until a drain begins.
 pub struct ListenerState {
     pub service: &'static dyn Service,
-    /// For an HTTP/1.0 request that names no host.
+    /// The `Host` for an HTTP/1.0 request that has none.
     pub host: HeaderValue,
     pub lifecycle: AtomicCell<Lifecycle>,
     /// There are so many connections that idle ones should make room.
     pub crowded: AtomicBool,
-    /// Tells connections to look at those three.
+    /// Tells connections that `lifecycle` or `crowded` has changed.
     pub changed: Notify,
-    /// How often it has.
+    /// Counts those notifications.
     pub changes: AtomicUsize,
     /// Set by each request during a drain.
     pub saw_request: AtomicBool,

@@ -17,14 +17,14 @@ use crate::message::problem::{Problem, Refuser};
 use crate::net::{Charge, Need, is_memory_short};
 
 pub const MEMORY_WAIT: Duration = Duration::from_secs(10);
-/// The service's future, and its copies of the head's table.
+/// The memory of the service's future and its copies of the header map.
 const REQUEST_COST: usize = 8 * 1024;
-/// The pieces of a streamed body that are on their way from one socket to the other.
+/// The memory of a streamed body's chunks in transit.
 const STREAM_COST: usize = 24 * 1024;
-/// A line's place in a table of headers.
+/// The memory of one entry in a header map.
 const LINE_COST: usize = 100;
 const LARGE_HEAD: usize = 8000;
-/// A connection with more open than this is not an ordinary client.
+/// A connection with more requests in flight than this gets a lower priority.
 const ORDINARY_OPEN: usize = 16;
 /// What a waiting request holds beside its own cost: its connection's buffers, or its part of a window.
 const WAITING_COST: usize = 16 * 1024;
@@ -79,7 +79,8 @@ impl MemoryDemand {
         self.need.has_room(self.bytes)
     }
 
-    /// Begins the work when there is room, or refuses it unbegun. Few may wait, since waiting takes memory too.
+    /// Starts the work when there is room, or refuses it unstarted. Waiters are limited, since waiting takes memory
+    /// too.
     pub fn when_met(self, work: impl Future<Output = Response<Body>> + Send + 'static) -> Reply {
         let Some(waiter) = Waiter::count(self.bytes + WAITING_COST) else { return Reply::Now(refusal().response()) };
         Reply::Later(Box::pin(async move {
@@ -94,14 +95,14 @@ pub fn is_greedy(activity: &Activity) -> bool {
     activity.open_count() > ORDINARY_OPEN
 }
 
-/// Whether an answer would hold its connection for long, and there is no room for such.
+/// Whether a response is large or endless, and the budget has no room for such a response.
 pub fn lacks_room(response: &Response<Body>) -> bool {
     is_memory_short()
         && (response.size_hint().lower() > SMALL as u64 || fields::is_event_stream(response.headers()))
         && !Need::Bulk.has_room(STREAM_COST)
 }
 
-/// Adds what the answer's body will hold.
+/// Charges for the memory that a response's body will hold.
 pub fn charge_for(response: &Response<Body>, charge: &mut Charge) {
     if let Body::Stream(_) = response.body() {
         charge.add(STREAM_COST);

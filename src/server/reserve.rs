@@ -1,6 +1,6 @@
-//! A few places for small requests that are kept free however full the budget is.
+//! Slots that are reserved for small requests, however full the memory budget is.
 //!
-//! Each kind of request may take only some of them, so a flood of one kind leaves places for the others.
+//! Each class of request may take only some of the slots, so a flood of one class cannot lock out the others.
 
 use std::hash::{DefaultHasher, Hash as _, Hasher as _};
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
@@ -26,7 +26,7 @@ impl RequestClass {
         RequestClass(hasher.finish() as usize % CLASSES)
     }
 
-    /// From the start of an HTTP/1 request.
+    /// Classifies an HTTP/1 request from its first bytes.
     pub fn of_raw(request: &[u8]) -> RequestClass {
         let mut words = request.split(|byte| b" ?\r\n".contains(byte));
         RequestClass::of(words.next().unwrap_or_default(), words.next().unwrap_or_default())

@@ -9,10 +9,10 @@ use crate::message::body::Body;
 use crate::message::problem::Problem;
 
 pub trait Service: Sync + 'static {
-    /// The request has one `Host`, and its target has no scheme or authority.
+    /// Answers a request, which has exactly one `Host` and a target without scheme or authority.
     fn call(&'static self, request: Request<Body>, peer: &Peer) -> Reply;
 
-    /// For `Allow`, in answers that the server makes itself.
+    /// The `Allow` header of responses that the server makes itself.
     fn methods(&self) -> &'static str {
         "GET, HEAD, POST, PUT, PATCH, DELETE, OPTIONS, TRACE, QUERY"
     }
@@ -22,7 +22,7 @@ pub trait Service: Sync + 'static {
         false
     }
 
-    /// Answers a request that the server does not admit.
+    /// Answers a request that failed validation.
     fn refuse(&self, _request: &Parts, problem: &Problem, _peer: &Peer) -> Reply {
         Reply::Now(problem.response())
     }

@@ -14,7 +14,7 @@ use super::listener_state::{ConnectionSlot, Lifecycle, ListenerState};
 use super::service::Service;
 use crate::net::{Socket, timeout};
 
-/// A drain takes this long without a request to mean that no more are coming.
+/// During a drain, this long without a request means that no more are coming.
 const QUIET: Duration = Duration::from_secs(1);
 const MAX_DRAIN: Duration = Duration::from_secs(15);
 const MAX_FINISH: Duration = Duration::from_secs(30);
@@ -52,7 +52,7 @@ impl Serving {
         let (began, mut quiet) = (Instant::now(), Duration::ZERO);
         while quiet < QUIET && began.elapsed() < MAX_DRAIN {
             sleep(DRAIN_STEP).await;
-            // Counted in steps, since a pause of this process is no silence of its clients.
+            // Counted in steps, so that a pause of this process is not mistaken for a lack of requests.
             quiet = if state.saw_request.swap(false, Relaxed) { Duration::ZERO } else { quiet + DRAIN_STEP };
         }
         self.acceptor.abort();

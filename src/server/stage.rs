@@ -8,6 +8,6 @@ pub enum Stage {
     Close(ClientStream),
     /// Sends these last bytes, and closes a connection whose client may still be sending.
     Linger(ClientStream, Vec<u8>),
-    /// It has become a tunnel, or there is nobody left to write to.
+    /// The connection has become a tunnel, or the client has gone.
     Nothing,
 }

@@ -1,4 +1,4 @@
-//! The socket as hyper sees it. It notes what passes, for the watchdog.
+//! A client's socket as hyper sees it. It records reads and writes in the connection's `Activity`.
 
 use std::io::{self, IoSlice};
 use std::pin::Pin;
@@ -21,11 +21,12 @@ const HALF_CLOSE_GRACE: Duration = Duration::from_secs(1);
 pub struct ClientStream {
     pub socket: Socket,
     pub activity: Arc<Activity>,
-    /// hyper tried to refuse a head by itself. That answer gives no reason, so it is held back for a better one.
+    /// hyper wrote its own refusal of a malformed head. That response gives no reason, so it was dropped and a better
+    /// one is owed.
     pub owes_refusal: bool,
-    /// Closing is a reset for now, so that a body does not look complete if the process ends under it.
+    /// Set during a close-delimited body, so that the body does not look complete if the process dies.
     pub resets_on_close: bool,
-    /// Read again before the socket is.
+    /// Bytes that were put back, and are read before the socket.
     replay: Bytes,
     scanner: HeadScanner,
     read_limit: ReadLimit,
@@ -47,7 +48,7 @@ impl ClientStream {
         }
     }
 
-    /// Takes back what hyper read but did not use.
+    /// Puts back bytes that hyper read but did not use.
     pub fn unread(&mut self, bytes: &[u8]) {
         self.replay = [bytes, &self.replay].concat().into();
         self.scanner = HeadScanner::default();
@@ -75,12 +76,12 @@ impl ClientStream {
         if self.replay.is_empty() { self.socket.poll_readable(cx) } else { Poll::Ready(Ok(())) }
     }
 
-    /// From here on its bytes are not HTTP/1.
+    /// Marks all further bytes as not HTTP/1.
     pub fn switch(&self) {
         self.activity.input.store(InputState::Switched);
     }
 
-    /// Never true while a body is due, whose length must not change.
+    /// Whether the next bytes start a head. Never true during a body, whose bytes must not be escaped.
     fn expects_a_head(&self) -> bool {
         !(self.activity.is_body_due() || self.scanner.is_in_head())
     }
@@ -171,7 +172,7 @@ impl AsyncWrite for ClientStream {
         Poll::Ready(Ok(()))
     }
 
-    /// An HTTP/1 connection is closed by its owner, who may have a refusal to send first.
+    /// Ignored for HTTP/1, where the connection's main loop closes the socket and may send a refusal first.
     fn poll_shutdown(mut self: Pin<&mut Self>, cx: &mut Context) -> Poll<io::Result<()>> {
         if self.activity.is_switched() { Pin::new(&mut self.socket).poll_shutdown(cx) } else { Poll::Ready(Ok(())) }
     }

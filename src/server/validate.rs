@@ -1,4 +1,4 @@
-//! Refuses requests that could be read in two ways, and gives the rest one shape whichever protocol brought them.
+//! Refuses ambiguous requests, and normalises the rest so that HTTP/1 and HTTP/2 requests look alike.
 
 use http::{HeaderMap, HeaderValue, Method, Request, StatusCode, Uri, Version, header};
 use http_body::Body;

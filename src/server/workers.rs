@@ -8,13 +8,13 @@ use super::listener::Listener;
 use super::service::Service;
 use super::serving::Serving;
 
-/// They run until the process ends.
+/// The workers run until the process ends.
 pub struct Workers(Vec<Handle>);
 
 impl Workers {
     pub fn start(count: usize) -> io::Result<Workers> {
         let start = |number| {
-            // A turn of this many tasks needs no second look at the sockets.
+            // Runs this many ready tasks before polling the sockets again.
             let runtime = Builder::new_current_thread().enable_all().event_interval(255).build()?;
             let handle = runtime.handle().clone();
             let thread = thread::Builder::new().name(format!("worker-{number}"));
@@ -24,7 +24,7 @@ impl Workers {
         (0..count.max(1)).map(start).collect::<io::Result<_>>().map(Workers)
     }
 
-    /// Deals the listener's connections to the workers in turn.
+    /// Distributes the listener's connections over the workers, round-robin.
     pub fn serve(&self, listener: Listener, service: &'static impl Service) -> Serving {
         Serving::on(self.0.clone(), listener, service)
     }

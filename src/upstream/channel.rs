@@ -11,14 +11,14 @@ use super::failure::Failure;
 use crate::message::body::Body;
 use crate::net::Charge;
 
-/// The least that RFC 9113 6.5.2 advises a server to allow. Further calls get another connection.
+/// The fewest concurrent streams that RFC 9113 6.5.2 advises a server to allow. Further calls get another connection.
 const MAX_CALLS: u32 = 100;
 const STREAM_WINDOW: u32 = 32 * 1024;
 const SEND_BUFFER: usize = 8 * 1024;
 pub const CALL_COST: usize = STREAM_WINDOW as usize + SEND_BUFFER;
 const CHANNEL_COST: usize = 96 * 1024;
 
-/// A connection that calls share. It closes when it has left the pool and its last call has ended.
+/// A channel closes once it has left the pool and its last call has ended.
 #[derive(Clone)]
 pub struct Channel {
     pub sender: http2::SendRequest<Body>,

@@ -23,11 +23,11 @@ use super::failure::{Failure, FailureKind};
 use crate::config::{self, Origin};
 use crate::net::{Socket, timeout_at};
 
-/// Long enough that a burst of new connections shares one lookup, short enough to follow a name that moves.
+/// How long a DNS result is kept: a burst of connections shares one lookup, and a changed address is soon followed.
 const LOOKUP_LIFETIME: Duration = Duration::from_secs(1);
-/// How long an address has to itself before the next one is tried beside it (RFC 8305 5).
+/// The delay before the next address is tried in parallel (RFC 8305 5).
 const ATTEMPT_DELAY: Duration = Duration::from_millis(250);
-/// A busy connection is replaced too, or it would never follow a name that has moved.
+/// Even a busy connection is replaced at this age, or it would never follow a DNS change.
 pub const MAX_AGE: Duration = Duration::from_secs(60);
 const TLS_SEND_BUFFER: usize = 16 * 1024;
 const TCP_KEEPALIVE: TcpKeepalive = TcpKeepalive::new().with_time(Duration::from_secs(60));

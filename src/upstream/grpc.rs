@@ -33,7 +33,7 @@ pub struct GrpcClient<'a> {
 impl GrpcClient<'_> {
     pub async fn send(&self, mut request: Request<Body>, timer: &mut ResponseTimer) -> Result<Response<Body>, Failure> {
         self.move_host_to_target(&mut request);
-        // It names `TE`, which hyper would then remove, and gRPC needs.
+        // `Connection` lists `TE`, so hyper would remove that header, which gRPC needs.
         request.headers_mut().remove(header::CONNECTION);
         let charge = Charge::of(CALL_COST);
         let (head, body) = request.into_parts();
@@ -56,7 +56,7 @@ impl GrpcClient<'_> {
         Err(failure)
     }
 
-    /// One with room for a call: the client's own if it has a dedicated connection, and otherwise the pool's.
+    /// Finds or opens a channel with room for a call: the client's dedicated one, or else one from the pool.
     async fn find_channel(&self, deadline: Instant) -> Result<Channel, Failure> {
         let existing = || match self.dedicated {
             Some(dedicated) => dedicated.channel().lock().clone().filter(|channel| !channel.sender.is_closed()),
@@ -65,7 +65,7 @@ impl GrpcClient<'_> {
         if let Some(channel) = existing() {
             return Ok(channel);
         }
-        // Otherwise each call of a burst would open one.
+        // Without this lock, each call of a burst would open its own channel.
         let turn = timeout_at(deadline, self.opening.lock()).await;
         let _turn =
             turn.ok_or_else(|| Failure::new(FailureKind::ConnectTimeout, "another call is still connecting"))?;
@@ -80,7 +80,7 @@ impl GrpcClient<'_> {
         Ok(channel)
     }
 
-    /// Gives it no more calls.
+    /// Stops giving calls to a channel.
     fn retire(&self, channel: &Channel) {
         match self.dedicated {
             Some(dedicated) => drop(dedicated.channel().lock().take_if(|other| channel.is_same(other))),
@@ -99,7 +99,7 @@ impl GrpcClient<'_> {
     }
 }
 
-/// gRPC-Web is not one: it is made for HTTP/1.1.
+/// Whether a request is a gRPC call. gRPC-Web does not count, since it works over HTTP/1.1.
 pub fn is_call(request: &Request<Body>) -> bool {
     request.version() == Version::HTTP_2
         && fields::split_pair(fields::media_type(request.headers()), b'+').0.eq_ignore_ascii_case(b"application/grpc")

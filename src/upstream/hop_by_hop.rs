@@ -14,7 +14,7 @@ use crate::message::fields::{append_member, has_any, lists, split_list, split_pa
 
 const X_FORWARDED_FOR: HeaderName = HeaderName::from_static("x-forwarded-for");
 
-/// Makes a client's request fit to send on. Call it once.
+/// Prepares a client's request for forwarding. Call it once for each request.
 pub fn prepare(parts: &mut request::Parts, client: Option<&HeaderValue>) {
     let headers = &mut parts.headers;
     if headers.keys().any(is_hop_by_hop) {

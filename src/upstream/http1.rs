@@ -1,7 +1,7 @@
-//! One HTTP/1.1 connection, driven by the task that uses it.
+//! One HTTP/1.1 connection to the upstream, driven by the task that uses it.
 //!
-//! hyper expects each connection to have a task of its own, which costs every request several trips through the
-//! scheduler. A link is polled in place instead, with a waker that reaches its user only while that user waits.
+//! hyper expects each connection to have its own task, which costs every request several trips through the scheduler.
+//! Here the request's task polls the connection instead, and is woken by it only while it waits for it.
 
 use std::future::poll_fn;
 use std::pin::Pin;
@@ -32,7 +32,7 @@ const MAX_HEAD: usize = 256 * 1024;
 const CONNECTION_COST: usize = 20 * 1024;
 /// rustls's buffers and keys.
 const TLS_COST: usize = 40 * 1024;
-/// How often to poll in one turn before other tasks get theirs.
+/// How often to poll the connection before yielding to other tasks.
 const ROUNDS: usize = 4;
 
 type SendResult = Result<Response<Incoming>, TrySendError<Request<Body>>>;
@@ -40,15 +40,15 @@ type Driver = Pin<Box<dyn Future<Output = hyper::Result<()>> + Send + Sync>>;
 
 pub struct Http1Connection {
     sender: http1::SendRequest<Body>,
-    /// `None` once it has ended, or has a task of its own.
+    /// hyper's future for the connection. `None` once the connection has ended or is detached.
     driver: Option<Driver>,
-    /// Its end tells that task that nobody reads the response any more.
+    /// Dropping this tells a detached connection's task that nobody reads the response any more.
     detached: Option<oneshot::Sender<()>>,
     charge: Charge,
     pace: Arc<Pace>,
     relay: Arc<WakeRelay>,
     waker: Waker,
-    /// Left as it is for later requests, whose deadlines are later too, and moved on only when it rings.
+    /// Reused by later requests, whose deadlines are later still, and reset only when it fires.
     alarm: Alarm,
     pub opened: Instant,
     /// How long the upstream said that it keeps an idle connection.
@@ -126,7 +126,7 @@ impl Http1Connection {
         }))
     }
 
-    /// Drives the connection until the response's head has come, or patience has run out.
+    /// Drives the connection until the response's head arrives or the timer expires.
     pub fn send(
         &mut self,
         mut request: Request<Body>,
@@ -136,7 +136,8 @@ impl Http1Connection {
         if let Some(upload) = &timer.upload {
             upload.keep_pace_with(&self.pace);
         }
-        // tokio would withhold it from a task that is over its budget, and then wake nobody.
+        // Without `unconstrained`, tokio would return `Pending` to a task that is over its budget, and wake only a
+        // no-op waker.
         let mut response = Box::pin(unconstrained(self.sender.try_send_request(request)));
         poll_fn(move |cx| {
             if let Poll::Ready(response) = self.drive(cx, |cx| response.as_mut().poll(cx)) {
@@ -155,7 +156,7 @@ impl Http1Connection {
         self.relay.user.take();
         for _ in 0..ROUNDS {
             self.poll_driver();
-            // It is polled after each step of the connection, so it needs a waker only if that runs elsewhere.
+            // `poll` runs after each step of the driver, so it needs a real waker only if the driver has its own task.
             let waker = if self.driver.is_some() { Waker::noop() } else { cx.waker() };
             if let Poll::Ready(value) = poll(&mut Context::from_waker(waker)) {
                 return Poll::Ready(value);
@@ -176,12 +177,13 @@ impl Http1Connection {
             && let Some(driver) = &mut self.driver
             && driver.as_mut().poll(&mut Context::from_waker(&self.waker)).is_ready()
         {
-            // Its error, if any, has gone to the request or the body that it concerns.
+            // hyper has already given any error to the request or body that it concerns.
             self.driver = None;
         }
     }
 
-    /// Whether it can take a request, as far as it has heard. One that turns out to be closed gives the request back.
+    /// Whether the connection was ready for a request when last polled. If it has closed since, hyper gives the request
+    /// back.
     pub fn is_ready(&mut self) -> bool {
         if !self.sender.is_ready() {
             self.poll_driver();
@@ -189,13 +191,13 @@ impl Http1Connection {
         self.driver.is_some() && self.sender.is_ready()
     }
 
-    /// This is where an idle link learns that the upstream has closed it.
+    /// Polls an idle connection, to learn whether the upstream has closed it.
     pub fn is_open(&mut self) -> bool {
         self.poll_driver();
         self.is_ready()
     }
 
-    /// False once its connection has ended, or has a task of its own.
+    /// False once the connection has ended or is detached.
     pub fn is_attached(&self) -> bool {
         self.driver.is_some()
     }
@@ -205,7 +207,7 @@ impl Http1Connection {
         poll_fn(|cx| if self.poll_closed(cx).is_ready() || is_done() { Poll::Ready(()) } else { Poll::Pending }).await
     }
 
-    /// Waits for the last exchange to leave the connection. False if that has ended instead.
+    /// Waits until the previous exchange is complete. Returns false if the connection ends instead.
     pub async fn becomes_ready(&mut self) -> bool {
         poll_fn(|cx| match self.poll_closed(cx) {
             Poll::Ready(()) => Poll::Ready(false),
@@ -220,8 +222,7 @@ impl Http1Connection {
         if self.is_attached() { Poll::Pending } else { Poll::Ready(()) }
     }
 
-    /// Gives the connection a task of its own. It will not be reused, and once the link is dropped it lasts until
-    /// `given_up` at most.
+    /// Moves the connection to its own task, never to be reused. Once `self` is dropped, that task ends at `given_up`.
     pub fn detach(&mut self, given_up: impl Future<Output = ()> + Send + 'static) {
         let Some(driver) = self.driver.take() else { return };
         let (detached, dropped) = oneshot::channel();

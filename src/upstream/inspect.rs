@@ -1,4 +1,4 @@
-//! Looks into a body on its way through: gathers it, and reads it as JSON, away from the workers when it is large.
+//! Collects a body in memory and parses it as JSON. A large body is parsed off the worker threads.
 
 use std::time::Duration;
 
@@ -20,7 +20,7 @@ pub const SLOW_BODY_AFTER: Duration = Duration::from_secs(1);
 pub const ROOM_WAIT: Duration = Duration::from_secs(5);
 /// Parsing this much takes about as long as ten hits.
 const INLINE_LIMIT: usize = 16 << 10;
-/// Each has a thread, and keeps a core busy.
+/// Limits concurrent parses, since each takes a thread and keeps a core busy.
 pub static PARSERS: Semaphore = Semaphore::const_new(4);
 
 pub fn no_room() -> Problem {
@@ -28,7 +28,7 @@ pub fn no_room() -> Problem {
     Problem::unavailable(Refuser::Overload, detail)
 }
 
-/// A client's body, which is whole only if the end is `Complete`. While it waits for room, it reads no further.
+/// Collects a request's body, which is whole only if the result is `Complete`. Reading pauses while memory is short.
 pub async fn gather_upload(body: Body, limit: usize) -> Result<(Body, CollectEnd), Problem> {
     let mut collector = BodyCollector::within_budget(body);
     let mut deadline = None;
@@ -44,7 +44,7 @@ pub async fn gather_upload(body: Body, limit: usize) -> Result<(Body, CollectEnd
     }
 }
 
-/// A response's body, which comes back whole unless it is too large or too slow, or there is no room for it.
+/// Collects a response's body. It is returned whole unless it is too large or too slow, or memory is short.
 pub async fn gather_briefly(body: Body, limit: usize) -> Result<Body, Failure> {
     if body.whole().is_some_and(|bytes| bytes.len() <= limit) {
         return Ok(body);
@@ -66,7 +66,7 @@ pub async fn inspect<T: Send + 'static>(
     inspect_in(BUDGET.empty(), headers, body, wanted, reader).await
 }
 
-/// The wanted parts of a client's body. It waits for room.
+/// Parses the wanted parts of a request's body, waiting for memory if need be.
 pub async fn read_upload(headers: &HeaderMap, body: &Bytes, wanted: &Wanted) -> Result<Document, Unreadable> {
     let (mut room, mut deadline) = (BUDGET.empty(), None);
     loop {

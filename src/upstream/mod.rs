@@ -39,7 +39,7 @@ pub use self::failure::Failure;
 pub use self::hop_by_hop::prepare;
 pub use self::stall::{STALL_LIMIT, Stall};
 
-/// hyper uses up a request's head, so each try gets a copy. This makes the changes that the copy needs.
+/// Edits the copy of a request's head that is made for each attempt, since hyper consumes the head.
 pub type Adapt<'a> = &'a (dyn Fn(&mut Parts) + Sync);
 
 /// Whether a request may be sent again when a reused connection drops before it is answered.
@@ -82,7 +82,7 @@ impl Upstream {
         let mut request = self.request(head, adapt, body);
         let (upload, client) = (UploadProgress::watch(&mut request), tunnel::offer(&mut request));
         let mut timer = ResponseTimer::start(now, self.timeout, upload);
-        // The rare ways are boxed, since each move of a future copies all of it.
+        // The rare branches are boxed to keep this future small, since each move copies it.
         let dedicated = head.extensions.get::<DedicatedConnection>();
         let result = if grpc::is_call(&request) {
             let grpc =
@@ -122,7 +122,7 @@ impl Upstream {
         request
     }
 
-    /// A reused link has failed. A request that never left it is sent on a new one, and so is a `retry_body`.
+    /// Retries on a new connection after a reused one failed: a request that was never sent, or else `retry_body`.
     async fn send_again(
         &self,
         mut error: TrySendError<Request<Body>>,

@@ -14,7 +14,7 @@ use crate::net::is_memory_short;
 
 const MAX_IDLE_CONNECTIONS: usize = 512;
 const MAX_IDLE_TIME: Duration = Duration::from_secs(30);
-/// For a request that cannot be sent again, when the upstream names no time. gunicorn closes after 2 s.
+/// The idle limit for a request that cannot be retried, if the upstream announces none. gunicorn closes after 2 s.
 const SAFE_IDLE_TIME: Duration = Duration::from_secs(1);
 const SWEEP_INTERVAL: Duration = Duration::from_secs(1);
 
@@ -22,7 +22,7 @@ thread_local! {
     static POOLS: RefCell<BTreeMap<Pool, Connections>> = const { RefCell::new(BTreeMap::new()) };
 }
 
-/// Names one upstream's connections on whichever thread uses it.
+/// A key to one upstream's connections in the current thread's table.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Pool(u64);
 
@@ -44,7 +44,7 @@ impl Idle {
     }
 }
 
-/// Ends well before the upstream would close the connection under a request.
+/// How long a connection may idle: well under the time after which the upstream would close it.
 fn idle_limit(announced: Option<Duration>, repeatable: bool) -> Duration {
     match announced {
         Some(time) => time.saturating_sub(Duration::from_secs(1)).max(time / 2).min(MAX_IDLE_TIME),
@@ -68,7 +68,7 @@ impl Pool {
         }
     }
 
-    /// The one way back for every link. A dedicated one returns to its owner.
+    /// Returns a connection to the pool, or a dedicated one to its owner.
     pub fn put(self, mut connection: Box<Http1Connection>) {
         if let Some(checkout) = connection.checkout.take() {
             return checkout.give_back(connection);
@@ -101,7 +101,7 @@ impl Pool {
         }
     }
 
-    /// Closes what is dead or has been idle too long, and says whether that was all.
+    /// Closes connections that are dead or have been idle too long. Returns true if none are left.
     fn sweep(self) -> bool {
         POOLS.with_borrow_mut(|pools| {
             let Some(Connections { idle, channels }) = pools.get_mut(&self) else { return true };

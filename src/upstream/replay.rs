@@ -14,16 +14,16 @@ use crate::net::{Charge, Need};
 
 const ALWAYS_KEPT: usize = 16 * 1024;
 const MOST_KEPT: usize = 4 << 20;
-/// What a piece costs beside its bytes.
+/// The memory overhead of each recorded chunk.
 const PIECE_COST: usize = 64;
 
 pub struct Replay(Arc<Mutex<Recording>>);
 
 struct Recording {
-    /// What the current try must send before it goes on with `rest`.
+    /// The chunks that the current attempt must resend before it continues with `rest`.
     again: VecDeque<Bytes>,
     rest: Body,
-    /// What the current try has sent; `None` once any of it is forgotten.
+    /// The chunks that the current attempt has sent; `None` once the recording is given up.
     sent: Option<Vec<Bytes>>,
     charge: Charge,
     tries: usize,
@@ -35,7 +35,7 @@ impl Replay {
         Replay(Arc::new(Mutex::new(Recording { again, rest, sent: Some(Vec::new()), charge, tries: 0 })))
     }
 
-    /// The body from its start, unless that is forgotten. The body of an earlier try fails from now on.
+    /// The body from its start, or `None` if the recording was given up. The bodies of earlier attempts now fail.
     pub fn next_try(&self) -> Option<Body> {
         let recording = &mut *self.0.lock();
         for piece in recording.sent.as_mut()?.drain(..).rev() {

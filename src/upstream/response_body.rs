@@ -19,7 +19,7 @@ use crate::message::fields;
 const FEED_STALL_LIMIT: Duration = Duration::from_mins(60);
 
 struct ResponseBody {
-    /// Read while looking for a body that had come whole.
+    /// A frame that was read while checking whether the body had arrived whole.
     first: Option<hyper::Result<Frame<Bytes>>>,
     rest: Incoming,
     connection: Option<Box<Http1Connection>>,

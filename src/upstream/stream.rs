@@ -1,4 +1,4 @@
-//! The upstream's connection as hyper sees it.
+//! The upstream's socket as hyper sees it, with limits on reads and backpressure on writes.
 
 use std::io::{self, ErrorKind, IoSlice};
 use std::pin::Pin;
@@ -14,7 +14,7 @@ pub struct UpstreamStream {
     stream: Box<dyn Transport>,
     read_limit: ReadLimit,
     pace: Arc<Pace>,
-    /// What the stream itself holds. Unlike hyper's buffers, that goes on into a tunnel.
+    /// The memory of the TLS state. Unlike hyper's buffers, it is still in use after an upgrade to a tunnel.
     _charge: Charge,
 }
 

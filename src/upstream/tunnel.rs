@@ -16,10 +16,10 @@ use super::stall::STALL_LIMIT;
 use crate::message::body::Body;
 use crate::net::{Charge, Deadline, Need};
 
-/// Under the size at which a connection takes larger buffers, which a tunnel has no use for.
+/// Below the read size at which a connection switches to larger buffers, which a tunnel does not need.
 const PIECE: usize = 8000;
 const SMALL_PIECE: usize = 512;
-/// Its task and its upstream socket.
+/// The memory of a tunnel's task and upstream socket.
 const TUNNEL_COST: usize = 3 * 1024;
 
 /// The client's side of the tunnel, if the request asks for one.
@@ -40,7 +40,7 @@ pub fn open(client: Option<OnUpgrade>, mut head: response::Parts) -> Result<Resp
     Ok(Response::from_parts(head, Body::empty()))
 }
 
-/// Each direction runs to its own end, so that a side that breaks is still heard out.
+/// Each direction runs to its own end, so data that a side sent before it broke is still delivered.
 async fn relay<T: AsyncRead + AsyncWrite + Unpin>(mut client: T, mut upstream: T) {
     let _charge = Charge::of(TUNNEL_COST);
     let (mut up, mut down) = (Direction::default(), Direction::default());
@@ -59,7 +59,7 @@ async fn relay<T: AsyncRead + AsyncWrite + Unpin>(mut client: T, mut upstream: T
     .await;
 }
 
-/// It has a buffer only while its reader is behind.
+/// One direction of a tunnel. It has a buffer only while its receiver is behind.
 #[derive(Default)]
 struct Direction {
     unsent: Bytes,
@@ -81,7 +81,7 @@ impl Direction {
             } else {
                 self.unsent = Bytes::new();
                 self.charge.set(0);
-                // TLS holds on to what the socket had no room for.
+                // TLS buffers whatever the socket had no room for.
                 self.is_broken |= ready!(Pin::new(&mut *to).poll_flush(cx)).is_err();
                 ready!(self.poll_copy(from, to, cx));
             }
@@ -108,8 +108,8 @@ impl Direction {
     }
 }
 
-/// Bytes for a side that has gone are dropped. Left unread, they would make the close a reset for their sender, and
-/// cost it what it has yet to receive.
+/// Discards bytes for a side that has gone. If they stayed unread, closing would reset their sender's connection, and
+/// the sender would lose data that it has not received yet.
 fn write(to: &mut (impl AsyncWrite + Unpin), bytes: &[u8], is_broken: &mut bool, cx: &mut Context) -> Poll<usize> {
     match ready!(Pin::new(to).poll_write(cx, bytes)) {
         Ok(written) if written > 0 => Poll::Ready(written),

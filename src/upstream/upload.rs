@@ -16,7 +16,7 @@ use super::failure::Failure;
 use crate::message::body::{Body, BodyError, PollFrame};
 use crate::net::{Pace, timeout};
 
-/// How long to wait for `100 Continue` from an upstream that may never send one.
+/// How long to wait for `100 Continue`, which some upstreams never send.
 const CONTINUE_WAIT: Duration = Duration::from_millis(500);
 
 type ContinueWait = Pin<Box<dyn Future<Output = ()> + Send + Sync>>;
@@ -26,16 +26,16 @@ pub struct UploadProgress(Arc<Mutex<UploadState>>);
 
 #[derive(Default)]
 struct UploadState {
-    /// When the upstream was last given something; `None` while it is the client that is awaited.
+    /// When the upstream was last given a chunk; `None` while waiting for the client.
     given: Option<Instant>,
     finished: bool,
     failure: Option<Failure>,
-    /// That of the HTTP/1.1 connection that carries it.
+    /// The backpressure of the HTTP/1.1 connection that carries the upload.
     pace: Option<Arc<Pace>>,
 }
 
 impl UploadProgress {
-    /// `None` for a body that is whole.
+    /// Starts tracking a streamed body. Returns `None` for a body that is already in memory.
     pub fn watch(request: &mut Request<Body>) -> Option<UploadProgress> {
         let Body::Stream(_) = request.body() else { return None };
         let upload = UploadProgress::default();
@@ -63,7 +63,7 @@ impl UploadProgress {
     }
 }
 
-/// The first read of a body tells its client to continue, so that read waits until the upstream has said the same.
+/// hyper sends the client `100 Continue` at the body's first read, so that read waits for the upstream's own 100.
 fn continue_wait(request: &mut Request<Body>) -> Option<ContinueWait> {
     request.headers().get(header::EXPECT).filter(|value| value.as_bytes().eq_ignore_ascii_case(b"100-continue"))?;
     let granted = Arc::new(Notify::new());

@@ -1,4 +1,5 @@
-//! Counts what a client may make its connection hold, and slows the client down when there is no room for more.
+//! HTTP/2 flow control: charges the memory that a client can make its connection hold, and slows it when memory is
+//! short.
 
 use std::sync::Arc;
 use std::task::Context;
@@ -7,14 +8,14 @@ use super::frames::{FrameTracker, READ_AT_ONCE};
 use crate::net::{Charge, Need};
 
 pub const STREAM_WINDOW: usize = 256 * 1024;
-/// What RFC 9113 gives every connection.
+/// The initial window of every connection (RFC 9113 6.9.2).
 const LEAST_WINDOW: usize = 65_535;
 /// Room for many streams, so that a few uploads that nobody reads do not hold up the others.
 const MOST_WINDOW: usize = 16 * STREAM_WINDOW;
-/// A frame's place in h2's queue, however few bytes it carries.
+/// The memory of a frame in h2's queue, however few bytes it carries.
 const FRAME_COST: usize = 256;
 pub const MAX_FRAME_OVERHEAD: usize = 8192 * FRAME_COST;
-/// A stream's place in h2's tables.
+/// The memory of a stream in h2's tables.
 const STREAM_SLOT_COST: usize = 1024;
 /// A backlog of heads and frames up to this size needs no room.
 const SMALL_BACKLOG: usize = 16 * 1024;

@@ -1,4 +1,5 @@
-//! Follows frames as they are read, for what h2 does not tell: that a head is unfinished, and how much data has come.
+//! Scans incoming frames for two facts that h2 does not report: that a head is unfinished, and how much data has
+//! arrived.
 
 use std::io;
 use std::pin::Pin;
@@ -10,7 +11,7 @@ use tokio::io::{AsyncRead, AsyncReadExt as _, ReadBuf};
 
 use crate::server::stream::ClientStream;
 
-/// h2 would read all there is before it hands over any stream, and a few bytes can decode to a large head.
+/// Limits each read, because h2 reads all it can before it yields a stream, and a few bytes can decode to a large head.
 pub const READ_AT_ONCE: usize = 32 * 1024;
 const PREFACE: usize = 24;
 const FRAME_HEADER: usize = 9;
@@ -56,7 +57,7 @@ impl FrameTracker {
         self.0.lock()
     }
 
-    /// A number that tells it from the next.
+    /// The sequence number of the head that is being received, if any.
     pub fn unfinished_head(&self) -> Option<usize> {
         let counts = self.counts();
         (counts.head_bytes > 0).then_some(counts.heads_finished)
@@ -108,7 +109,7 @@ impl FrameCounts {
     }
 }
 
-/// The connection as h2 sees it.
+/// The read half of the connection, which passes the bytes through the `FrameTracker`.
 pub struct CountingReader {
     pub stream: ClientStream,
     pub frames: Arc<FrameTracker>,
@@ -119,7 +120,7 @@ impl AsyncRead for CountingReader {
         let CountingReader { stream, frames } = self.get_mut();
         let mut counts = frames.counts();
         if counts.allowance == 0 {
-            // The task is woken by whoever renews it.
+            // `ReceiveWindow::adjust` renews the allowance and wakes the task.
             return Poll::Pending;
         }
         let before = buffer.filled().len();

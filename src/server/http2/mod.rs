@@ -28,7 +28,7 @@ use crate::net::{Charge, Deadline, Need, Socket, timeout};
 use crate::upstream::STALL_LIMIT;
 
 const MAX_STREAMS: u32 = 256;
-/// More than fit in what is read at one time, so cancelling streams never costs a client its connection.
+/// More resets than one read can contain, so cancelling streams never costs a client its connection.
 const MAX_CANCELLED_UNSEEN: usize = 4096;
 /// h2's two buffers, its tables of headers and its state.
 const CONNECTION_COST: usize = 48 * 1024;
@@ -149,7 +149,7 @@ impl Http2Connection {
     fn idle_limit(&self) -> Duration {
         let is_hurried = self.has_expired || self.activity.slot.over_limit || self.activity.listener().is_closing();
         if is_hurried && self.socket.is_backed_up() {
-            // It only looks idle: the end of an answer is waiting for a slow reader.
+            // The connection is not really idle: the end of a response is waiting for a slow reader.
             STALL_LIMIT
         } else if is_hurried {
             GOAWAY_WAIT

@@ -24,15 +24,15 @@ const DISCARD_LIMIT: Duration = Duration::from_secs(30);
 pub struct RequestBody {
     /// `None` if the request ended with its head.
     upload: Option<(RecvStream, Arc<FrameTracker>)>,
-    /// h2 checks that the body agrees with it.
+    /// What remains of `Content-Length`. h2 checks the body against it.
     length_left: Option<u64>,
-    /// Tells of each piece that is read. Dropped at the end of the body.
+    /// Signals each chunk that is read. Dropped at the end of the body.
     progress: Option<watch::Sender<()>>,
-    /// Takes the rest of a body that is given up.
+    /// Passes the rest of an abandoned body to its `UploadWatcher`.
     remainder: Option<oneshot::Sender<RequestBody>>,
 }
 
-/// Follows an upload from the side of its answer.
+/// Lets the code that sends a response follow the request's upload.
 pub struct UploadWatcher {
     progress: watch::Receiver<()>,
     window: FlowControl,
@@ -44,7 +44,7 @@ impl UploadWatcher {
         self.progress.has_changed().is_ok() || !self.rest.is_empty()
     }
 
-    /// Resolves when it has ended, or its client has fallen silent.
+    /// Resolves when the upload has ended or its client has gone silent.
     pub async fn finished(mut self) {
         loop {
             match timeout(SILENCE, self.progress.changed()).await {
@@ -54,7 +54,7 @@ impl UploadWatcher {
                 _ => break,
             }
         }
-        // A reset would stop it sooner, but curl takes that for a failure even after a whole answer.
+        // A reset would stop the upload sooner, but curl reports that as a failure even after a complete response.
         if let Ok(mut rest) = self.rest.try_recv() {
             let discard = async { while let Some(Some(Ok(_))) = timeout(SILENCE, rest.frame()).await {} };
             timeout(DISCARD_LIMIT, discard).await;
@@ -120,7 +120,7 @@ impl Drop for RequestBody {
                 remainder: None,
             });
         }
-        // Frames that nobody wants must leave the count too.
+        // Discarded frames must be subtracted from the count too.
         while let Poll::Ready(Some(Ok(_))) = self.poll_data(&mut Context::from_waker(Waker::noop())) {}
         if let Some((_, frames)) = &self.upload {
             frames.counts().uploads -= 1;

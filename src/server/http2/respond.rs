@@ -23,7 +23,7 @@ use crate::server::exchange::Exchange;
 use crate::server::memory;
 use crate::upstream::STALL_LIMIT;
 
-/// The task of a stream that waits for its client.
+/// The memory of the task of a stream that waits for its client.
 const SENDING_COST: usize = 3 * 1024;
 /// RFC 9113 8.2.2.
 static FORBIDDEN: [HeaderName; 6] = [
@@ -35,7 +35,7 @@ static FORBIDDEN: [HeaderName; 6] = [
     header::UPGRADE,
 ];
 
-/// Part of a body. h2 drops it once it is written, which gives its turn to the next.
+/// A chunk of a body. h2 drops it once it is written, which releases the permit for the next chunk.
 pub struct DataChunk {
     bytes: Bytes,
     _permit: Option<OwnedSemaphorePermit>,
@@ -61,7 +61,7 @@ impl Buf for DataChunk {
     }
 }
 
-/// An answer that is ready, and that the client has room for, costs no task.
+/// Answers a stream. No task is spawned if the response is ready and fits in the client's window.
 pub fn begin(mut request: Request<RequestBody>, responder: SendResponse<DataChunk>, activity: &Arc<Activity>) {
     let mut request_stream =
         RequestStream { responder, is_head: request.method() == Method::HEAD, upload: request.body_mut().watch() };
@@ -86,7 +86,7 @@ pub fn begin(mut request: Request<RequestBody>, responder: SendResponse<DataChun
         if response.status() == StatusCode::NO_CONTENT
             && let Some(upload) = request_stream.upload.take()
         {
-            // Its head is its end.
+            // A 204's head ends the stream, so it must wait for the upload.
             upload.finished().await;
         }
         if let Some(rest) = answer(request_stream, response) {
@@ -125,7 +125,7 @@ fn answer(mut request_stream: RequestStream, response: Response<OutgoingBody>) -
             return None;
         }
     }
-    // An answer that was ready at once has had no room set aside.
+    // No memory has been charged yet for a response that was ready at once.
     let need = if memory::is_greedy(body.activity()) { Need::Ordinary } else { Need::Urgent };
     if !body.charge.try_set(body.charge.bytes().max(SENDING_COST), need) {
         stream.send_reset(Reason::ENHANCE_YOUR_CALM);
@@ -151,7 +151,7 @@ fn complete(headers: &mut HeaderMap, length: Option<u64>) {
 struct PendingBody {
     stream: SendStream<DataChunk>,
     body: OutgoingBody,
-    /// What the end of the stream waits for.
+    /// The upload that must finish before the stream ends.
     upload: Option<UploadWatcher>,
 }
 
@@ -211,7 +211,7 @@ impl PendingBody {
         }
     }
 
-    /// How much of that the client has room for; `None` if the stream has ended.
+    /// Returns how much of `wanted` fits in the client's window; `None` if the stream has ended.
     async fn wait_for_window(&mut self, wanted: usize) -> Option<usize> {
         self.stream.reserve_capacity(wanted);
         while wanted > 0 && self.stream.capacity() == 0 {
