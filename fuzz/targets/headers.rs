@@ -1,7 +1,7 @@
 //! Everything that reads a header. Each line of the input is one: its first byte picks the name.
 #![no_main]
 
-#[path = "../../src/server/head.rs"]
+#[path = "../../src/server/head_scanner.rs"]
 mod head;
 
 use std::sync::LazyLock;
