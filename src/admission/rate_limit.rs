@@ -11,13 +11,14 @@ use crate::base::time::Moment;
 use crate::config;
 use crate::json::Document;
 use crate::message::coding::Unreadable;
-use crate::patterns::fold::letters_and_digits;
+use crate::patterns::fold::{respelled_number, split_extension};
 use crate::patterns::path::Pattern;
 use crate::patterns::template::{PastLimits, Scope, Template};
 use crate::upstream::inspect::read_upload;
 
 /// A key with several values draws on a bucket for each, or one more header would be a way round the limit.
 const MAX_BUCKETS_A_REQUEST: usize = 100;
+const FORMATS: [&str; 10] = ["xml", "html", "csv", "txt", "js", "yaml", "rss", "atom", "pdf", "turbo_stream"];
 
 /// A limit, with the path and methods that tell it from the others on every instance.
 #[derive(Clone, Copy)]
@@ -60,9 +61,9 @@ impl RateLimit<'_> {
     fn key_values(&self, head: &Parts, body: Option<&Document>) -> Result<Vec<String>, PastLimits> {
         let mut values = Vec::new();
         if let Some(key) = &self.settings.key {
-            let mut parameters = self.path.capture_folded(head.uri.path());
+            let mut parameters = self.path.capture_with_extension(head.uri.path());
             for (_, value) in &mut parameters {
-                *value = letters_and_digits(value);
+                *value = bucket_name(value);
             }
             let scope = Scope { request: body, ..Scope::new(&parameters, head.uri.query(), &head.headers) };
             values = key.expand_buckets(&scope, MAX_BUCKETS_A_REQUEST)?;
@@ -72,5 +73,29 @@ impl RateLimit<'_> {
             values.push(String::new());
         }
         Ok(values)
+    }
+}
+
+/// Two names in one bucket would refuse an innocent caller, so a folded parameter loses only what cannot be part of a
+/// name: the spelling of a number, and an extension that follows a number or names a format.
+fn bucket_name(value: &str) -> String {
+    let is_format = |(stem, extension): &(&str, &str)| {
+        let is_number = stem.bytes().all(|byte| byte.is_ascii_digit()) || respelled_number(stem).is_some();
+        FORMATS.contains(extension) || (is_number && extension.starts_with(char::is_alphabetic))
+    };
+    let name = split_extension(value).filter(is_format).map_or(value, |(stem, _)| stem);
+    respelled_number(name).unwrap_or_else(|| name.to_owned())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn spellings_share_a_bucket_and_names_do_not() {
+        assert_eq!(["+7", "7.0", "7.xml", "+7.any"].map(bucket_name), ["7"; 4]);
+        assert_eq!(bucket_name("jo.ann.xml"), "jo.ann");
+        let names = ["jo.ann", "jo.bob", "jo-ann", "joann", "1.23", "12.3"];
+        assert_eq!(names.map(bucket_name), names);
     }
 }

@@ -23,7 +23,7 @@ const NEUTRAL_PREFIXES: &[&str] = &["sec-ch-", "sec-fetch-", "x-b3-", "x-datadog
 const CREDENTIAL_HINTS: &[&str] = &[
     "auth", "key", "token", "session", "sess-", "-sid", "user", "uid", "tenant", "secret", "password", "credential", "jwt",
     "assertion", "signature", "cert", "account", "customer", "client-id", "consumer", "member", "identity", "principal",
-    "subject", "email", "login", "header_kind", "group", "-org", "org-", "organi", "workspace", "company", "team", "project",
+    "subject", "email", "login", "role", "group", "-org", "org-", "organi", "workspace", "company", "team", "project",
     "ticket", "oidc", "cookie",
 ];
 
@@ -85,6 +85,7 @@ mod tests {
             ("x-api-key", HeaderKind::Credential),
             ("apikey", HeaderKind::Credential),
             ("x-forwarded-user", HeaderKind::Credential),
+            ("x-role", HeaderKind::Credential),
             ("x-tenant", HeaderKind::Credential),
             ("x_client_id", HeaderKind::Credential),
             ("user-agent", HeaderKind::Neutral),

@@ -57,20 +57,68 @@ pub fn fold_segments(path: &str) -> Vec<String> {
     path.split('/').filter(|segment| !segment.is_empty()).map(fold).collect()
 }
 
+/// Takes `7.xml` apart. The last part of `10.0.0.1` is no extension.
+pub fn split_extension(segment: &str) -> Option<(&str, &str)> {
+    let (stem, extension) = segment.rsplit_once('.')?;
+    let is_dotted_number = stem.contains('.') && !extension.contains(char::is_alphabetic);
+    (!stem.is_empty() && !is_dotted_number).then_some((stem, extension))
+}
+
+/// Takes `7:cancel` apart.
+pub fn split_action(segment: &str) -> Option<(&str, &str)> {
+    let (row, action) = segment.rsplit_once(':')?;
+    let is_word = action.bytes().all(|byte| byte.is_ascii_alphabetic() || b"-_".contains(&byte));
+    (!row.is_empty() && is_word).then_some((row, action))
+}
+
+/// Another reading of a path: many upstreams take `/items/7.xml` for `/items/7` in another format.
+pub fn without_extension(path: &[String]) -> Option<Vec<String>> {
+    let (last, parents) = path.split_last()?;
+    Some([parents, &[split_extension(last)?.0.to_owned()]].concat())
+}
+
+/// The path that a POST to `/jobs/7:cancel` acts on.
+pub fn without_action(path: &[String]) -> Option<Vec<String>> {
+    let (last, parents) = path.split_last()?;
+    Some([parents, &[split_action(last)?.0.to_owned()]].concat())
+}
+
+/// The usual form of a whole number that is spelled in another, such as `+7`, `1_000`, `7.0`, `7e0` or `0x7`.
+pub fn respelled_number(text: &str) -> Option<String> {
+    /// Up to here, a float holds every whole number exactly.
+    const MAX_EXACT: f64 = (1u64 << f64::MANTISSA_DIGITS) as f64;
+
+    let trimmed = text.trim();
+    let begins_like_one = trimmed.starts_with(|c: char| c.is_ascii_digit() || c == '+' || c == '-');
+    if !begins_like_one || text.bytes().all(|byte| byte.is_ascii_digit()) {
+        return None;
+    }
+    let plain = trimmed.replace('_', "");
+    let number = match plain.strip_prefix("0x") {
+        Some(digits) => i128::from_str_radix(digits, 16).ok(),
+        None => plain.parse().ok(),
+    };
+    let float = || plain.parse().ok().filter(|float: &f64| float.fract() == 0.0 && float.abs() <= MAX_EXACT);
+    number.or_else(|| Some(float()? as i128)).map(|number| number.to_string())
+}
+
 /// Folds one value of a template. A value that is a path means the same with more slashes, or fewer at its ends.
 pub fn fold_value(value: &str) -> String {
     let folded = fold(value);
     if !folded.contains('/') {
-        return folded;
+        return respelled_number(&folded).unwrap_or(folded);
     }
     folded.split('/').filter(|segment| !segment.is_empty()).collect::<Vec<_>>().join("/")
 }
 
-/// Folds the value that names a lock or a bucket. Parsers of numbers skip signs, spaces and underscores, each in its
+/// Folds the value that names a lock. Parsers of numbers skip signs, spaces and underscores, each in its
 /// own way, so only letters and digits count.
 pub fn letters_and_digits(value: &str) -> String {
     let mut kept = without_json_suffix(&decoded(value).to_lowercase()).into_owned();
-    kept.retain(char::is_alphanumeric);
+    if !kept.chars().all(char::is_alphanumeric) {
+        kept = respelled_number(&kept).unwrap_or(kept);
+        kept.retain(char::is_alphanumeric);
+    }
     without_leading_zeros(&kept)
 }
 
@@ -153,9 +201,26 @@ mod tests {
 
     #[test]
     fn a_lock_sees_through_any_spelling_of_a_number() {
-        for spelling in ["107", "+107", "%2B0107", " 107", "1_07", "107.json", "107%0a"] {
+        for spelling in ["107", "+107", "%2B0107", " 107", "1_07", "107.json", "107%0a", "107.0", "1.07e2"] {
             assert_eq!(letters_and_digits(spelling), "107", "{spelling}");
         }
+    }
+
+    #[test]
+    fn a_whole_number_has_one_value_in_any_spelling() {
+        for spelling in ["17", "+17", " 17 ", "1_7", "17.0", "17.", "1.7e1", "0x11"] {
+            assert_eq!(fold_value(spelling), "17", "{spelling}");
+        }
+        assert_eq!(fold_value("+9007199254740993"), "9007199254740993");
+        for other in ["17.5", "1e99", "-inf", "17-a", "-", "1.2.3"] {
+            assert_eq!(fold_value(other), other);
+        }
+    }
+
+    #[test]
+    fn an_extension_follows_the_last_dot_of_a_name() {
+        let stems = ["7.xml", "a.b.csv", "7.0", ".env", "10.0.0.1", "7"].map(|name| Some(split_extension(name)?.0));
+        assert_eq!(stems, [Some("7"), Some("a.b"), Some("7"), None, None, None]);
     }
 
     proptest! {

@@ -3,7 +3,7 @@
 use std::fmt;
 use std::str::FromStr;
 
-use super::fold::{fold, fold_path, fold_segments, is_uuid};
+use super::fold::{fold, fold_path, fold_segments, is_uuid, split_action, without_extension};
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Segment {
@@ -42,11 +42,18 @@ impl ParameterType {
 
     /// Whether an upstream may read a folded value as an id that folds otherwise, as it may read `+7` or `0x7` as 7.
     fn may_be_respelled(self, folded: &str) -> bool {
-        let is_plain = match self {
-            ParameterType::Int => self.is_usual(folded),
-            ParameterType::Uuid => folded.bytes().all(|byte| byte.is_ascii_hexdigit()),
-        };
-        !is_plain && folded.contains(char::is_numeric)
+        let value = split_action(folded).map_or(folded, |(row, _)| row);
+        match self {
+            // A parser of numbers may skip signs and spaces, but stops at a letter.
+            ParameterType::Int => {
+                !self.is_usual(value) && value.chars().find(|c| c.is_alphanumeric()).is_some_and(char::is_numeric)
+            }
+            ParameterType::Uuid => {
+                let digits = value.replace("urn:", "").replace("uuid:", "");
+                !value.bytes().all(|byte| byte.is_ascii_hexdigit())
+                    && digits.chars().all(|c| c.is_ascii_hexdigit() || !c.is_alphabetic())
+            }
+        }
     }
 }
 
@@ -140,10 +147,21 @@ impl Pattern {
         named.collect()
     }
 
-    /// The folded parameters of a path, in each way that an upstream may split it to match.
+    /// The folded parameters of a path, in each way that an upstream may read it to match.
     pub fn capture_folded(&self, path: &str) -> Parameters {
         let splits = [fold_path(path), fold_segments(path)];
-        splits.iter().filter(|split| self.matches_folded(split)).flat_map(|split| self.capture(split)).collect()
+        let stems = splits.iter().filter_map(|split| without_extension(split)).collect::<Vec<_>>();
+        self.capture_each(splits.iter().chain(&stems))
+    }
+
+    /// The same, but a parameter at the end of the path keeps its extension.
+    pub fn capture_with_extension(&self, path: &str) -> Parameters {
+        let parameters = self.capture_each([fold_path(path), fold_segments(path)].iter());
+        if parameters.is_empty() { self.capture_folded(path) } else { parameters }
+    }
+
+    fn capture_each<'a>(&self, splits: impl Iterator<Item = &'a Vec<String>>) -> Parameters {
+        splits.filter(|split| self.matches_folded(split)).flat_map(|split| self.capture(split)).collect()
     }
 
     /// The folded parameters, and the same as they were sent. A purge may name a tag either way.
@@ -245,6 +263,17 @@ mod tests {
             assert!(!is_usual(id, uuid), "{id}");
         }
         assert!(!is_usual("7", &uuid.replace('-', "")) && !is_usual("7", &format!("urn:uuid:{uuid}")));
+    }
+
+    #[test]
+    fn only_a_value_that_could_parse_stands_for_any_id() {
+        for (kind, respelled, other) in [
+            (ParameterType::Int, ["+7", "0x7", "7abc", "+7:cancel"], ["7", "7:cancel", "import-v2", "search"]),
+            (ParameterType::Uuid, ["{a1}", "urn:uuid:a1", "1-1-1-1-1", " a1"], ["a1", "a1:cancel", "import-v2", "new"]),
+        ] {
+            assert_eq!(respelled.map(|value| kind.may_be_respelled(value)), [true; 4]);
+            assert_eq!(other.map(|value| kind.may_be_respelled(value)), [false; 4]);
+        }
     }
 
     #[test]

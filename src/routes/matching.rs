@@ -1,11 +1,12 @@
 //! Matches a request's path, in any spelling, to the one route or write rule that it belongs to.
 //!
-//! An upstream may take a path as it was sent, or fold it first, and may take `%2F` for a slash or for part of an id.
-//! seawall cannot know which. So it looks at each reading, and caches only if they agree.
+//! An upstream may take a path as it was sent, or fold it first. It may take `%2F` for a slash or for part of an id,
+//! and `.xml` for a format or for part of a name. seawall cannot know which. So it looks at each reading, and caches only
+//! if they agree.
 
 use super::request::is_probe;
 use super::tree::Tree;
-use crate::patterns::fold::{fold, fold_path, fold_segments, is_plainly_folded, splits_one_way};
+use crate::patterns::fold::{fold, fold_path, fold_segments, is_plainly_folded, splits_one_way, without_extension};
 use crate::patterns::path::{Pattern, segments};
 
 /// A route or a write rule.
@@ -79,7 +80,9 @@ impl<T: Matchable> Matcher<T> {
     /// The rule of a path that has several readings, and whether they agree on it.
     fn agree(&self, path: &str, as_sent: Option<usize>, applies: &impl Fn(&usize) -> bool) -> Option<(usize, bool)> {
         let find = |split: Vec<String>| self.folded.find(split.iter().map(String::as_str), applies).copied();
-        let readings = [find(fold_path(path)), find(fold_segments(path)), as_sent];
+        let (resolved, unresolved) = (fold_path(path), fold_segments(path));
+        let stems = [&resolved, &unresolved].map(|split| without_extension(split).and_then(find));
+        let readings = [stems[0], stems[1], find(resolved), find(unresolved), as_sent];
         let rank = |index: usize| self.rules[index].path().exactness();
         // A catch-all names no path, so it makes no claim against a rule that does.
         let is_named = |index: &usize| !self.rules[*index].path().is_catch_all();
@@ -145,6 +148,15 @@ mod tests {
     }
 
     #[test]
+    fn a_path_without_its_extension_is_another_reading() {
+        let matcher = matcher(&["/{*all}", "/stock", "/stock.pdf", "/users/{name}", "/users/me"]);
+        assert_eq!(find(&matcher, "/stock.xml"), Some(("/stock", true)));
+        assert_eq!(find(&matcher, "/stock.pdf"), Some(("/stock.pdf", true)));
+        assert_eq!(find(&matcher, "/users/jo.ann"), Some(("/users/{name}", true)));
+        assert_eq!(find(&matcher, "/users/me.csv"), Some(("/users/me", false)));
+    }
+
+    #[test]
     fn where_readings_differ_a_guard_wins() {
         let matcher = matcher(&["/files/{name}", "/files/{folder}/{gated}"]);
         assert_eq!(find(&matcher, "/files/a%2Fb"), Some(("/files/{folder}/{gated}", false)));
@@ -154,7 +166,7 @@ mod tests {
         #![proptest_config(seeded())]
 
         #[test]
-        fn the_short_cuts_change_nothing(paths in prop::collection::vec("(/(a|A|b|7|07|%61|a;b|\\.|a\\.json|health)){0,3}", 20)) {
+        fn the_short_cuts_change_nothing(paths in prop::collection::vec("(/(a|A|b|7|07|%61|a;b|\\.|a\\.json|b\\.xml|health)){0,3}", 20)) {
             let matcher = matcher(&["/a/{*rest}", "/a/b", "/{x}/7", "/b/{x}", "/b/{x}/a"]);
             for path in paths {
                 let as_sent = matcher.as_written.find(segments(&path), &|_| true).copied();

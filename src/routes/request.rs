@@ -1,7 +1,6 @@
 //! What a request's path and headers say about how it may be routed.
 
-use http::request::Parts;
-use http::{HeaderMap, HeaderName, Method, header};
+use http::{HeaderMap, HeaderName, header};
 
 use super::tree::segments;
 use crate::message::fields::{has_any, lines, members, split_pair};
@@ -12,15 +11,6 @@ const HEALTH_CHECKS: &[&str] = &["health", "healthz", "healthcheck", "health-che
 const PROBES: &[&str] = &["readyz", "readiness", "livez", "liveness", "startupz", "metrics", "prometheus", "actuator"];
 /// Everyday words, which are probes only at the end of a short path.
 const PLAIN_PROBES: &[&str] = &["ready", "live", "ping", "up", "status"];
-
-/// The method that a POST asks to be taken for.
-pub fn overriding_method(request: &Parts) -> Option<Method> {
-    let names = ["x-http-method-override", "x-http-method", "x-method-override"];
-    let in_header = names.iter().find_map(|name| Some(request.headers.get(*name)?.as_bytes()));
-    let in_query = || request.uri.query()?.split('&').find_map(|pair| Some(pair.strip_prefix("_method=")?.as_bytes()));
-    let named = in_header.or_else(in_query).filter(|_| request.method == Method::POST)?;
-    Method::from_bytes(&named.to_ascii_uppercase()).ok()
-}
 
 pub fn needs_the_upstream(request: &HeaderMap) -> bool {
     has_any(request, &[header::IF_MATCH, header::IF_UNMODIFIED_SINCE])

@@ -5,10 +5,11 @@ use std::time::Duration;
 
 use http::request::Parts;
 use http::{HeaderMap, HeaderName, HeaderValue, Method, Uri, header};
+use smallvec::{SmallVec, smallvec};
 
-use super::reach::{Beneath, WriteOutcome, looks_like_id};
+use super::reach::{Beneath, WriteOutcome, WriteTarget, looks_like_id};
 use crate::cache::record::Record;
-use crate::cache::tag::{PathNode, Tag};
+use crate::cache::tag::{PathNode, Tag, steps};
 use crate::cache::tagging::{CACHE_GROUP_INVALIDATION, any_value_of, groups, invalidated_by, node_at};
 use crate::config::{self, DEFAULT_SETTLE, Origin};
 use crate::gate::creates::{Creation, Declared};
@@ -16,12 +17,13 @@ use crate::gate::gated_route::{ids_in, may_hold_ids};
 use crate::json::{Document, JsonRule, Step, Wanted};
 use crate::message::body::Body;
 use crate::message::fields::members;
+use crate::message::method::is_safe;
 use crate::message::target::resolve;
-use crate::patterns::fold::fold_path;
+use crate::patterns::fold::{fold_path, without_action, without_extension};
 use crate::patterns::path::{Parameters, Pattern, Segment};
 use crate::patterns::template::{Scope, Template};
 use crate::proxy::routes::{RequestKind, Routes};
-use crate::routes::request::overriding_method;
+use crate::routes::overrides;
 
 const X_FORWARDED_HOST: HeaderName = HeaderName::from_static("x-forwarded-host");
 /// An app that has not answered may still commit.
@@ -29,31 +31,65 @@ const UNKNOWN_SETTLE: Duration = Duration::from_secs(10);
 
 pub struct WriteEffects {
     routes: Arc<Routes>,
-    rule: Option<Arc<config::Write>>,
-    /// The method that the upstream takes it for.
-    method: Method,
-    sent_as: Method,
+    /// The method as sent, then each that the write asks to be taken for. The rules of all of them apply.
+    methods: SmallVec<[RuledMethod; 1]>,
     uri: Uri,
     headers: HeaderMap,
     folded: Vec<String>,
     pub request: Option<Document>,
 }
 
-/// What the rule's templates and the gates find in a write and its response.
+struct RuledMethod {
+    method: Method,
+    rule: Option<Arc<config::Write>>,
+}
+
+/// What the rules' templates and the gates find in a write and its response.
 pub struct Findings {
     pub is_rejected: bool,
-    /// For each of `invalidates`; `None` where it found nothing.
-    invalidates: Vec<Option<Vec<Tag>>>,
-    creates: Option<Vec<String>>,
+    /// For each of the write's methods.
+    of_rules: SmallVec<[RuleFindings; 1]>,
     ids: Vec<String>,
 }
 
+#[derive(Default)]
+struct RuleFindings {
+    /// For each of `invalidates`; `None` where it found nothing.
+    invalidates: Vec<Option<Vec<Tag>>>,
+    creates: Option<Vec<String>>,
+}
+
 impl WriteEffects {
+    /// `rule` is that of the method as sent.
     pub fn new(routes: Arc<Routes>, rule: Option<Arc<config::Write>>, head: &Parts) -> WriteEffects {
-        let method = overriding_method(head).unwrap_or_else(|| head.method.clone());
-        let folded = fold_path(head.uri.path());
-        let (sent_as, uri, headers) = (head.method.clone(), head.uri.clone(), head.headers.clone());
-        WriteEffects { routes, rule, method, sent_as, uri, headers, folded, request: None }
+        let methods = smallvec![RuledMethod { method: head.method.clone(), rule }];
+        let (uri, headers, folded) = (head.uri.clone(), head.headers.clone(), fold_path(head.uri.path()));
+        let mut effects = WriteEffects { routes, methods, uri, headers, folded, request: None };
+        for method in overrides::in_head(head) {
+            effects.add_method(method);
+        }
+        effects
+    }
+
+    /// The upstream may take the write for this method too.
+    pub fn add_method(&mut self, method: Method) {
+        let method = match method {
+            _ if self.routes.write_methods.contains(&method) => method,
+            _ if is_safe(&method) => return,
+            // No rule tells the others apart.
+            _ => Method::PATCH,
+        };
+        if self.methods.iter().all(|known| known.method != method) {
+            let rule = self.routes.write_rule(self.uri.path(), &method).cloned();
+            self.methods.push(RuledMethod { method, rule });
+        }
+    }
+
+    /// The methods that would bring another rule to bear.
+    pub fn methods_with_other_rules(&self) -> Vec<Method> {
+        let is_other = |rule| !self.rules().any(|own| Arc::ptr_eq(own, rule));
+        let has_other_rule = |method: &&Method| self.routes.write_rule(self.uri.path(), method).is_some_and(is_other);
+        self.routes.write_methods.iter().filter(has_other_rule).cloned().collect()
     }
 
     /// The same write under the routes now in force, if a reload has replaced its own.
@@ -62,25 +98,35 @@ impl WriteEffects {
             return None;
         }
         let (mut head, ()) = http::Request::new(()).into_parts();
-        (head.method, head.uri, head.headers) = (self.sent_as.clone(), self.uri.clone(), self.headers.clone());
+        (head.method, head.uri, head.headers) = (self.methods[0].method.clone(), self.uri.clone(), self.headers.clone());
         let RequestKind::Write(rule) = routes.classify(&head, &Body::empty()) else { return None };
-        let again = WriteEffects::new(routes.clone(), rule.cloned(), &head);
+        let mut again = WriteEffects::new(routes.clone(), rule.cloned(), &head);
+        for known in &self.methods[1..] {
+            again.add_method(known.method.clone());
+        }
         // Only what the earlier rule wanted has been kept of the request, and a part could pass for all.
         let request = self.request.clone().filter(|_| again.wanted_of_request() == self.wanted_of_request());
         Some(WriteEffects { request, ..again })
     }
 
-    pub fn rule(&self) -> Option<&Arc<config::Write>> {
-        self.rule.as_ref()
+    /// Each comes once, though it may be the rule of several methods.
+    pub fn rules(&self) -> impl Iterator<Item = &Arc<config::Write>> {
+        let rules = || self.methods.iter().filter_map(|known| known.rule.as_ref());
+        let is_first = move |index, rule| !rules().take(index).any(|earlier| Arc::ptr_eq(earlier, rule));
+        rules().enumerate().filter(move |&(index, rule)| is_first(index, rule)).map(|(_, rule)| rule)
     }
 
     fn templates(&self) -> impl Iterator<Item = &Template> {
-        self.rule.iter().flat_map(|rule| rule.templates())
+        self.rules().flat_map(|rule| rule.templates())
     }
 
-    /// The templates of its lock and its limit.
+    /// The templates of its locks and its limits.
     fn guards(&self) -> impl Iterator<Item = &Template> {
-        self.rule.iter().flat_map(|rule| rule.lock.iter().chain(rule.limit.iter().flat_map(|limit| &limit.key)))
+        self.rules().flat_map(|rule| rule.lock.iter().chain(rule.limit.iter().flat_map(|limit| &limit.key)))
+    }
+
+    pub fn is_locked(&self) -> bool {
+        self.rules().any(|rule| !rule.lock.is_empty())
     }
 
     pub fn reads_request(&self) -> bool {
@@ -93,7 +139,7 @@ impl WriteEffects {
     }
 
     pub fn is_locked_by_request(&self) -> bool {
-        self.rule.iter().flat_map(|rule| &rule.lock).any(Template::reads_request)
+        self.rules().flat_map(|rule| &rule.lock).any(Template::reads_request)
     }
 
     pub fn wanted_of_request(&self) -> Wanted {
@@ -101,7 +147,7 @@ impl WriteEffects {
     }
 
     pub fn wanted_of_response(&self) -> Wanted {
-        let rejects = self.rule.iter().flat_map(|rule| &rule.rejected_when).map(JsonRule::wanted);
+        let rejects = self.rules().flat_map(|rule| &rule.rejected_when).map(JsonRule::wanted);
         // Gates look for ids in the rows at the root and in `data`.
         let rows = || vec![vec![Step::Each; 2], vec![Step::Member("data".to_owned()), Step::Each, Step::Each]];
         let is_gated = self.routes.gated.iter().any(|gated| gated.covers(self.uri.path()));
@@ -111,26 +157,31 @@ impl WriteEffects {
 
     pub fn reads_response(&self, response: &HeaderMap) -> bool {
         self.templates().any(Template::reads_response)
-            || self.rule.as_ref().is_some_and(|rule| rule.rejected_when.is_some())
+            || self.rules().any(|rule| rule.rejected_when.is_some())
             || may_hold_ids(&self.routes.gated, self.uri.path(), response)
     }
 
     pub fn findings(&self, response: Option<&Document>) -> Findings {
-        let rule = self.rule.as_deref();
-        let parameters = rule.map(|rule| self.parameters(&rule.path)).unwrap_or_default();
+        let rules = || self.methods.iter().map(|known| known.rule.as_deref());
+        let rejects = |rule: Option<&config::Write>| {
+            let rejected_when = rule.and_then(|rule| rule.rejected_when.as_ref());
+            rejected_when.zip(response).is_some_and(|(condition, body)| condition.matches(body))
+        };
+        Findings {
+            is_rejected: rules().all(rejects),
+            of_rules: rules().map(|rule| rule.map(|rule| self.expand(rule, response)).unwrap_or_default()).collect(),
+            ids: response.map(|body| ids_in(body, &self.routes.gated, self.uri.path())).unwrap_or_default(),
+        }
+    }
+
+    fn expand(&self, rule: &config::Write, response: Option<&Document>) -> RuleFindings {
+        let parameters = self.parameters(&rule.path);
         let scope = Scope::new(&parameters, self.uri.query(), &self.headers);
         let scope = Scope { request: self.request.as_ref(), response, ..scope };
-        let expand = |template: &Template| template.expand_targets(&scope).ok().filter(|values| !values.is_empty());
-        let rejects = rule.and_then(|rule| rule.rejected_when.as_ref());
-        Findings {
-            is_rejected: rejects.zip(response).is_some_and(|(rule, body)| rule.matches(body)),
-            invalidates: rule
-                .iter()
-                .flat_map(|rule| &rule.invalidates)
-                .map(|template| invalidated_by(template, &scope))
-                .collect(),
-            creates: rule.and_then(|rule| expand(rule.creates.as_ref()?)),
-            ids: response.map(|body| ids_in(body, &self.routes.gated, self.uri.path())).unwrap_or_default(),
+        let targets = |template: &Template| template.expand_targets(&scope).ok().filter(|values| !values.is_empty());
+        RuleFindings {
+            invalidates: rule.invalidates.iter().map(|template| invalidated_by(template, &scope)).collect(),
+            creates: rule.creates.as_ref().and_then(targets),
         }
     }
 
@@ -155,34 +206,45 @@ impl WriteEffects {
     /// Where the path has a typed id in a form that could stand for any row, such as `+7`.
     fn unknown_id(&self) -> Option<usize> {
         let route = &self.routes.route_of_get(self.uri.path()).rules.path;
-        let patterns = self.rule.iter().map(|rule| &rule.path).chain([route]);
+        let patterns = self.rules().map(|rule| &rule.path).chain([route]);
         patterns.filter_map(|pattern| pattern.first_unknown_id(&self.folded)).min()
     }
 
     pub fn record(&self, outcome: WriteOutcome, response: &HeaderMap, findings: Findings) -> Record {
-        let settle = self.rule.as_ref().map_or(DEFAULT_SETTLE, |rule| rule.settle);
+        let settles = self.methods.iter().map(|known| known.rule.as_ref().map_or(DEFAULT_SETTLE, |rule| rule.settle));
+        let settle = settles.max().unwrap_or(DEFAULT_SETTLE);
         let soft = outcome == WriteOutcome::Unknown;
         let settle = if soft { UNKNOWN_SETTLE.max(settle.saturating_mul(2)) } else { settle };
         let mut record = Record { soft, settle, ..Record::default() };
-        let has_defaults = self.rule.as_ref().is_none_or(|rule| rule.defaults);
         if outcome == WriteOutcome::Conflict {
-            record.tags.extend(has_defaults.then(|| PathNode::of(&self.folded).here()));
+            if self.methods.iter().any(RuledMethod::has_defaults) {
+                record.tags.push(PathNode::of(&self.folded).here());
+                record.tags.extend(without_extension(&self.folded).map(|path| PathNode::of(&path).here()));
+            }
             return record;
         }
         let locations = self.locations(response);
-        if has_defaults {
-            self.add_defaults(&mut record.tags, outcome, &locations);
-        }
         record.tags.extend(groups(response, CACHE_GROUP_INVALIDATION).iter().map(|name| Tag::named(name)));
-        let templates = self.rule.iter().flat_map(|rule| &rule.invalidates);
-        for (template, values) in templates.zip(&findings.invalidates) {
-            match values {
-                Some(values) => record.tags.extend(values),
-                None => record.tags.push(self.broad_tag(template, outcome, PathNode::subtree)),
+        for (known, found) in self.methods.iter().zip(&findings.of_rules) {
+            if known.has_defaults() {
+                self.add_defaults(&mut record.tags, &known.method, outcome, &locations);
             }
-        }
-        if outcome != (WriteOutcome::Redirected { is_repeated: true }) {
-            self.add_created(&mut record, outcome, &locations, &findings);
+            if let Some(rule) = &known.rule {
+                self.add_named(&mut record.tags, rule, outcome, found);
+            }
+            if outcome != (WriteOutcome::Redirected { is_repeated: true }) {
+                let creation = Creation {
+                    method: &known.method,
+                    uri: &self.uri,
+                    headers: &self.headers,
+                    is_created: outcome == WriteOutcome::Done { is_created: true },
+                    is_deferred: outcome == WriteOutcome::Deferred,
+                    locations: &locations,
+                    declared: declared(known.rule.as_deref(), found),
+                    ids: &findings.ids,
+                };
+                creation.add_to(&mut record, &self.routes.gated);
+            }
         }
         // Credentials first: they count only together, and the log splits a long record.
         record.tags.sort_unstable_by(|a, b| b.cmp(a));
@@ -190,13 +252,16 @@ impl WriteEffects {
         record
     }
 
-    fn add_defaults(&self, tags: &mut Vec<Tag>, outcome: WriteOutcome, locations: &[String]) {
-        tags.extend(PathNode::lineage(&self.folded).map(PathNode::here));
-        let node = PathNode::of(&self.folded);
-        match outcome.beneath(&self.method, self.is_to_a_row()) {
-            Beneath::Everything => tags.push(node.subtree()),
-            Beneath::Nulls => tags.push(node.nulls()),
-            Beneath::Nothing => {}
+    fn add_defaults(&self, tags: &mut Vec<Tag>, method: &Method, outcome: WriteOutcome, locations: &[String]) {
+        let stem = without_extension(&self.folded);
+        let acted_on = without_action(stem.as_ref().unwrap_or(&self.folded)).filter(|_| method == Method::POST);
+        for path in [&self.folded].into_iter().chain(&stem).chain(&acted_on) {
+            tags.extend(PathNode::lineage(path).map(PathNode::here));
+            match outcome.beneath(method, self.target(path)) {
+                Beneath::Everything => tags.push(PathNode::of(path).subtree()),
+                Beneath::Nulls => tags.push(PathNode::of(path).nulls()),
+                Beneath::Nothing => {}
+            }
         }
         if let Some(index) = self.unknown_id() {
             tags.push(PathNode::of(&self.folded[..index]).subtree());
@@ -206,40 +271,37 @@ impl WriteEffects {
         tags.extend(key_rules.credentials.write_tags(&key_rules.fields(&self.headers)));
     }
 
-    fn add_created(&self, record: &mut Record, outcome: WriteOutcome, locations: &[String], findings: &Findings) {
-        let declared = match (self.rule.as_ref().and_then(|rule| rule.creates.as_ref()), &findings.creates) {
-            (Some(_), Some(paths)) => Declared::Paths(paths),
-            (Some(template), None) => {
-                record.tags.push(self.broad_tag(template, outcome, PathNode::nulls));
-                Declared::Beneath(template.fixed_path())
+    /// A template that found nothing stands for everything that it could have named.
+    fn add_named(&self, tags: &mut Vec<Tag>, rule: &config::Write, outcome: WriteOutcome, found: &RuleFindings) {
+        let broad_tag = |template: &Template, beneath: fn(PathNode) -> Tag| {
+            if outcome.is_success() {
+                self.routes.unrouted.advice.found_nothing(rule, template);
             }
-            (None, _) => Declared::NoRule,
+            any_value_of(template, beneath)
         };
-        let creation = Creation {
-            method: &self.method,
-            uri: &self.uri,
-            headers: &self.headers,
-            is_created: outcome == WriteOutcome::Done { is_created: true },
-            locations,
-            declared,
-            ids: &findings.ids,
-        };
-        creation.add_to(record, &self.routes.gated);
-    }
-
-    fn is_to_a_row(&self) -> bool {
-        let ends_in_parameter = |path: &Pattern| matches!(path.segments().last(), Some(Segment::Parameter(_)));
-        self.folded.last().is_some_and(|name| looks_like_id(name))
-            || self.rule.as_ref().is_some_and(|rule| ends_in_parameter(&rule.path))
-            || ends_in_parameter(&self.routes.route_of_get(self.uri.path()).rules.path)
-    }
-
-    /// What covers everything that a template could have named.
-    fn broad_tag(&self, template: &Template, outcome: WriteOutcome, beneath: fn(PathNode) -> Tag) -> Tag {
-        if let (Some(rule), WriteOutcome::Done { .. }) = (&self.rule, outcome) {
-            self.routes.unrouted.advice.found_nothing(rule, template);
+        for (template, values) in rule.invalidates.iter().zip(&found.invalidates) {
+            match values {
+                Some(values) => tags.extend(values),
+                None => tags.push(broad_tag(template, PathNode::subtree)),
+            }
         }
-        any_value_of(template, beneath)
+        if let (Some(template), None) = (&rule.creates, &found.creates) {
+            tags.push(broad_tag(template, PathNode::nulls));
+        }
+    }
+
+    /// What a reading of the write's path names.
+    fn target(&self, path: &[String]) -> WriteTarget {
+        if steps(path).next().is_none() {
+            return WriteTarget::Root;
+        }
+        let ends_in_parameter = |path: &Pattern| matches!(path.segments().last(), Some(Segment::Parameter(_)));
+        let last = &path[path.len() - 1..];
+        let is_row = looks_like_id(&last[0])
+            || self.rules().any(|rule| ends_in_parameter(&rule.path))
+            || ends_in_parameter(&self.routes.route_of_get(self.uri.path()).rules.path);
+        // The place of `/items/()` is that of `/items`.
+        if is_row && steps(last).next().is_some() { WriteTarget::Row } else { WriteTarget::Other }
     }
 
     /// The same-origin targets that `Location` and `Content-Location` name.
@@ -263,5 +325,19 @@ impl WriteEffects {
         let mut own =
             members(&self.headers, header::HOST).chain(members(&self.headers, X_FORWARDED_HOST)).chain(upstream);
         host(authority.as_bytes()).is_some_and(|named| own.any(|own| host(own).as_ref() == Some(&named)))
+    }
+}
+
+impl RuledMethod {
+    fn has_defaults(&self) -> bool {
+        self.rule.as_ref().is_none_or(|rule| rule.defaults)
+    }
+}
+
+fn declared<'a>(rule: Option<&'a config::Write>, found: &'a RuleFindings) -> Declared<'a> {
+    match (rule.and_then(|rule| rule.creates.as_ref()), &found.creates) {
+        (Some(_), Some(paths)) => Declared::Paths(paths),
+        (Some(template), None) => Declared::Beneath(template.fixed_path()),
+        (None, _) => Declared::NoRule,
     }
 }

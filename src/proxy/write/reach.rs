@@ -7,6 +7,8 @@ pub enum WriteOutcome {
     Done {
         is_created: bool,
     },
+    /// A 202: the work may be done at any later time.
+    Deferred,
     /// With a 307 or 308, the client repeats the write elsewhere.
     Redirected {
         is_repeated: bool,
@@ -26,10 +28,19 @@ pub enum Beneath {
     Nothing,
 }
 
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum WriteTarget {
+    Root,
+    Row,
+    /// A collection, or a row that nothing marks as one.
+    Other,
+}
+
 impl WriteOutcome {
     /// `None`: the write was refused, and invalidates nothing.
     pub fn of(status: StatusCode) -> Option<WriteOutcome> {
         match status.as_u16() {
+            202 => Some(WriteOutcome::Deferred),
             // RFC 9110 15.4.4: a 303 points to the result of what was done.
             100..=299 | 303 => Some(WriteOutcome::Done { is_created: status == StatusCode::CREATED }),
             code @ 300..=399 => Some(WriteOutcome::Redirected { is_repeated: code >= 307 }),
@@ -39,14 +50,21 @@ impl WriteOutcome {
         }
     }
 
+    pub fn is_success(self) -> bool {
+        matches!(self, WriteOutcome::Done { .. } | WriteOutcome::Deferred)
+    }
+
     /// `POST /shops/7` changes what is beneath it, unlike `POST /shops`.
-    pub fn beneath(self, method: &Method, is_to_a_row: bool) -> Beneath {
-        match self {
-            WriteOutcome::Conflict => Beneath::Nothing,
-            _ if is_to_a_row => Beneath::Everything,
-            WriteOutcome::Done { .. } | WriteOutcome::Unknown if method == Method::POST => Beneath::Nulls,
-            WriteOutcome::Done { .. } => Beneath::Everything,
-            WriteOutcome::Redirected { .. } | WriteOutcome::Unknown => Beneath::Nothing,
+    pub fn beneath(self, method: &Method, target: WriteTarget) -> Beneath {
+        match (self, target) {
+            (WriteOutcome::Conflict, _) => Beneath::Nothing,
+            (_, WriteTarget::Row) => Beneath::Everything,
+            // What can be deleted is a row, whatever its name looks like.
+            (_, WriteTarget::Other) if method == Method::DELETE => Beneath::Everything,
+            (WriteOutcome::Redirected { is_repeated: true }, _) => Beneath::Nothing,
+            _ if method == Method::POST => Beneath::Nulls,
+            (WriteOutcome::Done { .. } | WriteOutcome::Deferred, _) => Beneath::Everything,
+            (WriteOutcome::Redirected { .. } | WriteOutcome::Unknown, _) => Beneath::Nothing,
         }
     }
 }
@@ -54,37 +72,47 @@ impl WriteOutcome {
 /// Whether a folded segment is a number, a UUID or a key in brackets, and not a word.
 pub fn looks_like_id(segment: &str) -> bool {
     let is_digit = |c: char| c.is_ascii_digit();
-    segment.starts_with(is_digit) || (segment.len() >= 16 && segment.contains(is_digit)) || segment.ends_with(')')
+    let has_key = segment.split_once('(').is_some_and(|(_, key)| key.contains(char::is_alphanumeric));
+    segment.starts_with(is_digit) || (segment.len() >= 16 && segment.contains(is_digit)) || has_key
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
 
-    fn beneath(method: Method, status: u16, is_to_a_row: bool) -> Option<Beneath> {
-        WriteOutcome::of(StatusCode::from_u16(status).unwrap()).map(|outcome| outcome.beneath(&method, is_to_a_row))
+    fn beneath(method: Method, status: u16, target: WriteTarget) -> Option<Beneath> {
+        WriteOutcome::of(StatusCode::from_u16(status).unwrap()).map(|outcome| outcome.beneath(&method, target))
     }
 
     #[test]
     fn a_write_to_a_row_reaches_beneath_it_unless_it_is_refused() {
         for status in [200, 302, 500] {
-            assert_eq!(beneath(Method::POST, status, true), Some(Beneath::Everything), "{status}");
+            assert_eq!(beneath(Method::POST, status, WriteTarget::Row), Some(Beneath::Everything), "{status}");
         }
-        assert_eq!(beneath(Method::PUT, 412, true), Some(Beneath::Nothing));
-        assert_eq!(beneath(Method::PUT, 403, true), None);
+        assert_eq!(beneath(Method::PUT, 412, WriteTarget::Row), Some(Beneath::Nothing));
+        assert_eq!(beneath(Method::PUT, 403, WriteTarget::Row), None);
     }
 
     #[test]
-    fn only_a_known_success_empties_a_collection() {
-        assert_eq!(beneath(Method::DELETE, 204, false), Some(Beneath::Everything));
-        assert_eq!(beneath(Method::DELETE, 302, false), Some(Beneath::Nothing));
-        assert_eq!(beneath(Method::PUT, 500, false), Some(Beneath::Nothing));
-        assert_eq!(beneath(Method::POST, 201, false), Some(Beneath::Nulls));
+    fn only_a_known_success_or_a_delete_empties_a_collection() {
+        assert_eq!(beneath(Method::PUT, 204, WriteTarget::Other), Some(Beneath::Everything));
+        for status in [302, 500] {
+            assert_eq!(beneath(Method::PUT, status, WriteTarget::Other), Some(Beneath::Nothing));
+            assert_eq!(beneath(Method::DELETE, status, WriteTarget::Other), Some(Beneath::Everything));
+            assert_eq!(beneath(Method::DELETE, status, WriteTarget::Root), Some(Beneath::Nothing));
+        }
+    }
+
+    #[test]
+    fn a_post_to_a_collection_may_have_made_a_row() {
+        for status in [201, 302, 500] {
+            assert_eq!(beneath(Method::POST, status, WriteTarget::Other), Some(Beneath::Nulls), "{status}");
+        }
     }
 
     #[test]
     fn ids_are_told_from_words() {
         assert!(["7", "7-corner-bakery", "a50e8400e29b41d4a716", "boats('a')"].into_iter().all(looks_like_id));
-        assert!(!["shops", "v2", "order-items"].into_iter().any(looks_like_id));
+        assert!(!["shops", "v2", "order-items", "items()", "()"].into_iter().any(looks_like_id));
     }
 }
