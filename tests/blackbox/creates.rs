@@ -48,6 +48,7 @@ async fn each_means_of_naming_the_row_teaches_the_gate() {
         (10, located("201", "/shops/10")),
         (11, located("201", "http://api.test/shops/011/")),
         (12, located("303", "/shops/12")),
+        (13, located("201", "/shops/13.xml")),
         (18, seawall.request("PUT", "/shops/18")),
         (20, post(&seawall, "/signup", "200", r#"{"shop":{"id":20}}"#)),
         (21, seawall.admin("POST", "/created").json(r#"{"paths":["/shops/21"]}"#)),
@@ -168,6 +169,8 @@ async fn a_create_whose_id_is_unseen_raises_doubt() {
         ("", "/shops/1/copy", "204", ""),
         ("", "/shops/1:copy", "200", ""),
         ("", "/shops;v=2", "202", ""),
+        ("", "/shops:batchCreate", "200", ""),
+        ("", "/shops.xml", "201", ""),
         ("", "/shops/import", "201", r#"{"id":7,"data":3}"#),
         ("[[write]]\npath = '/signup'\ncreates = '/shops/{response:$.id}'", "/signup", "200", "{}"),
     ] {
@@ -209,4 +212,35 @@ async fn an_announced_row_ends_its_null_and_its_lists() {
     }
     let ended = ["/users/absent", "/users/absent/orders", "/users"];
     seawall.assert_ends(announce(r#"{"paths":["/users/absent"]}"#), &ended, &["/users/7", "/shops/1"]).await;
+}
+
+#[tokio::test]
+async fn the_next_load_does_not_rule_out_a_row_that_was_only_accepted() {
+    let (upstream, seawall, loads) = start("reload = '1s'").await;
+    loads.open();
+    post(&seawall, "/shops", "202", "").await;
+    let begun = upstream.count_of("/ids");
+    eventually("three more loads", async || upstream.count_of("/ids") >= begun + 3).await;
+    assert_eq!(shop(&seawall, 10).await, 429);
+}
+
+#[tokio::test]
+async fn a_known_id_in_the_path_gets_no_flood_past_the_gate() {
+    let upstream = Upstream::answering(|call| match call.path() {
+        "/ids" => Reply::ok("1\n2\n"),
+        path if path.starts_with("/shops/2") => Reply::ok(""),
+        _ => Reply::status(404),
+    })
+    .await;
+    for form in ["/shops/1;N", "/shops/N%2F..%2F1", "/shops/1.N"] {
+        let seawall = Seawall::start(&upstream, GATED).await;
+        for real in 0..20 {
+            assert_eq!(seawall.get(&format!("/shops/2;v={real}")).await.status, 200);
+        }
+        let mut refused = 0;
+        for id in 100..140 {
+            refused += usize::from(seawall.get(&form.replace('N', &id.to_string())).await.status == 429);
+        }
+        assert!(refused >= 20, "{form}: {refused}");
+    }
 }

@@ -10,7 +10,7 @@ async fn a_route_that_never_caches_does_so_in_any_spelling() {
     );
     let seawall = Seawall::start(&upstream, &config).await;
     for target in
-        ["/api/Balance", "/API/balance", "/api/balance.json", "/api/%62alance", "/api/balance;a", "/a/../api/balance"]
+        ["/api/Balance", "/API/balance", "/api/balance.json", "/api/balance.xml", "/api/%62alance", "/api/balance;a", "/a/../api/balance"]
     {
         seawall.get(target).await;
         assert_eq!(seawall.get(target).await.text(), "v2", "{target}");
@@ -49,7 +49,9 @@ async fn a_write_to_a_typed_id_in_another_form_ends_any_row_that_it_could_mean()
         Seawall::start(&upstream, &format!("{CATCH_ALL}[[route]]\npath = '/items/{{id:int}}'\nttl = '1m'")).await;
     seawall.assert_ends(seawall.request("PUT", "/items/0x7"), &["/items/7"], &["/shops/7"]).await;
     seawall.assert_ends(seawall.request("PUT", "/items/007"), &["/items/7"], &["/items/8"]).await;
-    seawall.assert_ends(seawall.request("POST", "/items/search"), &[], &["/items/7"]).await;
+    for target in ["/items/search", "/items/import-v2", "/items/8:cancel"] {
+        seawall.assert_ends(seawall.request("POST", target), &[], &["/items/7"]).await;
+    }
 }
 
 #[tokio::test]
@@ -57,10 +59,13 @@ async fn a_lock_compares_letters_and_digits_and_a_typed_one_refuses_other_forms(
     let held = Barrier::new();
     let upstream = Upstream::answering(held.holding(obliging)).await;
     let rule = |path| format!("[[write]]\npath = '{path}'\nlock = 'item:{{id}}'\nlock_wait = '0s'\n");
-    let seawall = Seawall::start(&upstream, &(rule("/items/{id}/buy") + &rule("/typed/{id:int}/buy"))).await;
+    let seawall = Seawall::start(&upstream, &["/items/{id}/buy", "/typed/{id:int}/buy", "/plain/{id}"].map(rule).concat()).await;
     let _holder = seawall.request("POST", "/items/17/buy").begin().await;
     upstream.wait_for_calls(1).await;
     for target in ["/items/+17/buy", "/items/1_7/buy", "/items/%2017/buy", "/ITEMS/017;a/buy", "/typed/17/buy"] {
+        assert_eq!(seawall.request("POST", target).await.status, 503, "{target}");
+    }
+    for target in ["/items/17.0/buy", "/items/17/buy.xml", "/plain/17.xml"] {
         assert_eq!(seawall.request("POST", target).await.status, 503, "{target}");
     }
     for target in ["/typed/+17/buy", "/typed/17.0/buy", "/typed/0x11/buy"] {
@@ -87,7 +92,7 @@ async fn keys_in_brackets_and_actions_after_a_colon_reach_their_rows() {
         let seawall = Seawall::start(&upstream, &format!("{CATCH_ALL}{routes}")).await;
         let boats = ["/odata/Boats", "/odata/Boats?$top=5", "/odata/Boats(Id=2)", "/odata/Boats(2)/Name"];
         seawall.assert_ends(seawall.request("PATCH", "/odata/Boats(2)"), &boats, &["/odata/Boats(3)"]).await;
-        seawall.assert_ends(seawall.request("POST", "/jobs/7:cancel"), &["/jobs/7", "/jobs"], &["/jobs/8"]).await;
+        seawall.assert_ends(seawall.request("POST", "/jobs/7:cancel"), &["/jobs/7", "/jobs/7/log", "/jobs"], &["/jobs/8"]).await;
     }
 }
 
@@ -114,4 +119,46 @@ async fn a_catch_all_leaves_health_checks_alone_at_any_depth() {
         assert!(!seawall.get(target).await.was_stored(), "{target}");
     }
     seawall.prime(&["/api/healthy/recipes"]).await;
+}
+
+#[tokio::test]
+async fn a_write_reaches_its_row_in_any_format_and_any_spelling_of_its_number() {
+    let upstream = Upstream::answering(obliging).await;
+    let row = ["/items/7", "/items/7.csv", "/items/+7", "/items/7.0", "/items/7/notes.xml", "/items.xml"];
+    for target in ["/items/7", "/items/7.xml", "/items/+7", "/items/7.0"] {
+        let seawall = Seawall::start(&upstream, CATCH_ALL).await;
+        seawall.assert_ends(seawall.request("PUT", target), &row, &["/items/8.csv", "/items/70"]).await;
+    }
+}
+
+#[tokio::test]
+async fn a_method_override_brings_the_rules_of_both_methods() {
+    let upstream = Upstream::answering(obliging).await;
+    let rules = "
+        [[write]]\npath = '/{*all}'
+        [[write]]\npath = '/buy'\nmethods = ['POST']\nlock = 'buy'\ninvalidates = ['/stock']
+        [[write]]\npath = '/login'\nmethods = ['POST']\nlimit = { rate = '1/h' }
+        [[write]]\npath = '/orders/{id}'\nmethods = ['PUT']\nlock = 'order:{id}'\ninvalidates = ['/totals']";
+    let seawall = Seawall::start(&upstream, &format!("{CATCH_ALL}{rules}")).await;
+    let post = |target| seawall.request("POST", target);
+    let form = |body| post("/orders/7").header("content-type", "application/x-www-form-urlencoded").body(body);
+    let was_locked = || upstream.last_call().header("seawall-fencing-token").is_some();
+    for (write, ended) in [
+        (post("/buy?_method=x"), "/stock"),
+        (post("/buy").header("x-http-method-override", "PUT"), "/stock"),
+        (post("/orders/7?%5Fmethod=put"), "/totals"),
+        (post("/orders/7?_method=PUT").header("x-http-method", "DELETE"), "/totals"),
+        (form("a=1&_method=PUT"), "/totals"),
+        (post("/orders/7").json(r#"{"_method":"PUT"}"#), "/totals"),
+    ] {
+        let is_locked = async {
+            write.clone().await;
+            was_locked()
+        };
+        assert!(seawall.assert_ends(is_locked, &[ended], &["/other"]).await, "{write:?}");
+    }
+    form("payment_method=PUT").await;
+    assert!(!was_locked());
+    let logins = [post("/login").await, post("/login?_method=x").await, post("/login.xml").await];
+    assert_eq!(logins.map(|login| login.status), [200, 429, 429]);
 }

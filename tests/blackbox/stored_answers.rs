@@ -140,12 +140,36 @@ async fn without_redis_light_traffic_asks_the_upstream_and_the_rest_is_marked_st
 async fn a_401_reaches_the_fleet_only_for_a_caller_who_has_entries() {
     let (redis, upstream) = (Redis::start(Deployment::Single).await, Upstream::answering(strict).await);
     let [a, b] = instances(&upstream, &(redis.config("") + CATCH_ALL)).await;
-    let read = || a.get("/a").header("authorization", "ann");
+    let read = || a.get("/a").header("authorization", "ann").header("cookie", "lang=en");
     repeat_until(read(), Response::is_hit).await;
     eventually("the login in Redis", async || !redis.keys("*:login:*").await.is_empty()).await;
+    // The 401 lacks the cookie that the entry was stored with.
     for caller in ["ann", "ann", "ann", "x", "y", "z"] {
         b.get("/denied").header("authorization", caller).await;
     }
     assert_eq!(redis.servers[0].call::<u32>("XLEN test:log:{log}").await, 1);
     assert_eq!(read().await.text(), "v2");
+}
+
+#[tokio::test]
+async fn a_cookie_that_fills_go_without_is_not_set_by_them() {
+    let upstream = Upstream::answering(|call| match call.path() {
+        "/login" => Reply::ok("").header("set-cookie", "_fbp=new").header("set-cookie", "sid=1"),
+        _ => Reply::ok("").header("set-cookie", "_fbp=new; Expires=Thu, 18 Aug 2050 02:01:18 GMT"),
+    })
+    .await;
+    let seawall = Seawall::start(&upstream, CATCH_ALL).await;
+    let stored = seawall.get("/a").header("cookie", "_fbp=mine").await;
+    assert_eq!((stored.was_stored(), stored.header("set-cookie")), (true, None));
+    let login = seawall.get("/login").header("cookie", "_fbp=mine").await;
+    assert_eq!((login.was_stored(), login.header("set-cookie")), (false, Some("sid=1")));
+}
+
+#[tokio::test]
+async fn a_likely_credential_on_a_shared_route_keeps_the_copy_that_covers_for_errors() {
+    let upstream = Upstream::answering(|call| if call.nth > 1 { Reply::status(503) } else { obliging(call) }).await;
+    let seawall = Seawall::start(&upstream, "route = [{ path = '/a', ttl = '200ms', shared = true }]").await;
+    seawall.get("/a").header("x-group-by", "day").await;
+    outlive(200).await;
+    assert_eq!(seawall.get("/a").header("x-group-by", "day").await.text(), "v1");
 }

@@ -13,7 +13,54 @@ async fn a_redirect_from_a_row_acts_as_a_success() {
     let seawall = Seawall::start(&upstream, CATCH_ALL).await;
     seawall.assert_ends(write(&seawall, "POST", "/notes/7", "302"), &["/notes/7/raw"], &["/notes/8"]).await;
     seawall.assert_ends(write(&seawall, "DELETE", "/notes/first", "303"), &["/notes/first/raw"], &["/notes/8"]).await;
-    seawall.assert_ends(write(&seawall, "DELETE", "/notes", "302"), &["/notes"], &["/notes/8"]).await;
+    seawall.assert_ends(write(&seawall, "PUT", "/notes", "302"), &["/notes"], &["/notes/8"]).await;
+}
+
+#[tokio::test]
+async fn a_delete_is_a_write_to_a_row_unless_it_is_to_the_root() {
+    let upstream = Upstream::answering(obliging).await;
+    for status in ["302", "500"] {
+        let seawall = Seawall::start(&upstream, CATCH_ALL).await;
+        seawall.assert_ends(write(&seawall, "DELETE", "/users/ann", status), &["/users/ann/posts"], &["/users/bob"]).await;
+        for (method, target) in [("DELETE", "/"), ("DELETE", "/()"), ("POST", "/()"), ("POST", "/users()")] {
+            seawall.assert_ends(write(&seawall, method, target, status), &[], &["/users/bob"]).await;
+        }
+    }
+}
+
+#[tokio::test]
+async fn a_create_that_redirects_ends_the_nulls_of_its_collection() {
+    let upstream = Upstream::answering(obliging).await;
+    for target in ["/notes", "/notes.xml", "/notes:batchCreate"] {
+        let seawall = Seawall::start(&upstream, CATCH_ALL).await;
+        seawall.assert_ends(write(&seawall, "POST", target, "302"), &["/notes", "/notes/absent"], &["/notes/8"]).await;
+    }
+}
+
+#[tokio::test]
+async fn a_login_alone_identifies_its_caller() {
+    type Fields = &'static [(&'static str, &'static str)];
+    let upstream = Upstream::answering(obliging).await;
+    let seawall = Seawall::start(&upstream, CATCH_ALL).await;
+    let with = |request: Request, fields: Fields| {
+        fields.iter().fold(request, |request, (name, value)| request.header(name, value))
+    };
+    let cases: [(Fields, Fields, bool); 9] = [
+        (&[("cookie", "sid=a"), ("x-csrf-token", "1")], &[("cookie", "sid=a")], true),
+        (&[("cookie", "app=b; csrftoken=1"), ("x-csrf-token", "1")], &[("cookie", "app=b; csrftoken=2")], true),
+        (&[("cookie", "PHPSESSID=c; view=grid")], &[("cookie", "PHPSESSID=c")], true),
+        (&[("authorization", "d"), ("cookie", "sid=d; lang=en")], &[("authorization", "d")], true),
+        (&[("x-user-token", "e"), ("cookie", "view=grid")], &[("x-user-token", "e")], true),
+        (&[("cookie", "sid=f"), ("x-csrf-token", "1")], &[("cookie", "sid=x"), ("x-csrf-token", "1")], false),
+        (&[("cookie", "app=g; consent=yes")], &[("cookie", "app=x; consent=yes")], false),
+        (&[("cookie", "consent=yes"), ("x-user-token", "h")], &[("cookie", "consent=yes"), ("x-user-token", "x")], false),
+        (&[("x-api-key", "app"), ("x-user-token", "i")], &[("x-api-key", "app"), ("x-user-token", "x")], false),
+    ];
+    for (reader, writer, is_ended) in cases {
+        repeat_until(with(seawall.get("/cart"), reader), Response::is_hit).await;
+        with(seawall.request("POST", "/checkout"), writer).await;
+        assert_eq!(with(seawall.get("/cart"), reader).await.is_hit(), !is_ended, "{reader:?} {writer:?}");
+    }
 }
 
 #[tokio::test]
@@ -27,7 +74,7 @@ async fn a_conflict_ends_the_copies_of_its_own_path_alone() {
 }
 
 #[tokio::test]
-async fn a_caller_is_all_of_its_credentials_together() {
+async fn callers_who_share_a_credential_stay_apart() {
     let upstream = Upstream::answering(obliging).await;
     let seawall = Seawall::start(&upstream, CATCH_ALL).await;
     let with = |request: Request, fields: &[(&str, &str)]| {
@@ -72,7 +119,7 @@ async fn a_write_of_unknown_outcome_spares_what_is_beneath_a_path_that_is_no_row
     let upstream = Upstream::answering(obliging).await;
     let seawall = Seawall::start(&upstream, CATCH_ALL).await;
     seawall.assert_ends(write(&seawall, "PUT", "/", "hang-up"), &["/"], &["/items", "/items/1"]).await;
-    seawall.assert_ends(write(&seawall, "DELETE", "/items", "500"), &["/items"], &["/items/1"]).await;
+    seawall.assert_ends(write(&seawall, "PUT", "/items", "500"), &["/items"], &["/items/1"]).await;
     seawall.assert_ends(write(&seawall, "PUT", "/items/1", "500"), &["/items/1/notes"], &["/items/2"]).await;
 }
 

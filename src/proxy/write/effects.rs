@@ -73,14 +73,13 @@ impl WriteEffects {
 
     /// The upstream may take the write for this method too.
     pub fn add_method(&mut self, method: Method) {
-        let method = match method {
-            _ if self.routes.write_methods.contains(&method) => method,
-            _ if is_safe(&method) => return,
-            // No rule tells the others apart.
-            _ => Method::PATCH,
-        };
-        if self.methods.iter().all(|known| known.method != method) {
-            let rule = self.routes.write_rule(self.uri.path(), &method).cloned();
+        // No rule tells the other unsafe methods apart.
+        let method = if is_safe(&method) || self.routes.write_methods.contains(&method) { method } else { Method::PATCH };
+        if self.methods.iter().any(|known| known.method == method) {
+            return;
+        }
+        let rule = self.routes.write_rule(self.uri.path(), &method).cloned();
+        if rule.is_some() || !is_safe(&method) {
             self.methods.push(RuledMethod { method, rule });
         }
     }
