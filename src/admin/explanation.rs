@@ -252,6 +252,10 @@ fn gate_finding(route: &Route, request: &Parts) -> Option<Assessment> {
         Some(Verdict::OtherShape) => {
             ("other-shape", "The value is unlike every loaded id: past the verify budget the gate answers 429.")
         }
+        Some(Verdict::Ambiguous) => (
+            "ambiguous",
+            "The path may name a known id or an unknown one. It is checked within the budget, and else gets 429.",
+        ),
         Some(Verdict::Several) => {
             ("several", "Of several ids, not all are known: past the verify budget the gate answers 429.")
         }

@@ -1,6 +1,7 @@
 //! Who is calling: the headers and cookies that are known to be credentials, and the tags that stand for a caller.
 
 use http::{HeaderMap, HeaderName, header};
+use smallvec::SmallVec;
 
 use super::header_kinds::{HeaderKind, header_kind};
 use super::tag::Tag;
@@ -8,6 +9,25 @@ use crate::base::digest::{Digest, Key};
 use crate::config;
 use crate::message::fields::{cookies, split_pair};
 use crate::patterns::wildcard::is_like;
+
+/// How the names of logins end, without their punctuation. A header's must say whose it is: an app may have a token too.
+const SESSION_COOKIES: [&str; 5] = ["session", "sessionid", "sid", "token", "jwt"];
+const LOGIN_HEADERS: [&str; 8] =
+    ["user", "userid", "usertoken", "authtoken", "session", "sessionid", "sessiontoken", "jwt"];
+const CSRF_PARTS: [&str; 4] = ["csrf", "xsrf", "antiforgery", "verificationtoken"];
+/// In a fleet, each login of a request that gets 401 costs a call to Redis.
+const MAX_LOGINS: usize = 8;
+
+/// How surely a credential identifies its caller.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+enum Strength {
+    /// A header that only looks like a credential.
+    Likely,
+    /// Callers may share it, as they do an API key or a consent cookie. These count only together.
+    Shareable,
+    /// It is one caller's alone.
+    Login,
+}
 
 /// A header or a cookie, as it enters a key.
 #[derive(Clone, Copy, Debug)]
@@ -56,36 +76,63 @@ impl Credentials {
         is_listed(name) || hidden_cookies(value).any(is_listed)
     }
 
-    /// A digest of a request's `Authorization` and listed session cookies, if it has any. A 401 speaks of these.
-    pub fn login(&self, request: &HeaderMap) -> Option<Key> {
-        let authorization = request.get_all(header::AUTHORIZATION).iter().map(|line| line.as_bytes());
+    /// A digest for each of a request's `Authorization` and listed session cookies. A 401 speaks of these, and
+    /// `Tag::of` each is on the entries that were stored for it.
+    pub fn logins(&self, request: &HeaderMap) -> Vec<Key> {
+        let lines = request.get_all(header::AUTHORIZATION).iter();
+        let authorization = lines.map(|line| digest(&header::AUTHORIZATION, b"", line.as_bytes()));
         let sessions = cookies(request).filter(|(name, value)| self.is_listed_session(name, value));
-        let mut digest: Option<Digest> = None;
-        for value in authorization.chain(sessions.map(|(_, value)| value)) {
-            digest.get_or_insert_default().part(value);
-        }
-        digest.as_mut().map(Digest::finish)
+        authorization
+            .chain(sessions.map(|(name, value)| digest(&header::COOKIE, name, value)))
+            .take(MAX_LOGINS)
+            .collect()
     }
 
-    /// The tags of an entry that is kept for these fields. A header that only looks like a credential may be missing
-    /// from the caller's writes, so it counts only for a caller who has nothing better.
+    /// The tags of an entry that is kept for these fields. Only the strongest count, since the others may be missing from
+    /// the caller's writes, or be sent by other callers too.
     pub fn entry_tags(&self, fields: &[KeyField]) -> Vec<Tag> {
-        let mut tags = self.write_tags(fields);
-        if tags.iter().any(|tag| tag.is_credential()) {
-            tags.retain(|tag| tag.is_credential());
-        }
-        tags
+        let strongest = fields.iter().filter_map(|field| self.strength(field)).max();
+        fields.iter().filter(|field| self.strength(field) == strongest).filter_map(|field| self.tag(field)).collect()
     }
 
     /// The tags that end the entries of the caller with these fields, whatever it sends besides.
     pub fn write_tags(&self, fields: &[KeyField]) -> Vec<Tag> {
-        let tag = |field: &KeyField| {
-            let digest =
-                Digest::default().part("credential").part(field.header).part(field.part).part(field.value).finish();
-            if self.headers.contains(field.header) { Tag::credential(digest) } else { Tag::of(digest) }
-        };
-        fields.iter().filter(|field| field.credential).map(tag).collect()
+        fields.iter().filter_map(|field| self.tag(field)).collect()
     }
+
+    fn tag(&self, field: &KeyField) -> Option<Tag> {
+        let is_shareable = self.strength(field)? == Strength::Shareable;
+        let digest = digest(field.header, field.part, field.value);
+        Some(if is_shareable { Tag::credential(digest) } else { Tag::of(digest) })
+    }
+
+    /// `None` if the field identifies nobody. A CSRF token is sent with some requests only, and may change each time.
+    fn strength(&self, field: &KeyField) -> Option<Strength> {
+        if !field.credential {
+            return None;
+        }
+        let is_cookie = field.header == header::COOKIE;
+        if field.header == header::AUTHORIZATION || (is_cookie && self.lists_sessions()) {
+            return Some(Strength::Login);
+        }
+        let (name, logins) =
+            if is_cookie { (field.part, &SESSION_COOKIES[..]) } else { (field.header.as_ref(), &LOGIN_HEADERS[..]) };
+        let letters: SmallVec<[u8; 64]> =
+            name.iter().filter(|byte| byte.is_ascii_alphabetic()).map(u8::to_ascii_lowercase).collect();
+        if CSRF_PARTS.iter().any(|part| letters.windows(part.len()).any(|window| window == part.as_bytes())) {
+            None
+        } else if logins.iter().any(|end| letters.ends_with(end.as_bytes())) {
+            Some(Strength::Login)
+        } else if self.headers.contains(field.header) {
+            Some(Strength::Shareable)
+        } else {
+            Some(Strength::Likely)
+        }
+    }
+}
+
+fn digest(header: &HeaderName, cookie: &[u8], value: &[u8]) -> Key {
+    Digest::default().part("credential").part(header).part(cookie).part(value).finish()
 }
 
 /// Some servers also split cookies at commas and spaces, and so find `sid` in `a=1, sid=x`.

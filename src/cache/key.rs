@@ -92,7 +92,10 @@ impl KeyRules {
         let mut credentials: Option<Digest> = None;
         for field in &self.fields(&request.headers) {
             caller.has_credentials |= field.credential;
-            caller.is_in_key |= field.credential && field.in_base;
+            // On a shared route, a header that only looks like a credential makes no entry personal.
+            caller.is_in_key |= field.credential
+                && field.in_base
+                && (self.breadth != Breadth::Shared || self.credentials.headers().contains(field.header));
             caller.has_authorization |= field.header == header::AUTHORIZATION;
             let digest = match self.breadth {
                 _ if field.in_base => &mut base,

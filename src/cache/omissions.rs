@@ -5,7 +5,7 @@ use http::{HeaderMap, HeaderName, HeaderValue, Uri, header};
 
 use super::credentials::Credentials;
 use crate::config;
-use crate::message::fields::{cookies, split_pair};
+use crate::message::fields::{cookies, has_any, split_pair};
 use crate::patterns::wildcard::is_like;
 
 pub struct Omissions {
@@ -82,6 +82,19 @@ impl Omissions {
             if let Ok(target) = Uri::try_from(target) {
                 request.uri = target;
             }
+        }
+    }
+
+    /// A fill goes without its caller's ignored cookies, so the upstream may well set new ones, which would replace them.
+    pub fn drop_set_cookies(&self, response: &mut HeaderMap) {
+        if self.cookies.is_empty() || !has_any(response, &[header::SET_COOKIE]) {
+            return;
+        }
+        let is_kept = |line: &&HeaderValue| !self.has_cookie(split_pair(line.as_bytes(), b'=').0, b"");
+        let kept: Vec<HeaderValue> = response.get_all(header::SET_COOKIE).iter().filter(is_kept).cloned().collect();
+        response.remove(header::SET_COOKIE);
+        for line in kept {
+            response.append(header::SET_COOKIE, line);
         }
     }
 

@@ -90,7 +90,8 @@ mod tests {
 
     #[test]
     fn quotas_are_known_by_their_names() {
-        let names = ["ratelimit", "x-rate-limit-reset", "x-quota-remaining", "x-api-call-limit", "x-quotation", "x-limit"];
+        let names =
+            ["ratelimit", "x-rate-limit-reset", "x-quota-remaining", "x-api-call-limit", "x-quotation", "x-limit"];
         assert_eq!(names.map(|name| is_quota(&name.parse().unwrap())), [true, true, true, true, false, false]);
     }
 }

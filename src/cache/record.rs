@@ -34,6 +34,9 @@ pub struct Created {
 }
 
 impl Created {
+    /// In place of an id's hash: a row whose id could not be seen may yet be made.
+    pub const DEFERRED: u64 = 0;
+
     /// No row: it says that the record's writer had the gate or the rules with this digest. No route has an empty pattern.
     pub fn seal(digest: u64) -> Created {
         Created { gate: String::new(), id_hash: Some(digest) }

@@ -13,7 +13,7 @@ use super::record::Position;
 use super::tag::{PathNode, Tag};
 use crate::base::time::Moment;
 use crate::message::fields::has_any;
-use crate::patterns::fold::fold_path;
+use crate::patterns::fold::{fold_path, without_extension};
 
 pub struct CacheRequest {
     pub head: Parts,
@@ -22,13 +22,13 @@ pub struct CacheRequest {
     pub arrived: Moment,
     /// Where the invalidation log stood on arrival. Nothing older may answer the request.
     pub position: Position,
-    /// The root, each ancestor, and the path itself.
-    lineage: OnceLock<Vec<PathNode>>,
+    /// The root, each ancestor, and the path itself; then the path without its extension.
+    places: OnceLock<(Vec<PathNode>, Option<PathNode>)>,
 }
 
 impl CacheRequest {
     pub fn new(head: Parts, body: Bytes, key: RequestKey, arrived: Moment, position: Position) -> CacheRequest {
-        CacheRequest { head, body, key, arrived, position, lineage: OnceLock::new() }
+        CacheRequest { head, body, key, arrived, position, places: OnceLock::new() }
     }
 
     /// Whether the upstream could answer the request, as sent, with less than the whole body.
@@ -41,11 +41,15 @@ impl CacheRequest {
         self.key.narrow(&entry.selector, &self.head.headers) == entry.key
     }
 
-    /// The tags that the request's entry has from its path alone.
+    /// The tags that the request's entry has from its path alone. `/items/7.csv` has those of `/items/7` too.
     pub fn path_tags(&self, is_null: bool) -> impl Iterator<Item = Tag> {
-        let lineage = self.lineage.get_or_init(|| PathNode::lineage(&fold_path(self.head.uri.path())).collect());
-        let subtrees = lineage.iter().skip(1).map(|node| node.subtree());
-        let nulls = lineage.iter().filter(move |_| is_null).map(|node| node.nulls());
-        subtrees.chain(nulls).chain(lineage.last().map(|node| node.here()))
+        let (lineage, stem) = self.places.get_or_init(|| {
+            let path = fold_path(self.head.uri.path());
+            (PathNode::lineage(&path).collect(), without_extension(&path).map(|stem| PathNode::of(&stem)))
+        });
+        let nodes = || lineage.iter().chain(stem);
+        let subtrees = nodes().skip(1).map(|node| node.subtree());
+        let nulls = nodes().filter(move |_| is_null).map(|node| node.nulls());
+        subtrees.chain(nulls).chain(lineage.last().into_iter().chain(stem).map(|node| node.here()))
     }
 }

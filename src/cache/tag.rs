@@ -3,11 +3,11 @@
 use std::borrow::Cow;
 
 use crate::base::digest::{Digest, Key};
-use crate::patterns::fold::fold;
+use crate::patterns::fold::{fold, respelled_number};
 
 /// Paths that agree this far count as one, which bounds the tags of any URL.
 const MAX_DEPTH: usize = 32;
-const MAX_FAMILIES: usize = 4;
+const MAX_FAMILIES: usize = 5;
 const CREDENTIAL_BIT: u64 = 1 << 63;
 
 /// 63 bits of a digest, and a bit that marks a credential. Two tags that collide only invalidate each other's entries.
@@ -49,12 +49,17 @@ impl Tag {
 }
 
 /// The beginnings by which a folded tag can be invalidated when its end is unknown, the shortest first: nothing, its
-/// first word, and what stands before each colon up to its first digit. For `app:order:7`: ``, `app:` and `app:order:`.
+/// first word, and what stands before each colon or underscore, up to a word that begins with a digit and so is likely an
+/// id. For `v1:order:7`: ``, `v1:` and `v1:order:`.
 pub fn families(name: &str) -> impl Iterator<Item = &str> {
-    let words = name.char_indices().take_while(|(_, c)| !c.is_numeric());
-    let separators = words.filter(|(_, c)| !c.is_alphabetic()).enumerate();
-    let ends = separators.filter(|(count, (_, c))| *count == 0 || *c == ':').map(|(_, (at, c))| at + c.len_utf8());
-    std::iter::once(0).chain(ends).take(MAX_FAMILIES).map(|end| &name[..end])
+    let words = name.split_inclusive(|c: char| !c.is_alphanumeric());
+    let ends = words.take_while(|word| !word.starts_with(char::is_numeric)).scan(0, |end, word| {
+        *end += word.len();
+        Some(*end)
+    });
+    let beginnings = ends.map(|end| &name[..end]).filter(|beginning| !beginning.ends_with(char::is_alphanumeric));
+    let chosen = beginnings.enumerate().filter(|(count, beginning)| *count == 0 || beginning.ends_with([':', '_']));
+    std::iter::once("").chain(chosen.map(|(_, beginning)| beginning)).take(MAX_FAMILIES)
 }
 
 /// A node in the tree of folded paths.
@@ -96,7 +101,8 @@ impl PathNode {
 /// The steps from the root to a folded path. `boats(2)` is row 2 of `boats`, and `7:cancel` an action on row 7.
 pub fn steps(segments: &[String]) -> impl Iterator<Item = Cow<'_, str>> {
     let pieces = segments.iter().flat_map(|segment| segment.split(['(', ')', ':']));
-    pieces.filter(|piece| !piece.is_empty()).map(key_values)
+    let values = pieces.filter(|piece| !piece.is_empty()).map(key_values);
+    values.map(|value| respelled_number(&value).map_or(value, Cow::Owned))
 }
 
 /// OData spells one key as `'a'` or `id='a'`, and the parts of a compound key in any order.
@@ -135,6 +141,7 @@ mod tests {
     #[test]
     fn families_end_at_words() {
         assert_eq!(families("app:order-line:7:notes:").collect::<Vec<_>>(), ["", "app:", "app:order-line:"]);
+        assert_eq!(families("v1:order_line_7_a").collect::<Vec<_>>(), ["", "v1:", "v1:order_", "v1:order_line_"]);
         assert_eq!(families("shop-corner-bakery").collect::<Vec<_>>(), ["", "shop-"]);
     }
 
@@ -142,7 +149,7 @@ mod tests {
         #![proptest_config(seeded())]
 
         #[test]
-        fn a_tag_is_in_the_family_of_any_template_that_can_make_it(prefix in "[aé1:-]{0,9}", value in "[aé1:-]{0,9}") {
+        fn a_tag_is_in_the_family_of_any_template_that_can_make_it(prefix in "[aé1:_-]{0,9}", value in "[aé1:_-]{0,9}") {
             let (tag, family) = (format!("{prefix}{value}"), families(&prefix).last().unwrap());
             prop_assert!(families(&tag).any(|its| its == family));
         }

@@ -29,6 +29,8 @@ impl Check {
             Verdict::Several => return,
             // A create or a load has overtaken the check.
             Verdict::Present | Verdict::NotLoaded => {}
+            // The answer may be for the known id, so it proves nothing of the other.
+            Verdict::Ambiguous => {}
             Verdict::Misfit | Verdict::Suspect | Verdict::OtherShape => self.learn(),
         }
         self.owed = None;

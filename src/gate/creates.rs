@@ -16,6 +16,8 @@ pub struct Creation<'a> {
     pub headers: &'a HeaderMap,
     /// The answer was a 201.
     pub is_created: bool,
+    /// The answer was a 202.
+    pub is_deferred: bool,
     /// The targets in `Location` and `Content-Location`.
     pub locations: &'a [String],
     pub declared: Declared<'a>,
@@ -44,7 +46,8 @@ impl Creation<'_> {
         for gated in gates.iter().filter(|gated| !gated.gate.follows_table()) {
             self.teach(record, gated);
             if self.may_have_made_a_row(gated) && !self.names_a_row(gated) {
-                record.created.push(Created { gate: gated.name().to_owned(), id_hash: None });
+                let id_hash = self.is_deferred.then_some(Created::DEFERRED);
+                record.created.push(Created { gate: gated.name().to_owned(), id_hash });
                 record.tags.extend(gated.collection_of(self.uri.path()).map(|path| node_at(&path).nulls()));
             }
         }
@@ -104,7 +107,7 @@ impl Creation<'_> {
             return false;
         }
         let is_known = |id: &String| gated.gate.verdict(id) == Verdict::Present && gated.gate.could_list(id);
-        let ids = gated.ids_at(self.target(), self.headers);
+        let ids = gated.ids_as_sent(self.target(), self.headers);
         !ids.is_empty() && ids.iter().all(is_known)
     }
 

@@ -9,7 +9,7 @@ use super::{Gate, is_text, splits};
 use crate::config;
 use crate::json::{Document, JsonPath, elements, scalar_text};
 use crate::message::fields::is_json;
-use crate::patterns::fold::fold;
+use crate::patterns::fold::{fold, without_action};
 use crate::patterns::path::{Pattern, Segment};
 use crate::patterns::template::{Scope, Source, Template};
 
@@ -87,6 +87,11 @@ impl GatedRoute {
         self.ids(self.readings(target).filter(|path| self.has_row_length(path)), target, headers)
     }
 
+    /// The same, in the reading that is closest to the target as it was sent.
+    pub(super) fn ids_as_sent(&self, target: &str, headers: &HeaderMap) -> Vec<String> {
+        self.ids(self.readings(target).take(1).filter(|path| self.has_row_length(path)), target, headers)
+    }
+
     /// The ids of the row that a target is at or beneath, in every reading.
     pub(super) fn ids_within(&self, target: &str, headers: &HeaderMap) -> Vec<String> {
         self.ids(self.readings(target).filter(|path| path.len() >= self.row_length), target, headers)
@@ -101,7 +106,11 @@ impl GatedRoute {
     /// The ways to split a target's path that match the pattern as far as both go.
     fn readings(&self, target: &str) -> impl Iterator<Item = Vec<String>> {
         let path = target.split('?').next().unwrap_or_default();
-        splits(path).into_iter().filter(|path| {
+        let mut splits = splits(path);
+        // `/shops:import` acts on the collection. `/shops/7:copy` lies beneath its row, and is not the row itself.
+        let acted_on = splits.iter().filter_map(|split| without_action(split));
+        splits.extend(acted_on.filter(|split| split.len() <= self.collection_length()).collect::<Vec<_>>());
+        splits.into_iter().filter(|path| {
             self.path.segments().iter().take(self.row_length).zip(path).all(|(segment, text)| match segment {
                 Segment::Literal(literal) => *literal == fold(text),
                 _ => true,

@@ -91,6 +91,8 @@ pub enum Verdict {
     Suspect,
     /// It is unlike every loaded id, as `search` is among numbers, so it may be no id at all.
     OtherShape,
+    /// Its path names a known id in one reading and an unknown one in another, as `/shops/7;8` does.
+    Ambiguous,
     /// The request names several ids, and not all are known.
     Several,
 }
@@ -124,6 +126,8 @@ pub enum GateDecision {
 pub enum DistrustReason {
     ProvedWrong,
     UnseenCreate,
+    /// The same, but the write was answered 202.
+    DeferredCreate,
     TooManyLearned,
     RowsMoved,
     /// Redis was out of reach, or lost its data.
@@ -274,6 +278,9 @@ impl Gate {
                 DistrustReason::UnseenCreate => {
                     "a write may have made a row that it does not name; a write rule's `creates` can name it"
                 }
+                DistrustReason::DeferredCreate => {
+                    "a write that was answered 202 may yet make a row that it does not name"
+                }
                 DistrustReason::TooManyLearned => {
                     "more ids were created since the last load than the gate can remember"
                 }
@@ -309,10 +316,11 @@ impl Gate {
         }
     }
 
-    /// A request passes if it does in any reading. The number stands for its ids among those that were refused.
+    /// A request passes if its first reading does, which is the closest to what was sent. The number stands for its ids
+    /// among those that were refused.
     fn judge_request(&self, known: &KnownIds, readings: &[Reading]) -> (Verdict, u64) {
         let (mut verdict, mut suspect) = (Verdict::NotLoaded, 0u64);
-        for reading in readings {
+        for (index, reading) in readings.iter().enumerate() {
             let mut worst = Verdict::NotLoaded;
             for id in reading {
                 let id = self.read(id);
@@ -322,10 +330,10 @@ impl Gate {
             if reading.is_empty() || (reading.len() > 1 && !worst.passes()) {
                 worst = Verdict::Several;
             }
-            if worst.passes() {
+            if worst.passes() && index == 0 {
                 return (worst, suspect);
             }
-            verdict = verdict.max(worst);
+            verdict = verdict.max(if worst.passes() { Verdict::Ambiguous } else { worst });
         }
         (verdict, suspect)
     }
@@ -344,12 +352,12 @@ impl Gate {
             Verdict::NotLoaded | Verdict::Present => return GateDecision::Pass,
             Verdict::Misfit => true,
             Verdict::Suspect => self.is_complete && !self.is_distrusted(&state.trust),
-            Verdict::OtherShape | Verdict::Several => false,
+            Verdict::OtherShape | Verdict::Ambiguous | Verdict::Several => false,
         };
         drop(state);
 
         let verifies = self.settings.verify.count > 0;
-        if verifies || matches!(verdict, Verdict::OtherShape | Verdict::Several) {
+        if verifies || verdict >= Verdict::OtherShape {
             let verify = |claim, turn| {
                 GateDecision::Verify(Check {
                     gate: self.clone(),

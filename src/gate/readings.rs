@@ -1,12 +1,13 @@
 //! Upstreams differ in how they split a path, so one path can name a row in several ways.
 
-use crate::patterns::fold::{fold_path, splits_one_way};
+use crate::patterns::fold::{fold_path, splits_one_way, without_extension};
 
 /// The ids that a request names, in one way to read its path. There is one, unless a parameter or header is repeated.
 /// None stands for more than can be read.
 pub type Reading = Vec<String>;
 
-/// The segments of a path: as sent, without `;parameters`, and decoded with dot segments resolved.
+/// The segments of a path: as sent, without `;parameters`, and decoded with dot segments resolved; then each of
+/// those without its extension.
 pub fn splits(path: &str) -> Vec<Vec<String>> {
     let sent = || path.split('/').filter(|segment| !segment.is_empty());
     let mut splits = vec![sent().map(str::to_owned).collect()];
@@ -14,6 +15,8 @@ pub fn splits(path: &str) -> Vec<Vec<String>> {
         splits.push(sent().filter_map(|segment| segment.split(';').next()).map(str::to_owned).collect());
         splits.push(fold_path(path));
         splits.dedup();
+        let stems: Vec<_> = splits.iter().filter_map(|split| without_extension(split)).collect();
+        splits.extend(stems);
     }
     splits
 }

@@ -15,6 +15,8 @@ const MAX_PAUSE: Duration = Duration::from_secs(30);
 const SHRUNK_FOR_GOOD: Duration = Duration::from_secs(3600);
 /// An app may write its file of ids this long before the create is answered.
 const WRITE_TO_ANSWER: Duration = Duration::from_secs(5);
+/// Work that was answered 202 is expected to be done within this time.
+const LONGEST_DEFERRAL: Duration = Duration::from_secs(300);
 
 #[derive(Default)]
 pub struct Trust {
@@ -27,6 +29,8 @@ pub struct Trust {
     distrusted: Option<Moment>,
     /// The latest create whose id is in no table. Reading an old file again does not find it.
     lost: Option<Moment>,
+    /// Until when a row may yet appear, after a create that was only accepted.
+    deferred: Option<Moment>,
     /// Since when a load is wanted ahead of its time.
     wanted: Option<Moment>,
     failures: u32,
@@ -48,7 +52,7 @@ impl Trust {
     }
 
     pub fn is_distrusted(&self) -> bool {
-        self.distrusted.or(self.lost).is_some() || self.failures >= MAX_FAILURES
+        self.distrusted.or(self.lost).or(self.deferred).is_some() || self.failures >= MAX_FAILURES
     }
 
     /// The loads that have failed in a row.
@@ -66,12 +70,16 @@ impl Trust {
         if is_news || matches!(why, DistrustReason::UnseenCreate | DistrustReason::TooManyLearned) {
             self.lost = Some(now);
         }
+        if why == DistrustReason::DeferredCreate {
+            (self.lost, self.deferred) = (Some(now), Some(now + LONGEST_DEFERRAL));
+        }
         is_new
     }
 
     pub fn inherit(&mut self, old: &Trust) {
         self.distrusted = self.distrusted.max(old.distrusted);
         self.lost = self.lost.max(old.lost);
+        self.deferred = self.deferred.max(old.deferred);
     }
 
     pub fn request_early_load(&mut self, now: Moment) {
@@ -120,6 +128,7 @@ impl Trust {
         // A row made just before the load began may not have reached the replica that it read.
         self.distrusted = self.distrusted.filter(|distrusted| *distrusted + self.settle > began);
         self.lost = self.lost.filter(|lost| written.is_some_and(|written| written + WRITE_TO_ANSWER < *lost));
+        self.deferred = self.deferred.filter(|deferred| *deferred > began);
         // A file that is not rewritten soon is left to the regular reloads.
         self.wanted = self.distrusted.or(self.lost.filter(|lost| now.since(*lost) < MAX_PAUSE * 2));
     }
@@ -172,6 +181,16 @@ mod tests {
             trust.loaded(at(306), None, at(308));
             assert!(!trust.is_distrusted());
         }
+    }
+
+    #[test]
+    fn a_deferred_create_outlasts_the_early_load() {
+        let mut trust = loaded();
+        trust.distrust(DistrustReason::DeferredCreate, at(100));
+        trust.loaded(at(101), None, at(101));
+        assert_eq!((trust.is_distrusted(), trust.next_load()), (true, at(401)));
+        trust.loaded(at(401), None, at(401));
+        assert!(!trust.is_distrusted());
     }
 
     #[test]

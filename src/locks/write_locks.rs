@@ -53,11 +53,18 @@ impl WriteLocks {
     /// Dropping the future gives up the wait, and whatever it has taken so far.
     pub async fn acquire(
         &'static self,
-        rule: &config::Write,
+        rules: &[&config::Write],
         head: &Parts,
         request: Option<&Document>,
     ) -> Result<LockGuard, Problem> {
-        let (names, arrived) = (names(rule, head, request)?, Instant::now());
+        let (mut names, mut wait, mut hold) = (Vec::new(), Duration::ZERO, Duration::ZERO);
+        for rule in rules.iter().filter(|rule| !rule.lock.is_empty()) {
+            names.extend(names_of(rule, head, request)?);
+            (wait, hold) = (wait.max(rule.lock_wait), hold.max(rule.lock_hold));
+        }
+        names.sort_unstable();
+        names.dedup();
+        let arrived = Instant::now();
         let taking = async {
             let claims = self.local.take(&names).await.ok_or(BUSY)?;
             let fleet = match &self.nodes {
@@ -65,9 +72,9 @@ impl WriteLocks {
                 None => None,
             };
             let token = fleet.as_ref().map_or_else(|| self.local.next_token(), FleetLock::token);
-            Ok(LockGuard { token, hold: rule.lock_hold, fleet, _claims: claims })
+            Ok(LockGuard { token, hold, fleet, _claims: claims })
         };
-        let wait = if self.nodes.is_some() { rule.lock_wait.max(ONE_TRY) } else { rule.lock_wait };
+        let wait = if self.nodes.is_some() { wait.max(ONE_TRY) } else { wait };
         tokio::time::timeout(wait, taking)
             .await
             .unwrap_or(Err(BUSY))
@@ -114,8 +121,8 @@ pub fn remove_fencing_token(request: &mut HeaderMap) {
     }
 }
 
-/// Folded, hashed and sorted.
-fn names(rule: &config::Write, head: &Parts, request: Option<&Document>) -> Result<Vec<Key>, Problem> {
+/// Folded and hashed.
+fn names_of(rule: &config::Write, head: &Parts, request: Option<&Document>) -> Result<Vec<Key>, Problem> {
     if !rule.path.has_usual_values(head.uri.path()) {
         let detail = format!("A typed parameter of `{}` does not have its usual form.", rule.path.as_str());
         return Err(Problem::refusal(StatusCode::BAD_REQUEST, detail).by(Refuser::Lock));
@@ -135,7 +142,5 @@ fn names(rule: &config::Write, head: &Parts, request: Option<&Document>) -> Resu
         let detail = format!("The lock `{}` {fault}.", template.as_str());
         return Err(Problem::refusal(StatusCode::BAD_REQUEST, detail).by(Refuser::Lock));
     }
-    names.sort_unstable();
-    names.dedup();
     Ok(names)
 }

@@ -88,17 +88,15 @@ impl Invalidator<'_> {
 
     async fn end_login(self, request: &HeaderMap) {
         let routes = self.routes.snapshot();
-        let key_rules = &routes.unrouted.key_rules;
-        let Some(login) = key_rules.credentials.login(request) else { return };
-        let mut tags = key_rules.credentials.write_tags(&key_rules.fields(request));
-        tags.retain(|tag| tag.is_credential());
-        let record = Record { tags, ..Record::default() };
-        self.apply(&record);
-        // Only a login with entries is worth a record, so a flood of 401s costs the log nothing.
-        if let Some(fleet) = self.fleet
-            && fleet.forget_login(login).await
-        {
-            self.publish(record).await;
+        for login in routes.unrouted.key_rules.credentials.logins(request) {
+            let record = Record { tags: vec![Tag::of(login)], ..Record::default() };
+            self.apply(&record);
+            // Only a login with entries is worth a record, so a flood of 401s costs the log nothing.
+            if let Some(fleet) = self.fleet
+                && fleet.forget_login(login).await
+            {
+                self.publish(record).await;
+            }
         }
     }
 

@@ -17,7 +17,8 @@ use crate::message::body::Body;
 use crate::message::method::{self, is_safe};
 use crate::patterns::path::Pattern;
 use crate::routes::matching::{Match, Matchable, Matcher};
-use crate::routes::request::{needs_the_upstream, overriding_method};
+use crate::routes::overrides;
+use crate::routes::request::needs_the_upstream;
 use crate::upstream::DedicatedConnection;
 
 /// The routes in force. A reload swaps all of them at once.
@@ -32,6 +33,8 @@ pub struct Routes {
     writes: Matcher<Arc<config::Write>>,
     /// Only then does a GET have to be looked for among the writes.
     has_writing_get: bool,
+    /// The usual methods of writes, and any other that a rule lists.
+    pub write_methods: Vec<Method>,
     pub gated: Vec<GatedRoute>,
     /// Serves the requests that no route matches.
     pub unrouted: Arc<Route>,
@@ -94,6 +97,7 @@ impl RouteTable {
         for row in created {
             for gated in routes.gated.iter().filter(|gated| gated.name() == row.gate) {
                 match row.id_hash {
+                    Some(Created::DEFERRED) => gated.gate.distrust(DistrustReason::DeferredCreate),
                     Some(id_hash) => gated.gate.learn(id_hash),
                     None => gated.gate.distrust(DistrustReason::UnseenCreate),
                 }
@@ -108,7 +112,14 @@ impl Routes {
         let stand_in = config::Route { shadow: config.shadow, ..config::Route::new(everything) };
         let reads: Vec<_> = config.routes.iter().map(|rules| Route::new(rules, &config.cache, true, running)).collect();
         let naming_rules = config.writes.iter().filter(|rule| rule.templates().next().is_some());
+        let mut write_methods = vec![Method::POST, Method::PUT, Method::PATCH, Method::DELETE];
+        for method in config.writes.iter().flat_map(|rule| &rule.methods) {
+            if !write_methods.contains(method) {
+                write_methods.push(method.clone());
+            }
+        }
         Routes {
+            write_methods,
             gated: reads.iter().filter_map(|route| route.gate.clone()).collect(),
             reads: Matcher::new(reads),
             writes: Matcher::new(config.writes.iter().cloned().map(Arc::new).collect()),
@@ -149,10 +160,9 @@ impl Routes {
 
     fn classify_other(&self, request: &Parts) -> RequestKind<'_> {
         let (method, path) = (&request.method, request.uri.path());
-        let overriding = overriding_method(request);
-        let rule = overriding.iter().chain([method]).find_map(|method| self.write_rule(path, method));
+        let rule = self.write_rule(path, method);
         if let Some(found) = self.read_route(path, method)
-            && overriding.is_none()
+            && overrides::in_head(request).is_empty()
             && !rule.is_some_and(|rule| outranks(rule, found.rule, method))
         {
             return match bypass_cause(request, &found) {
@@ -187,7 +197,7 @@ impl Routes {
         self.reads.find(path, |route| method::is_among(&route.rules.methods, method))
     }
 
-    fn write_rule(&self, path: &str, method: &Method) -> Option<&Arc<config::Write>> {
+    pub fn write_rule(&self, path: &str, method: &Method) -> Option<&Arc<config::Write>> {
         let applies = |rule: &Arc<config::Write>| {
             method::is_among(&rule.methods, method) || (rule.methods.is_empty() && !is_safe(method))
         };

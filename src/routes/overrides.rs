@@ -59,7 +59,8 @@ mod tests {
 
     #[test]
     fn a_method_field_is_found_in_any_encoding() {
-        let multipart = "--a\r\nContent-Disposition: form-data; name=\"_method\"\r\nContent-Type: text/plain\r\n\r\nput\r\n";
+        let multipart =
+            "--a\r\nContent-Disposition: form-data; name=\"_method\"\r\nContent-Type: text/plain\r\n\r\nput\r\n";
         for text in ["_method=PUT", "a=1&%5Fmethod=p%75t", ".method=put", r#"{"a":1,"_method" : "PUT"}"#, multipart] {
             assert_eq!(in_fields(text), [Method::PUT], "{text}");
         }

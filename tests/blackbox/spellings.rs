@@ -9,9 +9,15 @@ async fn a_route_that_never_caches_does_so_in_any_spelling() {
         "{CATCH_ALL}[[route]]\npath = '/api/{{*rest}}'\nttl = '1m'\n[[route]]\npath = '/api/balance'\nttl = '0s'"
     );
     let seawall = Seawall::start(&upstream, &config).await;
-    for target in
-        ["/api/Balance", "/API/balance", "/api/balance.json", "/api/balance.xml", "/api/%62alance", "/api/balance;a", "/a/../api/balance"]
-    {
+    for target in [
+        "/api/Balance",
+        "/API/balance",
+        "/api/balance.json",
+        "/api/balance.xml",
+        "/api/%62alance",
+        "/api/balance;a",
+        "/a/../api/balance",
+    ] {
         seawall.get(target).await;
         assert_eq!(seawall.get(target).await.text(), "v2", "{target}");
     }
@@ -59,7 +65,8 @@ async fn a_lock_compares_letters_and_digits_and_a_typed_one_refuses_other_forms(
     let held = Barrier::new();
     let upstream = Upstream::answering(held.holding(obliging)).await;
     let rule = |path| format!("[[write]]\npath = '{path}'\nlock = 'item:{{id}}'\nlock_wait = '0s'\n");
-    let seawall = Seawall::start(&upstream, &["/items/{id}/buy", "/typed/{id:int}/buy", "/plain/{id}"].map(rule).concat()).await;
+    let seawall =
+        Seawall::start(&upstream, &["/items/{id}/buy", "/typed/{id:int}/buy", "/plain/{id}"].map(rule).concat()).await;
     let _holder = seawall.request("POST", "/items/17/buy").begin().await;
     upstream.wait_for_calls(1).await;
     for target in ["/items/+17/buy", "/items/1_7/buy", "/items/%2017/buy", "/ITEMS/017;a/buy", "/typed/17/buy"] {
@@ -92,7 +99,9 @@ async fn keys_in_brackets_and_actions_after_a_colon_reach_their_rows() {
         let seawall = Seawall::start(&upstream, &format!("{CATCH_ALL}{routes}")).await;
         let boats = ["/odata/Boats", "/odata/Boats?$top=5", "/odata/Boats(Id=2)", "/odata/Boats(2)/Name"];
         seawall.assert_ends(seawall.request("PATCH", "/odata/Boats(2)"), &boats, &["/odata/Boats(3)"]).await;
-        seawall.assert_ends(seawall.request("POST", "/jobs/7:cancel"), &["/jobs/7", "/jobs/7/log", "/jobs"], &["/jobs/8"]).await;
+        seawall
+            .assert_ends(seawall.request("POST", "/jobs/7:cancel"), &["/jobs/7", "/jobs/7/log", "/jobs"], &["/jobs/8"])
+            .await;
     }
 }
 

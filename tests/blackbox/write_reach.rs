@@ -21,7 +21,9 @@ async fn a_delete_is_a_write_to_a_row_unless_it_is_to_the_root() {
     let upstream = Upstream::answering(obliging).await;
     for status in ["302", "500"] {
         let seawall = Seawall::start(&upstream, CATCH_ALL).await;
-        seawall.assert_ends(write(&seawall, "DELETE", "/users/ann", status), &["/users/ann/posts"], &["/users/bob"]).await;
+        seawall
+            .assert_ends(write(&seawall, "DELETE", "/users/ann", status), &["/users/ann/posts"], &["/users/bob"])
+            .await;
         for (method, target) in [("DELETE", "/"), ("DELETE", "/()"), ("POST", "/()"), ("POST", "/users()")] {
             seawall.assert_ends(write(&seawall, method, target, status), &[], &["/users/bob"]).await;
         }
@@ -53,7 +55,11 @@ async fn a_login_alone_identifies_its_caller() {
         (&[("x-user-token", "e"), ("cookie", "view=grid")], &[("x-user-token", "e")], true),
         (&[("cookie", "sid=f"), ("x-csrf-token", "1")], &[("cookie", "sid=x"), ("x-csrf-token", "1")], false),
         (&[("cookie", "app=g; consent=yes")], &[("cookie", "app=x; consent=yes")], false),
-        (&[("cookie", "consent=yes"), ("x-user-token", "h")], &[("cookie", "consent=yes"), ("x-user-token", "x")], false),
+        (
+            &[("cookie", "consent=yes"), ("x-user-token", "h")],
+            &[("cookie", "consent=yes"), ("x-user-token", "x")],
+            false,
+        ),
         (&[("x-api-key", "app"), ("x-user-token", "i")], &[("x-api-key", "app"), ("x-user-token", "x")], false),
     ];
     for (reader, writer, is_ended) in cases {

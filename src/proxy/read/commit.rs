@@ -16,6 +16,7 @@ use crate::cache::hints::Hint;
 use crate::cache::new_entry::{Description, EntryMaker};
 use crate::cache::outcome::Reason;
 use crate::cache::storing::{is_null, is_trouble, may_share_error, whole_status};
+use crate::cache::tag::Tag;
 use crate::cache::tag_table::Validity;
 use crate::fleet::shared_cache::Fleet;
 use crate::message::body::Body;
@@ -143,10 +144,11 @@ fn store(proxy: &Proxy, fill: &Fill, entry: &Arc<Entry>, now: Moment) -> Result<
 fn share(proxy: &'static Proxy, fill: &mut Fill, entry: &Arc<Entry>) {
     let Some(fleet) = fleet_of(proxy, fill) else { return };
     let request = &fill.read.request;
-    if entry.tags.iter().any(|tag| tag.is_credential())
-        && let Some(login) = fill.read.route.key_rules.credentials.login(&request.head.headers)
-    {
-        fleet.remember_login(login, entry.lifetime.keep_until);
+    if request.key.caller.has_credentials {
+        let logins = fill.read.route.key_rules.credentials.logins(&request.head.headers);
+        for login in logins.into_iter().filter(|login| entry.tags.contains(&Tag::of(*login))) {
+            fleet.remember_login(login, entry.lifetime.keep_until);
+        }
     }
     let is_shared = fleet.share(&proxy.cache, request.key.base, entry, fill.position, fill.lease.take());
     if let Some(previous) = fill.miss.previous.as_ref().filter(|previous| !is_shared || previous.key != entry.key) {

@@ -98,6 +98,9 @@ async fn exchange(proxy: &Proxy, fill: &Fill) -> Result<(Response<Body>, bool), 
             response = Box::pin(send(proxy, fill, &HeaderMap::new())).await?;
         }
     }
+    if read.route.rules.ttl != Some(Duration::ZERO) {
+        read.route.key_rules.omissions.drop_set_cookies(response.headers_mut());
+    }
     if read.loses_credentials() {
         // A session begun for nobody must not replace the caller's.
         if response.status().is_server_error() || read.route.rules.drop_set_cookie {

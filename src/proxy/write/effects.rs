@@ -74,7 +74,8 @@ impl WriteEffects {
     /// The upstream may take the write for this method too.
     pub fn add_method(&mut self, method: Method) {
         // No rule tells the other unsafe methods apart.
-        let method = if is_safe(&method) || self.routes.write_methods.contains(&method) { method } else { Method::PATCH };
+        let method =
+            if is_safe(&method) || self.routes.write_methods.contains(&method) { method } else { Method::PATCH };
         if self.methods.iter().any(|known| known.method == method) {
             return;
         }
@@ -97,7 +98,8 @@ impl WriteEffects {
             return None;
         }
         let (mut head, ()) = http::Request::new(()).into_parts();
-        (head.method, head.uri, head.headers) = (self.methods[0].method.clone(), self.uri.clone(), self.headers.clone());
+        (head.method, head.uri, head.headers) =
+            (self.methods[0].method.clone(), self.uri.clone(), self.headers.clone());
         let RequestKind::Write(rule) = routes.classify(&head, &Body::empty()) else { return None };
         let mut again = WriteEffects::new(routes.clone(), rule.cloned(), &head);
         for known in &self.methods[1..] {

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use http::request::Parts;
-use http::{HeaderMap, Response, StatusCode};
+use http::{HeaderMap, Method, Response, StatusCode};
 
 use super::effects::WriteEffects;
 use super::reach::WriteOutcome;
@@ -23,6 +23,7 @@ use crate::proxy::answer::Answer;
 use crate::proxy::forwarder::ClientRequest;
 use crate::proxy::parts::Proxy;
 use crate::proxy::routes::Routes;
+use crate::routes::overrides;
 use crate::server::Peer;
 use crate::upstream::inspect::{gather_briefly, gather_upload, inspect, no_room, read_upload};
 use crate::upstream::{Failure, Retry};
@@ -80,22 +81,23 @@ async fn admit(
     mut body: Body,
     peer: &Peer,
 ) -> Result<(Body, WritePermit, Option<LockGuard>), Problem> {
-    let rule = effects.rule().cloned();
-    let locking_rule = rule.as_deref().filter(|rule| !rule.lock.is_empty());
     // With its body read, a slow upload holds no lock, and a waiter's hanging up is noticed.
-    if effects.reads_request() || locking_rule.is_some() {
-        body = Box::pin(read_request(proxy, effects, &head.headers, body)).await?;
+    let other_methods = if overrides::may_be_in_body(head) { effects.methods_with_other_rules() } else { Vec::new() };
+    if effects.reads_request() || effects.is_locked() || !other_methods.is_empty() {
+        body = Box::pin(read_request(proxy, effects, other_methods, &head.headers, body)).await?;
     }
     let permit = proxy.writes.admit(peer).await?;
+    let rules: Vec<&config::Write> = effects.rules().map(Arc::as_ref).collect();
     // The limit comes before the lock, so that a caller who is over it takes no place in the lock's queue.
-    if let Some(config::Write { limit: Some(settings), path, methods, .. }) = rule.as_deref() {
+    for config::Write { limit, path, methods, .. } in &rules {
+        let Some(settings) = limit else { continue };
         let charging =
             proxy.admission.charge_write(RateLimit { settings, path, methods }, head, effects.request.as_ref());
         Box::pin(charging).await.map_err(Refusal::problem)?;
     }
     let mut lock = None;
-    if let Some(rule) = locking_rule {
-        lock = Some(Box::pin(proxy.locks.acquire(rule, head, effects.request.as_ref())).await?);
+    if effects.is_locked() {
+        lock = Some(Box::pin(proxy.locks.acquire(&rules, head, effects.request.as_ref())).await?);
     }
     Ok((body, permit, lock))
 }
@@ -104,10 +106,19 @@ async fn admit(
 async fn read_request(
     proxy: &Proxy,
     effects: &mut WriteEffects,
+    other_methods: Vec<Method>,
     headers: &HeaderMap,
     body: Body,
 ) -> Result<Body, Problem> {
     let (body, end) = gather_upload(body, proxy.cache.max_body()).await?;
+    match (&body, &end) {
+        _ if other_methods.is_empty() => {}
+        (Body::Whole(bytes), CollectEnd::Complete) => {
+            overrides::for_each_in_fields(bytes, |method| effects.add_method(method));
+        }
+        // What was not read may name any method.
+        _ => other_methods.into_iter().for_each(|method| effects.add_method(method)),
+    }
     if !effects.reads_request() {
         return Ok(body);
     }
