@@ -12,6 +12,8 @@ use crate::base::time::Moment;
 pub struct Check {
     pub(super) gate: Arc<Gate>,
     pub(super) readings: Vec<Reading>,
+    /// The verdict when the check began, which decides whose budget it spends.
+    pub(super) verdict: Verdict,
     pub(super) owed: Option<CheckKind>,
     pub(super) _turn: OwnedSemaphorePermit,
 }
@@ -49,7 +51,7 @@ impl Check {
 impl Drop for Check {
     fn drop(&mut self) {
         if let Some(claim) = self.owed {
-            self.gate.verify_budget.spend(claim, Moment::now());
+            self.gate.budget_for(self.verdict).spend(claim, Moment::now());
         }
     }
 }

@@ -57,6 +57,8 @@ pub struct Gate {
     /// The source has every row, and every create is seen. Only then is there anything to doubt.
     is_complete: bool,
     verify_budget: VerifyBudget,
+    /// For ambiguous paths, so that a flood of plain ids refuses nobody who asks for `7;v=2`.
+    ambiguous_budget: VerifyBudget,
     new_origins: TokenBucket,
     checks: Arc<Semaphore>,
     waiters: Semaphore,
@@ -161,6 +163,7 @@ impl Gate {
             state: RwLock::new(state),
             is_complete: settings.source.is_some() && (settings.complete || never_verifies || follows_table),
             verify_budget: VerifyBudget::new(if never_verifies { UNLISTABLE } else { settings.verify }),
+            ambiguous_budget: VerifyBudget::new(if never_verifies { UNLISTABLE } else { settings.verify }),
             new_origins: TokenBucket::new(NEW_ORIGINS),
             checks: Arc::new(Semaphore::new(MAX_CHECKS)),
             waiters: Semaphore::new(MAX_WAITERS),
@@ -220,8 +223,8 @@ impl Gate {
         let now = Moment::now();
         match self.decide(readings, request, now, || turn?.ok()) {
             GateDecision::Wait => {
-                let (_, suspect) = self.judge_request(&self.state.read().known, readings);
-                self.verify_budget.refuse(suspect, now);
+                let (verdict, suspect) = self.judge_request(&self.state.read().known, readings);
+                self.budget_for(verdict).refuse(suspect, now);
                 GateDecision::Refuse(self.replies.unsure(request, now))
             }
             decided => decided,
@@ -300,6 +303,10 @@ impl Gate {
         self.is_complete && (trust.is_distrusted() || self.sharing.get().is_some_and(is_cut_off) || lacks_stream)
     }
 
+    fn budget_for(&self, verdict: Verdict) -> &VerifyBudget {
+        if verdict == Verdict::Ambiguous { &self.ambiguous_budget } else { &self.verify_budget }
+    }
+
     fn read(&self, id: &str) -> Id {
         Id::read(id, self.settings.pattern.as_ref().map(|pattern| &pattern.0))
     }
@@ -362,11 +369,12 @@ impl Gate {
                 GateDecision::Verify(Check {
                     gate: self.clone(),
                     readings: readings.to_vec(),
+                    verdict,
                     owed: Some(claim),
                     _turn: turn,
                 })
             };
-            if let Some(claim) = self.verify_budget.claim(suspect, now) {
+            if let Some(claim) = self.budget_for(verdict).claim(suspect, now) {
                 return turn().map_or(GateDecision::Wait, |turn| verify(claim, turn));
             }
             if verifies
@@ -377,7 +385,7 @@ impl Gate {
                 self.new_origins.spend(now);
                 return verify(CheckKind::First, turn);
             }
-            self.verify_budget.refuse(suspect, now);
+            self.budget_for(verdict).refuse(suspect, now);
         }
         GateDecision::Refuse(if is_absent {
             self.replies.absent(request, now)
