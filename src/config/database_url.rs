@@ -78,6 +78,10 @@ impl FromStr for DatabaseUrl {
             Some("mysql" | "mysql2" | "mariadb") => (Engine::Mysql, 3306),
             _ => return Err(format!("only PostgreSQL, MySQL and MariaDB can be followed; {EXAMPLE}")),
         };
+        // The rest of the password would be taken for the database's name, which messages show.
+        if url.path().contains('@') || url.fragment().is_some() {
+            return Err("the URL has a / or # before its host; percent-encode any / ? # in the password".into());
+        }
         let mut parsed = DatabaseUrl {
             engine,
             host: decode(url.host_str().unwrap_or("localhost").trim_matches(['[', ']'])),
@@ -163,5 +167,44 @@ impl fmt::Display for DatabaseUrl {
 impl fmt::Debug for DatabaseUrl {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         fmt::Display::fmt(self, f)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+    use crate::seeded;
+
+    fn parse(text: &str) -> DatabaseUrl {
+        text.parse().unwrap()
+    }
+
+    #[test]
+    fn the_spellings_of_both_databases_are_read() {
+        let url = parse(" postgresql+psycopg://a%40b:p%2Fq+r@[::1]/app?pool_timeout=3&sslrootcert=ca.pem\n");
+        assert_eq!((url.user.as_str(), url.password.as_deref(), url.host.as_str()), ("a@b", Some("p/q+r"), "::1"));
+        assert_eq!((url.engine, url.port, url.tls), (Engine::Postgres, 5432, TlsMode::VerifyCa));
+        assert_eq!(parse("postgres:///app?host=/run/postgresql&user=a").socket, Some("/run/postgresql".into()));
+        let url = parse("mariadb://a@db/app?ssl-mode=VERIFY_IDENTITY");
+        assert_eq!((url.engine, url.port, url.tls), (Engine::Mysql, 3306, TlsMode::VerifyFull));
+    }
+
+    #[test]
+    fn what_could_weaken_tls_is_refused() {
+        for query in ["sslmode=verify", "sslaccept=strict", "sslcert=a.pem"] {
+            assert!(format!("mysql://a@db/app?{query}").parse::<DatabaseUrl>().is_err(), "{query}");
+        }
+    }
+
+    proptest! {
+        #![proptest_config(seeded())]
+
+        #[test]
+        fn no_message_shows_the_password(before in "[0-9/?#@:%]{0,3}", after in "[/?#@:%]{0,3}") {
+            let shown = format!("{:?}", format!("postgres://a:{before}hush{after}@db/app").parse::<DatabaseUrl>());
+            prop_assert!(!shown.contains("hush"), "{}", shown);
+        }
     }
 }

@@ -35,7 +35,7 @@ struct WaitingWrite<'a>(&'a AtomicUsize);
 impl Barrier {
     /// False if it cannot be known in time that the stream has passed.
     pub async fn wait(&self, state: &StreamState) -> bool {
-        state.is_up(Moment::now()) && tokio::time::timeout(TIMEOUT, self.pass(state)).await == Ok(true)
+        state.is_worth_waiting_for(Moment::now()) && tokio::time::timeout(TIMEOUT, self.pass(state)).await == Ok(true)
     }
 
     async fn pass(&self, state: &StreamState) -> bool {

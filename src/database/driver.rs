@@ -65,6 +65,8 @@ pub enum Event {
     Commit(Commit),
     /// The server is alive, and every commit up to this position has been yielded.
     Keepalive(LogPosition),
+    /// The server is alive, but has been reading its log for a while without coming to a commit or to the end.
+    Backlog,
 }
 
 /// A table as the log describes it, which may be ahead of the catalogue or behind it.

@@ -30,6 +30,8 @@ use crate::base::time::Moment;
 const OPEN_TIMEOUT: Duration = Duration::from_secs(120);
 /// A silent stream counts as down long before this, but it may still catch up, which costs no entry.
 const GIVE_UP_AFTER: Duration = Duration::from_secs(30);
+/// A transaction that takes longer than this to arrive holds the stream up.
+const LARGE_TRANSACTION: Duration = Duration::from_millis(40);
 const PAUSE_WHEN_BUSY: Duration = Duration::from_millis(1);
 /// Between questions about a commit that is not visible yet, as while a synchronous standby is absent.
 const LONGEST_RECHECK: Duration = Duration::from_millis(50);
@@ -48,8 +50,14 @@ struct Batch {
     /// Those that made the changes.
     commits: Vec<Commit>,
     position: LogPosition,
-    /// The moment up to which it holds every commit, and the lag then.
-    timing: Option<(Moment, Duration)>,
+    timing: Option<Timing>,
+}
+
+/// What the last event said about the stream.
+#[derive(Clone, Copy)]
+enum Timing {
+    Arrived { at: Moment, lag: Duration },
+    HeldUp,
 }
 
 #[derive(Default)]
@@ -91,6 +99,7 @@ impl StreamReader<'_> {
     async fn read_events(&self, mut stream: Box<dyn ChangeStream>) -> Result<(), Error> {
         let database = self.database;
         let (mut translator, mut lag, mut changes) = (database.translator(), Lag::default(), Changes::default());
+        let mut transaction_began = None;
         loop {
             // Events that are already buffered would never let the other steps run.
             tokio::task::consume_budget().await;
@@ -101,18 +110,27 @@ impl StreamReader<'_> {
             if !translator.is_for(&database.tables.index(), &database.interests()) {
                 translator = database.translator();
             }
+            let now = Moment::now();
+            if matches!(event, Event::Commit(_) | Event::Keepalive(_)) {
+                transaction_began = None;
+            } else if now.since(*transaction_began.get_or_insert(now)) > LARGE_TRANSACTION {
+                // Once is enough.
+                transaction_began = Some(Moment::NEVER);
+                self.fresh.add(Batch { timing: Some(Timing::HeldUp), ..Batch::default() });
+            }
             match event {
+                Event::Backlog => self.fresh.add(Batch { timing: Some(Timing::HeldUp), ..Batch::default() }),
                 Event::Rows(relation, rows) => translator.rows(&relation, &rows, &mut changes),
                 Event::Table(name) => translator.table(&name, &mut changes),
                 Event::Everything => translator.everything(&mut changes),
                 Event::Commit(commit) => {
-                    let (changes, now) = (std::mem::take(&mut changes), Moment::now());
+                    let changes = std::mem::take(&mut changes);
                     let commits = if changes.is_empty() { Vec::new() } else { vec![commit] };
-                    let timing = Some((now, lag.commit(commit.time, now)));
+                    let timing = Some(Timing::Arrived { at: now, lag: lag.commit(commit.time, now) });
                     self.fresh.add(Batch { changes, commits, position: commit.position, timing });
                 }
                 Event::Keepalive(position) => {
-                    let timing = Some((Moment::now(), lag.keepalive()));
+                    let timing = Some(Timing::Arrived { at: now, lag: lag.keepalive() });
                     self.fresh.add(Batch { position, timing, ..Batch::default() });
                 }
             }
@@ -131,14 +149,25 @@ impl StreamReader<'_> {
                 batch.changes.forget_ids();
                 is_busy = now.since(std::mem::replace(&mut last_record, now)) < 2 * PAUSE_WHEN_BUSY;
             }
-            if let Some((arrived, lag)) = batch.timing {
-                let passed = database.state.progress().map(|progress| progress.passed).unwrap_or_default();
-                database.state.advance(StreamProgress { passed, current_at: arrived - lag, lag });
+            if let Some(timing) = batch.timing {
+                self.report(timing);
             }
             self.unconfirmed.add(batch);
             if is_busy {
                 sleep(PAUSE_WHEN_BUSY).await;
             }
+        }
+    }
+
+    fn report(&self, timing: Timing) {
+        let state = &self.database.state;
+        match (timing, state.progress()) {
+            (Timing::Arrived { at, lag }, before) => {
+                let passed = before.map(|progress| progress.passed).unwrap_or_default();
+                state.advance(StreamProgress { passed, current_at: at - lag, lag, is_held_up: false });
+            }
+            (Timing::HeldUp, Some(before)) => state.advance(StreamProgress { is_held_up: true, ..before }),
+            (Timing::HeldUp, None) => {}
         }
     }
 
@@ -194,7 +223,7 @@ fn is_news_to_catalogue(event: &Event, translator: &Translator) -> bool {
         Event::Rows(relation, _) => !translator.knows(&relation.table),
         Event::Table(name) => !translator.knows(name),
         Event::Everything => true,
-        Event::Commit(_) | Event::Keepalive(_) => false,
+        Event::Commit(_) | Event::Keepalive(_) | Event::Backlog => false,
     }
 }
 

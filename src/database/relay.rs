@@ -12,6 +12,8 @@ use super::state::StreamProgress;
 use crate::base::digest::Key;
 use crate::base::time::Moment;
 
+/// Often enough to hear of a stream that is held up before any commit behind it is 100 ms old.
+const POLL: Duration = Duration::from_millis(40);
 const POLL_FOR_A_WRITE: Duration = Duration::from_millis(1);
 
 /// What the database needs of the fleet. Instances with the same `group` share a reader.
@@ -63,7 +65,7 @@ pub async fn listen(database: &Database, relay: &dyn ReaderRelay, group: Key, no
         if database.barrier.has_waiters() {
             sleep(POLL_FOR_A_WRITE).await;
         } else {
-            _ = timeout(KEEPALIVE_INTERVAL, database.barrier.new_waiter()).await;
+            _ = timeout(POLL, database.barrier.new_waiter()).await;
         }
     }
 }

@@ -19,6 +19,8 @@ pub struct StreamProgress {
     /// Every commit before this moment has been invalidated.
     pub current_at: Moment,
     pub lag: Duration,
+    /// The stream is known to be busy with a large transaction, behind which commits may be waiting.
+    pub is_held_up: bool,
 }
 
 pub struct StreamState {
@@ -48,6 +50,11 @@ impl StreamState {
         now.0 < self.up_until.load(Ordering::Acquire)
     }
 
+    /// As `is_up`, and also while a large transaction has only just begun to hold the stream up.
+    pub fn is_worth_waiting_for(&self, now: Moment) -> bool {
+        self.progress().is_some() && now < self.current_at() + MAX_LAG
+    }
+
     /// `LONG_AGO` if there has never been a stream.
     pub fn current_at(&self) -> Moment {
         Moment(self.current_at.load(Ordering::Relaxed))
@@ -63,7 +70,8 @@ impl StreamState {
 
     pub fn advance(&self, progress: StreamProgress) {
         self.current_at.fetch_max(progress.current_at.0, Ordering::Relaxed);
-        self.up_until.store((self.current_at() + MAX_LAG).0, Ordering::Release);
+        let up_until = if progress.is_held_up { Moment::LONG_AGO } else { self.current_at() + MAX_LAG };
+        self.up_until.store(up_until.0, Ordering::Release);
         if self.progress.send_replace(Some(progress)).is_none() {
             self.trouble.lock().take();
             self.tried.send_replace(true);

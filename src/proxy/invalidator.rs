@@ -41,7 +41,8 @@ impl Invalidator<'_> {
     pub async fn publish_write(self, mut record: Record) {
         if let Some(database) = self.database {
             if let Some(everything) = Box::pin(database.barrier()).await {
-                self.append_change(everything);
+                // A write of unknown outcome leaves the copies that answer in place of errors.
+                self.append_change(Record { soft: record.soft, ..everything });
             }
             // The wait for this record covers those before it, so there must be one, if only one that names no entry.
             if record.tags.is_empty() {

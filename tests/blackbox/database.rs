@@ -260,3 +260,49 @@ async fn mistakes_are_named_and_nothing_old_is_trusted() {
     let change = heard(&seawall, postgres.sql("DELETE FROM shops WHERE id = 1"));
     seawall.assert_ends(change, &["/shops/1"], &["/reviews"]).await;
 }
+
+#[tokio::test]
+async fn a_row_of_a_huge_transaction_is_never_refused_while_the_stream_works_through_it() {
+    let (postgres, upstream) = (postgres_with_shops().await, Upstream::answering(obliging).await);
+    let seawall = following(&upstream, &config(&postgres.url(), GATE)).await;
+    until_refused(&seawall, 3).await;
+    postgres.sql("INSERT INTO shops SELECT generate_series(100001, 140000)").await;
+    outlive(100).await;
+    repeat_until(seawall.get("/shops/140000"), |response| {
+        assert_ne!(response.status, 404);
+        response.status == 200
+    })
+    .await;
+}
+
+#[tokio::test]
+async fn a_write_that_fails_with_the_database_leaves_the_copies_that_cover_for_errors() {
+    let mut postgres = postgres_with_shops().await;
+    let upstream = Upstream::answering(|call| match (&*call.method, call.nth) {
+        ("GET", 1) => Reply::ok("old"),
+        _ => Reply::status(500),
+    })
+    .await;
+    let seawall = following(&upstream, &(config(&postgres.url(), "") + ROUTES)).await;
+    seawall.prime(&["/shops/1"]).await;
+    postgres.stop();
+    until_up(&seawall, false).await;
+    assert_eq!(seawall.request("POST", "/orders").await.status, 500);
+    let copy = seawall.get("/shops/1").await;
+    assert_eq!((copy.text(), copy.detail()), ("old", Some("stale")));
+}
+
+#[tokio::test]
+async fn a_reload_brings_a_gate_and_explain_shows_what_a_route_depends_on() {
+    let (postgres, upstream) = (postgres_with_shops().await, Upstream::answering(obliging).await);
+    let seawall = following(&upstream, &config(&postgres.url(), "")).await;
+    let file = seawall.directory.path().join("seawall.toml");
+    std::fs::write(&file, format!("{}\n{GATE}", std::fs::read_to_string(&file).unwrap())).unwrap();
+    seawall.wait_for_log("the gate has loaded").await;
+    until_refused(&seawall, 3).await;
+    seawall.assert_ends(heard(&seawall, postgres.sql("INSERT INTO shops VALUES (3)")), &[], &["/shops/1"]).await;
+    assert_eq!(status(&seawall, 3).await, 200);
+    let explained = seawall.admin("GET", "/explain?url=/shops/1").await.json();
+    assert_eq!(explained["database"]["verdict"], "up");
+    assert_eq!(explained["depends_on"], serde_json::json!(["shops.id = {id}"]));
+}

@@ -31,11 +31,12 @@ impl Decoder {
         self.events.pop_front()
     }
 
-    /// In the middle of a transaction, a keepalive would claim a commit that has not been yielded.
-    pub fn keepalive(&mut self, position: LogPosition) {
-        if self.transaction.is_none() {
-            self.events.push_back(Event::Keepalive(position));
-        }
+    pub fn push(&mut self, event: Event) {
+        self.events.push_back(event);
+    }
+
+    pub fn is_in_transaction(&self) -> bool {
+        self.transaction.is_some()
     }
 
     /// `None` if the message is malformed. Of an oversized one there is only the beginning.

@@ -19,6 +19,10 @@ pub struct Replication {
     /// The server may drop the WAL before this.
     received: u64,
     next_status: Instant,
+    /// Keepalives that were asked for, and have not come.
+    unanswered: u32,
+    /// The last word from the server was an answer from the middle of its log.
+    was_reading: bool,
 }
 
 impl Replication {
@@ -38,12 +42,20 @@ impl Replication {
             format!("START_REPLICATION SLOT {slot} LOGICAL 0/0 (proto_version '1', publication_names '{names}')");
         connection.send(|out| frontend::query(&start, out)).await?;
         while connection.receive().await?.kind != b'W' {}
-        Ok(Replication { connection, decoder: Decoder::default(), received: 0, next_status: Instant::now() })
+        Ok(Replication {
+            connection,
+            decoder: Decoder::default(),
+            received: 0,
+            next_status: Instant::now(),
+            unanswered: 0,
+            was_reading: false,
+        })
     }
 
     /// Acknowledges what was received, so that no WAL is held back, and asks for a keepalive.
     async fn send_status(&mut self) -> Result<(), Error> {
         self.next_status = Instant::now() + KEEPALIVE_INTERVAL;
+        self.unanswered += 1;
         let mut status = BytesMut::new();
         status.put_u8(b'r');
         for _written_flushed_applied in 0..3 {
@@ -75,8 +87,21 @@ impl Replication {
             (body.try_get_u64().ok()?, body.try_get_i64().ok()?, body.try_get_u8().ok()?);
         if wants_reply != 0 {
             self.next_status = Instant::now();
+            return Some(());
         }
-        self.decoder.keepalive(LogPosition { file: 0, offset });
+        // The server answers wherever it is. It sends a keepalive unasked only on reaching the end of its log.
+        let is_reading = self.unanswered > 0 && offset > self.received;
+        self.unanswered = self.unanswered.saturating_sub(1);
+        // In the middle of a transaction, the position would claim a commit that has not been yielded.
+        if !self.decoder.is_in_transaction() {
+            self.received = self.received.max(offset);
+            let has_backlog = std::mem::replace(&mut self.was_reading, is_reading) && is_reading;
+            self.decoder.push(if has_backlog {
+                Event::Backlog
+            } else {
+                Event::Keepalive(LogPosition { file: 0, offset })
+            });
+        }
         Some(())
     }
 }
@@ -86,10 +111,9 @@ impl ChangeStream for Replication {
     async fn next(&mut self) -> Result<Event, Error> {
         loop {
             if let Some(event) = self.decoder.next() {
-                match &event {
-                    Event::Commit(commit) => self.received = self.received.max(commit.position.offset),
-                    Event::Keepalive(position) => self.received = self.received.max(position.offset),
-                    _ => {}
+                if let Event::Commit(commit) = &event {
+                    self.received = self.received.max(commit.position.offset);
+                    self.was_reading = false;
                 }
                 return Ok(event);
             }

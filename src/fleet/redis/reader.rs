@@ -32,13 +32,19 @@ impl Redis {
 }
 
 /// Times travel as ages, since no two clocks agree.
-fn encode(StreamProgress { passed, current_at, lag }: StreamProgress, now: Moment) -> String {
-    format!("{} {} {} {}", passed.file, passed.offset, now.since(current_at).as_micros(), lag.as_micros())
+fn encode(StreamProgress { passed, current_at, lag, is_held_up }: StreamProgress, now: Moment) -> String {
+    let (age, lag) = (now.since(current_at).as_micros(), lag.as_micros());
+    format!("{} {} {age} {lag} {}", passed.file, passed.offset, u8::from(is_held_up))
 }
 
 fn decode(heartbeat: &str, written: Moment) -> Option<StreamProgress> {
     let numbers: Vec<u64> = heartbeat.split(' ').map(|number| number.parse().ok()).collect::<Option<_>>()?;
-    let [file, offset, age, lag] = numbers.try_into().ok()?;
+    let [file, offset, age, lag, held_up] = numbers.try_into().ok()?;
     let current_at = written - Duration::from_micros(age);
-    Some(StreamProgress { passed: LogPosition { file, offset }, current_at, lag: Duration::from_micros(lag) })
+    Some(StreamProgress {
+        passed: LogPosition { file, offset },
+        current_at,
+        lag: Duration::from_micros(lag),
+        is_held_up: held_up != 0,
+    })
 }
