@@ -9,6 +9,7 @@
 //!
 //! Each step takes all that has gathered for it, so a busy database makes larger records and not more of them.
 
+use std::collections::VecDeque;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -35,6 +36,7 @@ const LARGE_TRANSACTION: Duration = Duration::from_millis(40);
 const PAUSE_WHEN_BUSY: Duration = Duration::from_millis(1);
 /// Between questions about a commit that is not visible yet, as while a synchronous standby is absent.
 const LONGEST_RECHECK: Duration = Duration::from_millis(50);
+const MAX_UNCONFIRMED: usize = 16;
 const MAX_COMMITS: usize = 10_000;
 
 struct StreamReader<'a> {
@@ -171,41 +173,48 @@ impl StreamReader<'_> {
         }
     }
 
+    /// Batches stay apart, since with a synchronous standby and steady writes the latest one is never visible yet.
     async fn confirm(&self) -> Error {
-        let (mut held, mut pause) = (Batch::default(), Duration::ZERO);
+        let (mut held, mut pause) = (VecDeque::<Batch>::new(), Duration::ZERO);
         loop {
-            if held.commits.is_empty() {
+            if held.is_empty() {
                 self.unconfirmed.filled.notified().await;
             }
-            held.merge(self.unconfirmed.take());
-            let waiting = held.commits.len();
-            self.drop_visible(&mut held.commits).await;
-            if held.commits.len() < waiting {
-                self.recorder.append(&held.changes);
+            let (latest, is_full) = (self.unconfirmed.take(), held.len() >= MAX_UNCONFIRMED);
+            match held.back_mut() {
+                Some(last) if is_full || latest.commits.is_empty() => last.merge(latest),
+                _ => held.push_back(latest),
             }
-            if held.commits.is_empty() {
-                self.pass(std::mem::take(&mut held).position);
+            let commits: Vec<Commit> = held.iter().flat_map(|batch| &batch.commits).copied().collect();
+            let mut visible = self.visible(&commits).await.into_iter();
+            for batch in &mut held {
+                let waiting = batch.commits.len();
+                batch.commits.retain(|_| visible.next() == Some(false));
+                if batch.commits.len() < waiting {
+                    self.recorder.append(&batch.changes);
+                }
+            }
+            while let Some(batch) = held.pop_front_if(|batch| batch.commits.is_empty()) {
+                self.pass(batch.position);
                 pause = Duration::ZERO;
-            } else {
+            }
+            if !held.is_empty() {
                 sleep(pause).await;
                 pause = (pause * 2).clamp(PAUSE_WHEN_BUSY, LONGEST_RECHECK);
             }
         }
     }
 
-    async fn drop_visible(&self, commits: &mut Vec<Commit>) {
+    async fn visible(&self, commits: &[Commit]) -> Vec<bool> {
         if commits.is_empty() {
-            return;
+            return Vec::new();
         }
-        match self.database.queries.run(&commits[..], |session, commits| session.visible(commits)).await {
-            Ok(visible) => {
-                let mut visible = visible.into_iter();
-                commits.retain(|_| visible.next() == Some(false));
-            }
+        match self.database.queries.run(commits, |session, commits| session.visible(commits)).await {
+            Ok(visible) => visible,
             // If it lasts, the catalogue's poll fails too, and that ends the stream.
             Err(_) => {
                 sleep(LONGEST_RECHECK).await;
-                commits.clear();
+                vec![true; commits.len()]
             }
         }
     }
