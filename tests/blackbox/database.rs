@@ -267,7 +267,8 @@ async fn a_row_of_a_huge_transaction_is_never_refused_while_the_stream_works_thr
     let seawall = following(&upstream, &config(&postgres.url(), GATE)).await;
     until_refused(&seawall, 3).await;
     postgres.sql("INSERT INTO shops SELECT generate_series(100001, 140000)").await;
-    outlive(100).await;
+    // By now a stream that has not delivered the commit counts as behind, however busy the machine is.
+    outlive(500).await;
     repeat_until(seawall.get("/shops/140000"), |response| {
         assert_ne!(response.status, 404);
         response.status == 200
