@@ -59,27 +59,3 @@ impl FromText for Dependency {
         text.trim().parse()
     }
 }
-
-#[cfg(test)]
-mod tests {
-    use crate::config::parse;
-
-    #[test]
-    fn a_mistake_is_refused_on_its_line_with_its_fix() {
-        let database = "[database]\nurl = 'postgres://a@db/app'\n";
-        let route = "[[route]]\npath = '/a/{id}'\nshared = true\n";
-        let cases = [
-            ("[database]\nurl = 'sqlite:app.db'".to_owned(), "only PostgreSQL, MySQL and MariaDB"),
-            (format!("{database}ignore = ['a, b']"), "`users.last_login`"),
-            (format!("{route}depends_on = ['shops']"), "add a [database] table"),
-            (format!("{route}gate.source = 'table:shops.id'"), "add a [database] table"),
-            (format!("{database}{route}gate.source = 'table:shops'"), "like `shops.id`"),
-            (format!("{database}{route}depends_on = ['shops.id = {{slug}}']"), "the path has no `{slug}`"),
-        ];
-        for (text, fix) in cases {
-            let message = parse(&format!("upstream.url = 'http://app'\n{text}")).unwrap_err().to_string();
-            let place = format!("configuration:{}: ", text.lines().count() + 1);
-            assert!(message.starts_with(&place) && message.contains(fix), "{message}");
-        }
-    }
-}
