@@ -4,11 +4,12 @@ use http::request::Parts;
 use http::{HeaderName, HeaderValue, header};
 use serde::Serialize;
 
+use super::sharing;
 use crate::base::time::Moment;
 use crate::cache::entry::Entry;
 use crate::cache::header_kinds::{HeaderKind, header_kind};
 use crate::cache::hints::Hint;
-use crate::cache::key::RequestKey;
+use crate::cache::key::{Audience, RequestKey};
 use crate::cache::lookup::Lookup;
 use crate::cache::outcome::{Cause, Reason};
 use crate::cache::tag_table::Validity;
@@ -35,6 +36,7 @@ pub struct Explanation {
     key: Vec<KeyPart>,
     /// The names of the headers that make no difference.
     not_in_key: Vec<String>,
+    shared_by: Option<Assessment>,
     gate: Option<Assessment>,
     /// The state of its stream.
     database: Option<Assessment>,
@@ -95,14 +97,14 @@ pub fn explain(proxy: &Proxy, mut request: Parts, own_hosts: &[HeaderValue]) -> 
     let guesses = hosts.into_iter().flat_map(|host| [None, Some("*/*")].map(|accept| guess(&request, host, accept)));
     let guesses: Vec<Parts> = guesses.collect();
     let likeliest = guesses.iter().min_by_key(|guess| {
-        let key = route.key_rules.key(guess, &[]);
+        let key = sharing::key(proxy, route, guess, &[]);
         (!proxy.cache.peek(&key, &guess.headers).is_known, proxy.cache.last_hint(&key).is_none())
     });
     explain_read(proxy, route, likeliest.unwrap_or(&request))
 }
 
 fn explain_read(proxy: &Proxy, route: &Route, request: &Parts) -> Explanation {
-    let (key, now) = (route.key_rules.key(request, &[]), Moment::now());
+    let (key, now) = (sharing::key(proxy, route, request, &[]), Moment::now());
     let lookup = proxy.cache.peek(&key, &request.headers);
     let held = lookup.entry.clone();
     let found = proxy.cache.judge(lookup, now, proxy.outage(now));
@@ -136,7 +138,7 @@ fn explain_read(proxy: &Proxy, route: &Route, request: &Parts) -> Explanation {
             ("miss", "Nothing is cached under this key. Requests share an entry only if all its parts match.")
         }
     };
-    let (parts, not_in_key) = key_parts(route, request, held.as_deref());
+    let (parts, not_in_key) = key_parts(route, request, key.audience, held.as_deref());
     let needs_lifetime = held.is_none() && route.rules.ttl.is_none();
     Explanation {
         route: route.is_configured.then(|| route.label().to_owned()),
@@ -144,6 +146,8 @@ fn explain_read(proxy: &Proxy, route: &Route, request: &Parts) -> Explanation {
         summary,
         key: parts,
         not_in_key,
+        shared_by: sharing::finding(proxy, route, request, &key)
+            .map(|(verdict, summary)| Assessment { verdict, summary }),
         gate: gate_finding(route, request),
         database: proxy.database.as_ref().map(|database| stream_finding(database, now)),
         depends_on: proxy.database.as_ref().map(|_| depends_on(route)).unwrap_or_default(),
@@ -184,7 +188,7 @@ fn guess(request: &Parts, host: &HeaderValue, accept: Option<&'static str>) -> P
 }
 
 /// What is in the key, and the names of the headers that are not.
-fn key_parts(route: &Route, request: &Parts, entry: Option<&Entry>) -> (Vec<KeyPart>, Vec<String>) {
+fn key_parts(route: &Route, request: &Parts, audience: Audience, entry: Option<&Entry>) -> (Vec<KeyPart>, Vec<String>) {
     let part = |name: &str, value: &str| KeyPart { name: name.to_owned(), value: value.to_owned() };
     let shown = |name: &HeaderName, value: &[u8]| match route.key_rules.credentials.header_kind(name) {
         HeaderKind::Credential => HIDDEN.into(),
@@ -197,8 +201,10 @@ fn key_parts(route: &Route, request: &Parts, entry: Option<&Entry>) -> (Vec<KeyP
     );
     // Until an answer says that it is public, it is stored for its credentials alone.
     let by_credential = entry.map_or(route.rules.ttl.is_none() && !route.rules.shared, |it| it.selector.by_credential);
-    let mut fields = route.key_rules.fields(&request.headers);
-    fields.retain(|field| field.in_base || by_credential);
+    let is_for_group = matches!(audience, Audience::Group(_));
+    parts.extend(is_for_group.then(|| part("group", HIDDEN)));
+    let mut fields = route.key_rules_for(audience).fields(&request.headers);
+    fields.retain(|field| field.in_base || (by_credential && !is_for_group));
     for field in &fields {
         let name = format!("{} {}", field.header, String::from_utf8_lossy(field.part));
         parts.push(part(name.trim_end(), &shown(field.header, field.value)));

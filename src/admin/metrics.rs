@@ -7,9 +7,11 @@ use http_body::Frame;
 use http_body_util::StreamBody;
 
 use super::state::Stats;
+use crate::auth::claim::ClaimState;
+use crate::auth::login::CheckResult;
 use crate::cache::outcome::{Class, Reason};
 use crate::message::body::Body;
-use crate::observe::counters::{CALLERS, CODES, Counts, RouteCounters};
+use crate::observe::counters::{CALLERS, CODES, Counts, RouteCounters, TRIALS};
 use crate::observe::metrics::*;
 use crate::proxy::Proxy;
 
@@ -44,6 +46,8 @@ fn add_counts(scrape: &mut Scrape, route: &str, counts: &Counts<u64>) {
     add(&SHADOW_REQUESTS, &Class::ALL.map(Class::name), &counts.shadow);
     add(&SHADOW_COMPARED, &CALLERS, &counts.compared);
     add(&SHADOW_DIFFERED, &CALLERS, &counts.differed);
+    add(&AUTH_CHECKS, &CheckResult::ALL.map(CheckResult::name), &counts.checks);
+    add(&SHARED_BY_COMPARED, &TRIALS, &counts.trials);
     scrape.add(&SAVED, &[route], counts.saved());
     scrape.add_histogram(&REQUEST_DURATION, route, &counts.waits);
     scrape.add_histogram(&UPSTREAM_DURATION, route, &counts.upstream_waits);
@@ -71,6 +75,11 @@ fn add_state(scrape: &mut Scrape, stats: &Stats) {
     }
     for (route, state) in &stats.states {
         scrape.add(&BREAKER_OPEN, &[route], u8::from(state.breaker_open));
+        if let Some(current) = state.shared_by {
+            for name in ClaimState::ALL.map(ClaimState::name) {
+                scrape.add(&SHARED_BY_STATE, &[route, name], u8::from(name == current));
+            }
+        }
         if let Some(gate) = &state.gate {
             scrape.add(&GATE_LOADED, &[route], u8::from(gate.loaded));
             scrape.add(&GATE_DOUBTED, &[route], u8::from(gate.doubted));

@@ -6,7 +6,8 @@ pub mod explanation;
 mod guard;
 mod metrics;
 mod purge;
-pub mod state;
+pub mod sharing;
+mod state;
 mod stats;
 
 use std::sync::atomic::{AtomicBool, Ordering};

@@ -40,6 +40,8 @@ pub struct RouteState {
     pub shadowed: bool,
     pub breaker_open: bool,
     pub gate: Option<gate::Health>,
+    /// `testing`, `sharing` or `refuted`.
+    pub shared_by: Option<&'static str>,
     pub advice: Vec<String>,
 }
 
@@ -53,6 +55,7 @@ impl Stats {
             if state.gate.is_none() {
                 state.gate = route.gate.as_ref().map(|gated| gated.gate.health());
             }
+            state.shared_by = state.shared_by.or(route.claim.as_ref().map(|claim| claim.state().name()));
             state.advice.extend(route.notes(proxy.database.as_ref()));
         }
         let log = proxy.fleet.as_ref().map(|fleet| fleet.log());

@@ -75,6 +75,11 @@ impl EntryContent {
         self.lend().body()
     }
 
+    /// The body, for a caller that keeps none of it.
+    pub fn body_bytes(&self) -> &[u8] {
+        &self.packed[self.body_start()..]
+    }
+
     /// Asked for together, these cache lines cost one wait for memory and not several.
     pub fn preload(&self) {
         // Of a large one, only the headers: its body is often sent compressed.

@@ -35,6 +35,23 @@ enum Breadth {
     Private,
     /// The same, apart from `Referer` and the known credentials.
     Shared,
+    /// As `Private`, apart from the known credentials. The caller's group takes their place.
+    Group,
+}
+
+/// Whom an entry is for, on a route with `shared_by`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Audience {
+    /// No check had a say: the route has no `shared_by`, or the caller no credentials.
+    Unchecked,
+    /// One caller, who is in no group.
+    Ungrouped,
+    /// One caller, for as long as it is in this group.
+    Member(Key),
+    /// The same, and what it fetches is compared with the fetches of the group's other members.
+    OnTrial(Key),
+    /// Everybody in this group.
+    Group(Key),
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -43,6 +60,7 @@ pub struct RequestKey {
     /// The credentials that the base key leaves out, but that a response may turn out to depend on.
     pub credentials: Option<Key>,
     pub caller: Caller,
+    pub audience: Audience,
     /// The cookies that a fill sends, where a response's `Vary: Cookie` must not split on the others.
     sent_cookies: Option<Key>,
 }
@@ -57,6 +75,7 @@ impl KeyRules {
             breadth: match route {
                 config::Route { shared: true, .. } => Breadth::Shared,
                 config::Route { ttl: Some(_), .. } => Breadth::Private,
+                _ if !route.shared_by.is_empty() => Breadth::Private,
                 _ => Breadth::AsStated,
             },
             vary: route.vary.clone(),
@@ -65,6 +84,11 @@ impl KeyRules {
             omissions,
             credentials: Credentials::new(cache),
         }
+    }
+
+    /// For the entries that the groups of a route with `shared_by` share.
+    pub fn for_groups(route: &config::Route, cache: &config::Cache) -> KeyRules {
+        KeyRules { breadth: Breadth::Group, ..KeyRules::new(route, cache) }
     }
 
     /// Carried by every entry that is stored under these settings.
@@ -105,7 +129,7 @@ impl KeyRules {
             digest.part(field.header).part(field.part).recurring_part(field.value);
         }
         let (credentials, sent_cookies) = (credentials.as_mut().map(Digest::finish), self.sent_cookies(request));
-        RequestKey { base: base.finish(), credentials, caller, sent_cookies }
+        RequestKey { base: base.finish(), credentials, caller, audience: Audience::Unchecked, sent_cookies }
     }
 
     fn sent_cookies(&self, request: &Parts) -> Option<Key> {
@@ -114,6 +138,9 @@ impl KeyRules {
         }
         let mut digest: Option<Digest> = None;
         for (name, value) in cookies(&request.headers).filter(|(name, value)| !self.omissions.has_cookie(name, value)) {
+            if self.breadth == Breadth::Group && self.credentials.is_listed_session(name, value) {
+                continue;
+            }
             digest.get_or_insert_default().part(name).recurring_part(value);
         }
         Some(digest.as_mut().map(Digest::finish).unwrap_or_default())
@@ -123,7 +150,9 @@ impl KeyRules {
     fn may_vary_by_cookie(&self) -> bool {
         match self.breadth {
             Breadth::AsStated => false,
-            Breadth::Private => self.credentials.lists_sessions() && !self.ignore_headers.contains(&header::COOKIE),
+            Breadth::Private | Breadth::Group => {
+                self.credentials.lists_sessions() && !self.ignore_headers.contains(&header::COOKIE)
+            }
             Breadth::Shared => !self.omissions.has_header(&header::COOKIE),
         }
     }
@@ -163,9 +192,11 @@ impl KeyRules {
             || match header_kind {
                 HeaderKind::Rewriting => true,
                 HeaderKind::Neutral => false,
-                HeaderKind::Credential if self.breadth == Breadth::Shared => !self.credentials.headers().contains(name),
+                HeaderKind::Credential if matches!(self.breadth, Breadth::Shared | Breadth::Group) => {
+                    !self.credentials.headers().contains(name)
+                }
                 HeaderKind::Other if self.breadth == Breadth::Shared => name != header::REFERER,
-                HeaderKind::Credential | HeaderKind::Other => self.breadth == Breadth::Private,
+                HeaderKind::Credential | HeaderKind::Other => self.breadth != Breadth::AsStated,
             }
     }
 
@@ -193,7 +224,10 @@ impl KeyRules {
         vary.retain(|name| {
             let is_held_in_part = name == header::FORWARDED || (name == header::COOKIE && self.may_vary_by_cookie());
             let already_held = self.holds(name, self.credentials.header_kind(name)) && !is_held_in_part;
+            let is_replaced_by_group =
+                self.breadth == Breadth::Group && self.credentials.headers().contains(name) && !is_held_in_part;
             !already_held
+                && !is_replaced_by_group
                 && name != header::ACCEPT_ENCODING
                 && !self.ignore_headers.contains(name)
                 && !self.omissions.has_header(name)
@@ -209,6 +243,28 @@ impl KeyRules {
 }
 
 impl RequestKey {
+    /// For an entry that is no response, and has no variants.
+    pub fn bare(base: Key) -> RequestKey {
+        let (caller, audience) = (Caller::default(), Audience::Unchecked);
+        RequestKey { base, credentials: None, caller, audience, sent_cookies: None }
+    }
+
+    /// A key apart from this one, and from those within any other `scope`.
+    pub fn within(&self, scope: Key) -> RequestKey {
+        RequestKey { base: Digest::default().part(self.base.0).part(scope.0).finish(), ..*self }
+    }
+
+    /// A caller whose group changes, or whose login ends, finds none of its earlier entries.
+    pub fn for_audience(&self, audience: Audience) -> RequestKey {
+        match audience {
+            Audience::Unchecked => *self,
+            Audience::Ungrouped => RequestKey { audience, ..self.within(Key::default()) },
+            Audience::Member(group) | Audience::OnTrial(group) | Audience::Group(group) => {
+                RequestKey { audience, ..self.within(group) }
+            }
+        }
+    }
+
     /// What callers with credentials are told says little about the others, so each group has its own hint.
     pub fn of_hint(&self) -> Key {
         if self.caller.has_credentials { Key::of(self.base.0) } else { self.base }

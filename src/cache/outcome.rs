@@ -88,6 +88,8 @@ pub enum Reason {
     /// the upstream reads its path.
     Request,
     Disabled,
+    /// A fresh check did not confirm the group that the answer was fetched for.
+    Unconfirmed,
 }
 
 /// What a request is counted and logged as. docs/monitoring.md describes each.
@@ -156,10 +158,10 @@ impl Class {
 
 impl Reason {
     #[rustfmt::skip]
-    pub const ALL: [Reason; 23] = { use Reason::*; [
+    pub const ALL: [Reason; 24] = { use Reason::*; [
         NoLifetime, NoStore, NoCache, Private, Expired, Authorization, SetCookie, Token, LoginExpired, VaryStar, Status,
         LoginRequired, ErrorWhen, TooLarge, NoRoom, Stream, Slow, Unreadable, TooManyTags, Invalidated, Partial, Request,
-        Disabled,
+        Disabled, Unconfirmed,
     ] };
 
     pub fn name(self) -> &'static str {
@@ -187,6 +189,7 @@ impl Reason {
             Reason::Partial => "partial",
             Reason::Request => "request",
             Reason::Disabled => "ttl-zero",
+            Reason::Unconfirmed => "group-unconfirmed",
         }
     }
 

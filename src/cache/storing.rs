@@ -83,7 +83,7 @@ pub fn judge(route: &Route, caller: Caller, head: &ResponseHead, chance: f64) ->
     check_sharing(route, headers, is_own_lifetime)?;
 
     let public = directives.public || directives.s_maxage.is_some();
-    let by_credential = route.ttl.is_none() && !route.shared && !public;
+    let by_credential = route.ttl.is_none() && !route.shared && route.shared_by.is_empty() && !public;
     // RFC 9111 3.5 would let `must-revalidate` share the answer too; frameworks send it on personal pages.
     if by_credential && caller.has_authorization && !directives.must_revalidate {
         return Err(Reason::Authorization);

@@ -49,7 +49,7 @@ pub async fn run(arguments: ExplainArguments) -> Result<(), Exit> {
     print(table)
 }
 
-fn rows(found: &Value) -> [(&'static str, Vec<String>); 11] {
+fn rows(found: &Value) -> [(&'static str, Vec<String>); 12] {
     let text = |value: &Value| value.as_str().map_or_else(|| value.to_string(), str::to_owned);
     let pair = |value: &Value, first: &str, second: &str| format!("{}: {}", text(&value[first]), text(&value[second]));
     let each = |name: &str, line: &dyn Fn(&Value) -> String| match &found[name] {
@@ -69,6 +69,7 @@ fn rows(found: &Value) -> [(&'static str, Vec<String>); 11] {
         ("route", or_none(each("route", &text))),
         ("key", each("key", &|part| pair(part, "name", "value"))),
         ("not in key", each("not_in_key", &text)),
+        ("shared by", each("shared_by", &|sharing| pair(sharing, "verdict", "summary"))),
         ("gate", each("gate", &|gate| pair(gate, "verdict", "summary"))),
         ("database", each("database", &|stream| pair(stream, "verdict", "summary"))),
         ("depends on", each("depends_on", &text)),

@@ -49,14 +49,15 @@ pub fn config(config: &Config) -> Checked {
     require(tags, "cache.tracked_tags", "tracked_tags must be from 16 to 10000000; leave it out for the default")?;
     addresses(config)?;
     config.redis.iter().try_for_each(|settings| within("redis", redis(settings)))?;
+    config.auth.iter().try_for_each(|settings| within("auth", auth(settings, config.database.is_some())))?;
     each("route", &config.routes, route)?;
+    each("route", &config.routes, shared_by)?;
     each("route", &config.routes, |route| {
         let source = route.gate.as_ref().and_then(|gate| gate.source.as_ref());
         let reachable = config.redis.is_some() || !matches!(source, Some(GateSource::Set(_)));
         require(reachable, "gate.source", "this source is a set in Redis; add a [redis] table that says where")
     })?;
     each("route", &config.routes, |route| {
-        const NO_DATABASE: &str = "no database is followed; add a [database] table, or pass --database URL";
         let has_database = config.database.is_some();
         require(has_database || route.depends_on.as_ref().is_none_or(Vec::is_empty), "depends_on", NO_DATABASE)?;
         require(has_database || route.gate.as_ref().and_then(Gate::table).is_none(), "gate.source", NO_DATABASE)
@@ -171,6 +172,39 @@ fn route(route: &Route) -> Checked {
     route.gate.iter().try_for_each(|rules| within("gate", gate(rules, route)))
 }
 
+fn auth(auth: &Auth, has_database: bool) -> Checked {
+    let is_json = auth.body.as_ref().is_none_or(|body| serde_json::from_str::<serde_json::Value>(body).is_ok());
+    require(is_json, "body", "the check's body must be JSON; write one like '{\"query\":\"{ role }\"}'")?;
+    let depends_on = auth.depends_on.as_deref().unwrap_or_default();
+    require(has_database || depends_on.is_empty(), "depends_on", NO_DATABASE)?;
+    each("depends_on", depends_on, |dependency| {
+        let mut sources = dependency.template().into_iter().flat_map(Template::sources);
+        require(
+            sources.all(|source| matches!(source, Source::Response(_) | Source::Header(_) | Source::Cookie(_))),
+            "",
+            "a check has only its answer and the caller's headers; use {response:…}, {header:…} or {cookie:…}",
+        )
+    })
+}
+
+fn shared_by(route: &Route) -> Checked {
+    if route.shared_by.is_empty() {
+        return Ok(());
+    }
+    let no_check = "nothing says who is calling; add an [auth] table with `check = \"/api/me\"`";
+    require(route.auth.is_some(), "shared_by", no_check)?;
+    require(!route.shared, "shared_by", "`shared = true` gives everybody one answer; keep one of the two")?;
+    let reads_the_check = |template: &Template| {
+        template.sources().next().is_some() && template.sources().all(|source| matches!(source, Source::Auth(_)))
+    };
+    require(
+        route.shared_by.iter().all(reads_the_check),
+        "shared_by",
+        "only the check's answer can put callers in a group; write a placeholder like \"{auth:$.role}\", and list \
+         request headers in vary",
+    )
+}
+
 fn gate(gate: &Gate, route: &Route) -> Checked {
     require(
         route.shared || gate.reveal_existence,
@@ -237,6 +271,7 @@ fn write(write: &Write) -> Checked {
     })
 }
 
+const NO_DATABASE: &str = "no database is followed; add a [database] table, or pass --database URL";
 const UNVERIFIED: &str = "nothing verifies {jwt:…}, so it can stand only in invalidates and lock; use another source";
 const TOO_LATE: &str = "this is needed before the request is sent, so there is no {response:…} yet; use another source";
 
@@ -248,6 +283,7 @@ fn placeholders(template: &Template, path: &Pattern, refusal: impl Fn(&Source) -
             "",
             format_args!("the path has no `{{{name}}}`; add it there, or name a source, as in `{{query:{name}}}`"),
         ),
+        Source::Auth(_) => require(false, "", "{auth:…} can stand only in shared_by; use another source"),
         _ => refusal(source).map_or(Ok(()), |reason| require(false, "", reason)),
     })
 }

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use http::Method;
 
-use super::settings::{Cache, Gate, GateSource, Route, Write};
+use super::settings::{Auth, Cache, Gate, GateSource, Route, Write};
 use crate::base::digest::{Digest, Key};
 use crate::json::{JsonPath, JsonRule};
 use crate::patterns::path::Pattern;
@@ -21,7 +21,7 @@ impl Route {
         let Route {
             path, methods, ttl, force_ttl, jitter, stale_while_revalidate, stale_if_error, null_ttl, error_when,
             null_when, shared, forward_credentials, drop_set_cookie, vary, ignore_headers, ignore_query, tags, shadow,
-            depends_on, fallback: _, gate: _, limit: _,
+            depends_on, shared_by, auth, fallback: _, gate: _, limit: _,
         } = self;
         let Cache {
             session_cookies,
@@ -47,7 +47,31 @@ impl Route {
         if *follows_database {
             digest.part([u8::from(depends_on.is_some())]).list(depends_on.iter().flatten().map(ToString::to_string));
         }
+        if let Some(auth) = auth {
+            digest.list(shared_by.iter().map(Template::as_str)).part(auth.fingerprint().0);
+        }
         digest.finish()
+    }
+}
+
+impl Auth {
+    /// Of how a caller is checked, and of how long that stands.
+    fn fingerprint(&self) -> Key {
+        let Auth { check, body, ttl, depends_on, groupings: _ } = self;
+        let mut digest = Digest::default();
+        digest.part(check.as_str()).list(body).part(ttl.as_nanos().to_le_bytes());
+        digest.part([u8::from(depends_on.is_some())]).list(depends_on.iter().flatten().map(ToString::to_string));
+        digest.finish()
+    }
+
+    /// Of all that decides what is remembered of a check.
+    pub fn fingerprint_of_logins(&self, cache: &Cache) -> Key {
+        let mut digest = Digest::default();
+        digest.part(self.fingerprint().0).list(&cache.session_cookies).list(&cache.credential_headers);
+        for shared_by in &self.groupings {
+            digest.list(shared_by.iter().map(Template::as_str));
+        }
+        digest.part(&cache.version).finish()
     }
 }
 

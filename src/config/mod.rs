@@ -1,6 +1,7 @@
 //! The configuration: a TOML file and the flags that override it, as plain, checked data.
 
 mod address;
+mod auth;
 mod check;
 mod database;
 pub mod database_url;
@@ -21,6 +22,7 @@ mod text;
 mod values;
 
 use std::path::Path;
+use std::sync::Arc;
 
 pub use check::recommendations;
 use document::Document;
@@ -128,6 +130,7 @@ fn flag<T: FromText>(name: &str, text: &str) -> Result<T, Error> {
 /// Fills in what depends on another key, or on where the file is.
 fn complete(config: &mut Config, directory: &Path) {
     config.cache.follows_database = config.database.is_some();
+    give_auth_to_routes(config);
     let of_redis = config.redis.iter_mut().flat_map(|redis| [&mut redis.ca, &mut redis.cert, &mut redis.key]);
     let urls = config.database.iter_mut().map(|database| &mut database.url);
     let of_database = urls.flat_map(|url| [&mut url.ca, &mut url.cert, &mut url.key]);
@@ -142,6 +145,19 @@ fn complete(config: &mut Config, directory: &Path) {
         if gate.id.is_none() {
             gate.id = route.path.parameter_names().next_back().and_then(|name| format!("{{{name}}}").parse().ok());
         }
+    }
+}
+
+fn give_auth_to_routes(config: &mut Config) {
+    let Some(auth) = &mut config.auth else { return };
+    for route in config.routes.iter().filter(|route| !route.shared_by.is_empty()) {
+        if !auth.groupings.contains(&route.shared_by) {
+            auth.groupings.push(route.shared_by.clone());
+        }
+    }
+    let auth = Arc::new(auth.clone());
+    for route in config.routes.iter_mut().filter(|route| !route.shared_by.is_empty()) {
+        route.auth = Some(auth.clone());
     }
 }
 

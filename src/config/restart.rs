@@ -14,6 +14,7 @@ impl Config {
             cache,
             redis,
             database,
+            auth: _,
             routes: _,
             writes: _,
             warm: _,

@@ -77,6 +77,8 @@ tables! {
         redis: Redis,
         /// The database whose changes invalidate entries. Off unless given.
         database: Database,
+        /// How to ask the API who is calling, for routes with shared_by.
+        auth: Auth,
         /// How to cache reads. The most specific path wins.
         route: Vec<Route>,
         /// What a write invalidates, creates and locks.
@@ -158,6 +160,16 @@ tables! {
         /// Caps lifetimes while the stream is down or behind. Default: 10s.
         outage_ttl: Duration,
     }
+    Auth requires ["check"] {
+        /// The API's own "who am I", such as /api/me. It is asked with the caller's credentials.
+        check: String,
+        /// Makes the check a POST of this JSON.
+        body: String,
+        /// How long its answer stands, and so how long a revoked login lasts. Default: 10s.
+        ttl: Duration,
+        /// Tables, or rows such as `users.id = {response:$.id}`, whose change ends it sooner. Default: every table.
+        depends_on: Vec<String>,
+    }
     Route requires ["path"] {
         /// Such as /shops/{id}. {name} is one segment, {name:int} and {name:uuid} are typed, and {*name} is the remainder.
         path: String,
@@ -181,6 +193,8 @@ tables! {
         null_when: String,
         /// Every caller gets the same answer, fetched without credentials.
         shared: Flag,
+        /// Callers share entries if the check in [auth] gives them the same values, such as {auth:$.role}.
+        shared_by: OneOrMany,
         /// Send the caller's credentials with a shared fetch.
         forward_credentials: Flag,
         /// Store the response without Set-Cookie and headers that carry a token.

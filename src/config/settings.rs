@@ -2,11 +2,13 @@
 
 use std::fmt;
 use std::path::PathBuf;
+use std::sync::Arc;
 use std::time::Duration;
 
 use http::{HeaderMap, HeaderName, Method, StatusCode};
 use serde::Deserialize;
 
+pub use super::auth::Auth;
 pub use super::database::Database;
 pub use super::redis::{Redis, RedisUrl};
 use super::table_names::{ColumnName, Dependency};
@@ -34,6 +36,7 @@ pub struct Config {
     pub cache: Cache,
     pub redis: Option<Redis>,
     pub database: Option<Database>,
+    pub auth: Option<Auth>,
     #[serde(default, rename = "route")]
     pub routes: Vec<Route>,
     #[serde(default, rename = "write")]
@@ -159,6 +162,12 @@ pub struct Route {
     pub null_when: Option<JsonRule>,
     #[serde(default, with = "text")]
     pub shared: bool,
+    /// Callers whose checks give the same values share entries.
+    #[serde(default, deserialize_with = "text::one_or_many")]
+    pub shared_by: Vec<Template>,
+    /// No key: the `[auth]` table, on a route with `shared_by`.
+    #[serde(skip)]
+    pub auth: Option<Arc<Auth>>,
     #[serde(default, with = "text")]
     pub forward_credentials: bool,
     #[serde(default, with = "text")]
@@ -216,6 +225,8 @@ impl Route {
             error_when: None,
             null_when: None,
             shared: false,
+            shared_by: Vec::new(),
+            auth: None,
             forward_credentials: false,
             drop_set_cookie: false,
             vary: Vec::new(),

@@ -85,6 +85,16 @@ impl Database {
         self.tables.index().dependencies(depends_on, scope, self.settings.outage_ttl)
     }
 
+    /// Whether these name something, and only tables that are followed.
+    pub fn follows_all(&self, depends_on: &[Dependency]) -> bool {
+        let index = self.tables.index();
+        let is_followed = |dependency: &Dependency| {
+            let tables = index.find(&dependency.table);
+            !tables.is_empty() && tables.iter().all(|table| table.not_followed.is_none())
+        };
+        !depends_on.is_empty() && depends_on.iter().all(is_followed)
+    }
+
     /// Whether the stream is live, and not behind.
     #[inline]
     pub fn is_up(&self, now: Moment) -> bool {

@@ -8,6 +8,7 @@ use http::StatusCode;
 use parking_lot::RwLock;
 use thread_local::ThreadLocal;
 
+use crate::auth::login::CheckResult;
 use crate::cache::outcome::{Class, Reason};
 
 #[rustfmt::skip]
@@ -18,6 +19,8 @@ pub const BOUNDS_MICROS: [u64; 13] = [
 pub const CODES: [&str; 6] = ["error", "1xx", "2xx", "3xx", "4xx", "5xx"];
 /// Whose request a shadow copy was compared with: the caller who fetched it, or another.
 pub const CALLERS: [&str; 2] = ["same", "other"];
+/// What came of comparing the answers of two callers in one group.
+pub const TRIALS: [&str; 2] = ["same", "different"];
 /// Reloads may bring ever new patterns. Those past this many share one label.
 const MAX_ROUTES: usize = 20_000;
 
@@ -42,6 +45,8 @@ pub struct Counts<T> {
     pub shadow: [T; Class::ALL.len()],
     pub compared: [T; CALLERS.len()],
     pub differed: [T; CALLERS.len()],
+    pub checks: [T; CheckResult::ALL.len()],
+    pub trials: [T; TRIALS.len()],
 }
 
 #[derive(Default)]
@@ -118,6 +123,8 @@ impl Counts<u64> {
         add(&mut self.shadow, &other.shadow);
         add(&mut self.compared, &other.compared);
         add(&mut self.differed, &other.differed);
+        add(&mut self.checks, &other.checks);
+        add(&mut self.trials, &other.trials);
         for (sum, more) in [(&mut self.waits, &other.waits), (&mut self.upstream_waits, &other.upstream_waits)] {
             add(&mut sum.buckets, &more.buckets);
             sum.micros += read(&more.micros);

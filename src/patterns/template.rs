@@ -30,6 +30,8 @@ pub enum Source {
     Response(JsonPath),
     /// A claim of the bearer token. Nothing verifies it.
     Jwt(String),
+    /// A part of the answer to the `[auth]` check. Only `shared_by` reads it, and not as text.
+    Auth(JsonPath),
 }
 
 #[derive(Clone, Debug)]
@@ -200,6 +202,7 @@ impl Source {
             }
             Source::Request(path) => found(path, scope.request),
             Source::Response(path) => found(path, scope.response),
+            Source::Auth(_) => Vec::new(),
             Source::Jwt(claim) => jwt_claim(scope.headers, claim).into_iter().collect(),
         };
         values.retain(|value| !value.is_empty());
@@ -230,9 +233,12 @@ impl FromStr for Source {
             Some("cookie") => Source::Cookie(name.to_owned()),
             Some("request") => Source::Request(name.parse()?),
             Some("response") => Source::Response(name.parse()?),
+            Some("auth") => Source::Auth(name.parse()?),
             Some("jwt") => Source::Jwt(name.to_owned()),
             Some(kind) => {
-                return Err(format!("`{kind}:` is no source; use query, header, cookie, request, response or jwt"));
+                return Err(format!(
+                    "`{kind}:` is no source; use query, header, cookie, request, response, auth or jwt"
+                ));
             }
         })
     }

@@ -4,7 +4,9 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::parts::Proxy;
+use crate::auth::claim::Claim;
 use crate::base::digest::Key;
+use crate::cache::record::Record;
 use crate::config;
 use crate::database::{self, Database, ReaderRelay};
 use crate::fleet::shared_cache::Fleet;
@@ -44,7 +46,13 @@ fn follow_database(proxy: &'static Proxy, database: &'static Database) -> std::i
 }
 
 async fn follow_log(proxy: &Proxy, fleet: &Fleet) {
-    let apply = |record: &_| proxy.invalidator().apply_from_log(record);
+    let apply = |record: &Record| {
+        if Claim::is_refutation(record) {
+            let routes = proxy.routes.load();
+            routes.all().filter_map(|route| route.claim.as_ref()).for_each(|claim| claim.hear(record));
+        }
+        proxy.invalidator().apply_from_log(record)
+    };
     let distrust = |why| proxy.routes.load().gated.iter().for_each(|gated| gated.gate.distrust(why));
     // Asking for nothing opens the connection that the first miss will need.
     tokio::join!(fleet.log().follow(apply, distrust), fleet.store().get(Key::default()));

@@ -14,6 +14,7 @@ pub mod route;
 pub mod routes;
 mod service;
 mod shadow;
+pub mod sharing;
 pub mod warm;
 mod write;
 

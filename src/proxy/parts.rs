@@ -12,6 +12,7 @@ use super::routes::RouteTable;
 use crate::admission::abandoned::WritesInFlight;
 use crate::admission::permit::Admission;
 use crate::admission::token_bucket::TokenBucket;
+use crate::auth::login::Login;
 use crate::base::time::Moment;
 use crate::cache::flights::Flights;
 use crate::cache::key::RequestKey;
@@ -38,6 +39,7 @@ pub struct Proxy {
     pub writes: WritesInFlight,
     pub suggestions: Suggestions,
     pub(super) flights: Flights<FetchResult>,
+    pub(super) checks: Flights<Login>,
     pub(super) forwarder: Forwarder,
     pub(super) outage_reads: TokenBucket,
 }
@@ -56,6 +58,7 @@ impl Proxy {
             writes: WritesInFlight::default(),
             suggestions: Suggestions::new(&config.cache),
             flights: Flights::default(),
+            checks: Flights::default(),
             forwarder: Forwarder::new(&config.upstream)?,
             outage_reads: TokenBucket::new(OUTAGE_READS),
         };
@@ -107,8 +110,15 @@ pub fn database_interests(config: &Config) -> Interests {
         name: format!("the route {}", route.path.as_str()),
         depends_on: route.depends_on.clone(),
     };
+    let of_auth = |auth: &config::Auth| Dependent { name: "[auth]".to_owned(), depends_on: auth.depends_on.clone() };
     Interests {
-        dependents: config.routes.iter().filter(|route| route.ttl != Some(Duration::ZERO)).map(dependent).collect(),
+        dependents: config
+            .routes
+            .iter()
+            .filter(|route| route.ttl != Some(Duration::ZERO))
+            .map(dependent)
+            .chain(config.auth.iter().map(of_auth))
+            .collect(),
         gates: config.routes.iter().filter_map(gate::feed_for).map(Arc::new).collect(),
     }
 }

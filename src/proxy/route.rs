@@ -10,7 +10,8 @@ use http::{Response, Uri};
 
 use crate::admission::permit::RouteLoad;
 use crate::admission::rate_limit::RateLimit;
-use crate::cache::key::KeyRules;
+use crate::auth::claim::{Claim, ClaimState};
+use crate::cache::key::{Audience, KeyRules};
 use crate::config;
 use crate::database::Database;
 use crate::gate::Gate;
@@ -23,6 +24,8 @@ use crate::observe::counters::RouteCounters;
 pub struct Route {
     pub rules: config::Route,
     pub key_rules: KeyRules,
+    /// Its `shared_by`.
+    pub claim: Option<Arc<Claim>>,
     pub gate: Option<GatedRoute>,
     pub load: RouteLoad,
     pub counters: &'static RouteCounters,
@@ -47,13 +50,16 @@ impl Route {
         let is_unchanged = |old: &&Arc<Route>| {
             old.rules == *rules && old.key_rules.tag() == key_rules.tag() && old.is_configured == is_configured
         };
-        if let Some(unchanged) = running.at(rules).find(is_unchanged) {
+        // A reload gives a refuted `shared_by` another try.
+        let is_refuted = |old: &Route| old.claim.as_ref().is_some_and(|claim| claim.state() == ClaimState::Refuted);
+        if let Some(unchanged) = running.at(rules).find(is_unchanged).filter(|old| !is_refuted(old)) {
             return unchanged.clone();
         }
         let counters = RouteCounters::of(if is_configured { rules.path.as_str() } else { "(no route)" });
         Arc::new(Route {
             rules: rules.clone(),
             key_rules,
+            claim: Claim::new(rules, cache, counters.route),
             gate: running.gate_for(rules).and_then(|gate| GatedRoute::new(rules, gate)),
             load: RouteLoad::new(counters.route, is_configured),
             counters,
@@ -66,6 +72,14 @@ impl Route {
         self.counters.route
     }
 
+    #[inline]
+    pub fn key_rules_for(&self, audience: Audience) -> &KeyRules {
+        match (&self.claim, audience) {
+            (Some(claim), Audience::Group(_)) => &claim.check.key_rules,
+            _ => &self.key_rules,
+        }
+    }
+
     /// What the gate, if there is one, makes of a request. An error is the gate's own reply.
     pub fn screen(&self, request: &Parts) -> Result<Option<Box<Suspect>>, Box<Response<Body>>> {
         self.gate.as_ref().map_or(Ok(None), |gated| screen(gated, request))
@@ -74,6 +88,7 @@ impl Route {
     /// All the advice that holds for it now.
     pub fn notes(&self, database: Option<&Database>) -> Vec<String> {
         let mut notes = self.advice.notes();
+        notes.extend(self.claim.as_ref().and_then(|claim| claim.advice()));
         if let Some(database) = database.filter(|_| self.is_configured && self.rules.ttl != Some(Duration::ZERO)) {
             notes.extend(database.advice("this route", self.rules.depends_on.as_deref()));
         }

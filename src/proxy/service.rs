@@ -17,7 +17,9 @@ use super::read::serve::serve_hit;
 use super::route::Route;
 use super::routes::{BypassCause, RequestKind};
 use super::shadow;
+use super::sharing::{keys, spot_check};
 use crate::base::time::Moment;
+use crate::cache::key::RequestKey;
 use crate::cache::lookup::{Lookup, Miss};
 use crate::cache::outcome::Outcome;
 use crate::cache::request::CacheRequest;
@@ -84,7 +86,7 @@ impl Proxy {
         })
     }
 
-    /// A hit is answered right here, with no task and no await. Anything else goes on as a `Read`.
+    /// Under `shared_by`, the key depends on who is calling, and that may take a check.
     fn read_from_memory(
         &'static self,
         route: &Arc<Route>,
@@ -93,7 +95,27 @@ impl Proxy {
         peer: &Peer,
         now: Moment,
     ) -> Reply<Answer> {
-        let key = route.key_rules.key(&head, &body);
+        if let Some(key) = keys::known(self, route, &head, &body, peer, now) {
+            return self.read_by_key(route, key, head, body, peer, now);
+        }
+        let (route, peer) = (route.clone(), peer.clone());
+        later(async move {
+            let key = keys::checked(self, &route, &head, &body, &peer).await;
+            self.read_by_key(&route, key, head, body, &peer, Moment::now()).response().await
+        })
+    }
+
+    /// A hit is answered right here, with no task and no await. Anything else goes on as a `Read`.
+    #[inline]
+    fn read_by_key(
+        &'static self,
+        route: &Arc<Route>,
+        key: RequestKey,
+        head: Parts,
+        body: Bytes,
+        peer: &Peer,
+        now: Moment,
+    ) -> Reply<Answer> {
         let go_on = |head, body| Read::new(route, CacheRequest::new(head, body, key, now, self.cache.position()), peer);
         let entry = match self.look_up(&key, &head.headers, now) {
             found if route.rules.shadow => return later(shadow::forward(self, go_on(head, body), found)),
@@ -115,6 +137,9 @@ impl Proxy {
             let read = go_on(head, body);
             refresh::spawn(self, &read, &entry);
             return Reply::Now(serve_hit(self, &read, &entry));
+        }
+        if let Some(turn) = spot_check::is_due(route, &key) {
+            tokio::spawn(spot_check::run(self, go_on(head.clone(), body), entry.clone(), turn));
         }
         let representation = self.cache.select(&entry, &head);
         // The request's header table is done with, and saves the response an allocation.

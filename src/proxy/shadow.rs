@@ -16,6 +16,7 @@ use super::read::commit::commit;
 use super::read::download::{CompleteResponse, FetchedResponse};
 use super::read::fill::{Fill, Purpose};
 use super::read::request::Read;
+use super::read::same_content::is_same_content;
 use crate::base::digest::Digest;
 use crate::base::time::Moment;
 use crate::cache::entry::Entry;
@@ -25,9 +26,8 @@ use crate::cache::outcome::{Cause, Class, Detail, Outcome, Reason};
 use crate::cache::storing::{is_null, is_trouble, whole_status};
 use crate::cache::tag_table::Validity;
 use crate::message::body::Body;
-use crate::message::coding::{Unreadable, decode_alike, is_encoded};
 use crate::message::fields::is_event_stream;
-use crate::upstream::inspect::{PARSERS, gather_briefly};
+use crate::upstream::inspect::gather_briefly;
 use crate::upstream::{Failure, Retry};
 
 /// In a copy: a digest of whoever fetched it. A copy made from an answer that lacked its body has none.
@@ -138,22 +138,4 @@ fn caller(request: &HeaderMap) -> HeaderValue {
         digest.part(name).part(value);
     }
     digest.finish().short().into()
-}
-
-/// `None` if there is no room to decode them.
-async fn is_same_content(copy: &Entry, headers: &HeaderMap, body: Bytes) -> Option<bool> {
-    let held = copy.content.body();
-    if held == body || (!is_encoded(headers) && copy.content.header(&header::CONTENT_ENCODING).is_none()) {
-        return Some(held == body);
-    }
-    let (held_headers, headers) = (copy.content.headers().collect(), headers.clone());
-    let turn = PARSERS.acquire().await;
-    let compare = move || {
-        let _turn = turn;
-        decode_alike((&held_headers, &held), (&headers, &body))
-    };
-    match tokio::task::spawn_blocking(compare).await.ok()? {
-        Err(Unreadable::NoRoom(_)) => None,
-        compared => Some(compared == Ok(true)),
-    }
 }

@@ -13,6 +13,7 @@ use super::parts::Proxy;
 use super::read::refresh;
 use super::read::request::{Read, Warming};
 use super::routes::RequestKind;
+use super::sharing::keys;
 use crate::admission::backoff::jittered;
 use crate::base::time::Moment;
 use crate::cache::hot_keys::Schedule;
@@ -94,7 +95,8 @@ impl Keeper {
             RequestKind::Read(route) if !route.rules.shadow => route,
             _ => return Warmth::NoRead,
         };
-        let (key, now, peer) = (route.key_rules.key(head, &[]), Moment::now(), Peer::default());
+        let peer = Peer::default();
+        let (key, now) = (keys::checked(proxy, route, head, &[], &peer).await, Moment::now());
         let mut cold = Warmth::Stored(now);
         match proxy.look_up(&key, &head.headers, now) {
             Lookup::Fresh(entry) | Lookup::Stale(entry) => {

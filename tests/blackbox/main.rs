@@ -51,6 +51,7 @@ mod redis_tls;
 mod redis_values;
 mod reload;
 mod shadow;
+mod shared_by;
 mod single_flight;
 mod spellings;
 mod stale;

@@ -13,6 +13,7 @@ use super::result::{Fetch, FetchResult};
 use crate::base::time::Moment;
 use crate::cache::entry::Entry;
 use crate::cache::hints::Hint;
+use crate::cache::key::Audience;
 use crate::cache::new_entry::{Description, EntryMaker};
 use crate::cache::outcome::Reason;
 use crate::cache::storing::{is_null, is_trouble, may_share_error, whole_status};
@@ -22,6 +23,7 @@ use crate::fleet::shared_cache::Fleet;
 use crate::message::body::Body;
 use crate::proxy::answer::Existence;
 use crate::proxy::parts::Proxy;
+use crate::proxy::sharing::{confirm, trial};
 
 /// A refresh may take longer than its result lives. The result still answers for this long, so that a hot key's next
 /// refresh can begin in time.
@@ -29,7 +31,7 @@ const HANDOVER: Duration = Duration::from_millis(100);
 
 pub async fn commit(proxy: &'static Proxy, fill: &mut Fill, download: FetchedResponse) -> Fetch {
     let by_status = |status| Existence::by_status(&fill.read.route.rules, status);
-    match download {
+    let fetched = match download {
         FetchedResponse::Complete(response) => commit_complete(proxy, fill, response).await,
         FetchedResponse::Unread { head, body, reason } => {
             note_unstorable(proxy, fill, &head, reason);
@@ -43,24 +45,33 @@ pub async fn commit(proxy: &'static Proxy, fill: &mut Fill, download: FetchedRes
         FetchedResponse::Failed(failure) => {
             FetchResult::Failed { failure, credentials: fill.read.request.key.credentials }.into()
         }
+    };
+    if let Audience::OnTrial(group) = fill.read.request.key.audience {
+        Box::pin(trial::weigh(proxy, &fill.read, group, &fetched.result)).await;
     }
+    fetched
 }
 
 async fn commit_complete(proxy: &'static Proxy, fill: &mut Fill, mut response: CompleteResponse) -> Fetch {
-    let (findings, now) = (body_rules::apply(proxy.database.as_ref(), &fill.read, &response).await, Moment::now());
+    let findings = body_rules::apply(proxy.database.as_ref(), &fill.read, &response).await;
     let status = response.head.status;
     let existence = match &findings {
         Ok(findings) => Existence::of(status, findings.is_null || is_null(status)),
         Err(_) => Existence::by_status(&fill.read.route.rules, status),
     };
-    let made = findings.and_then(|findings| make_entry(proxy, fill, &mut response, findings, now));
+    let allowed = if findings.is_ok() { confirm::may_store(proxy, &fill.read, status).await } else { Ok(()) };
+    let now = Moment::now();
+    let made = allowed.and(findings).and_then(|findings| make_entry(proxy, fill, &mut response, findings, now));
     let CompleteResponse { head, body, is_revalidated, .. } = response;
     let entry = match made {
         Ok(entry) => Arc::new(entry),
         Err(reason) => {
             note_unstorable(proxy, fill, &head, reason);
             // Those who wait get a server error too, or each of them would go and ask a failing upstream.
-            let is_shared = fill.leader.is_some() && may_share_error(&fill.read.route.rules, status, &head.headers);
+            let is_for_group = matches!(fill.read.request.key.audience, Audience::Group(_));
+            let is_shared = fill.leader.is_some()
+                && !is_for_group
+                && may_share_error(&fill.read.route.rules, status, &head.headers);
             let error_copy = if is_shared { maker(proxy, fill).make_error(&head, &body) } else { None };
             return unstorable(existence, head, body.into(), reason, error_copy.map(Arc::new));
         }
@@ -94,8 +105,11 @@ fn make_entry(
         storable.lifetime.fresh_until = storable.lifetime.fresh_until.min(now + max_age);
         storable.lifetime.serve_stale_until = storable.lifetime.serve_stale_until.min(now + max_age);
     }
-    let description = Description { storable, is_null, tag_names, database_tags: dependencies.tags };
-    let mut entry = maker(proxy, fill).make(head, &response.body, description, now)?;
+    let mut description = Description { storable, is_null, tag_names, database_tags: dependencies.tags };
+    let withheld = confirm::fit_to_audience(&fill.read, fill.began, &mut description, &mut head.headers);
+    let made = maker(proxy, fill).make(head, &response.body, description, now);
+    head.headers.extend(withheld);
+    let mut entry = made?;
     if let Some(previous) = fill.miss.previous.as_ref().filter(|_| response.is_revalidated) {
         entry.compressed = previous.compressed.clone();
     }
@@ -103,7 +117,8 @@ fn make_entry(
 }
 
 fn maker<'a>(proxy: &'a Proxy, fill: &'a Fill) -> EntryMaker<'a> {
-    let (key_rules, request) = (&fill.read.route.key_rules, &fill.read.request);
+    let request = &fill.read.request;
+    let key_rules = fill.read.route.key_rules_for(request.key.audience);
     EntryMaker { cache: &proxy.cache, key_rules, request, position: fill.position, began: fill.began }
 }
 
@@ -135,7 +150,7 @@ fn store(proxy: &Proxy, fill: &Fill, entry: &Arc<Entry>, now: Moment) -> Result<
     }
     route.advice.stored(&request.head);
     if fill.miss.previous.is_none() && route.rules.ttl.is_some() {
-        route.advice.look_for_needless_misses(&route.key_rules, &request.head);
+        route.advice.look_for_needless_misses(route.key_rules_for(request.key.audience), &request.head);
     }
     Ok(())
 }
@@ -166,7 +181,7 @@ fn note_unstorable(proxy: &'static Proxy, fill: &Fill, head: &Parts, reason: Rea
     let read = &fill.read;
     if let Some(previous) = &fill.miss.previous
         && !is_trouble(head.status)
-        && reason != Reason::ErrorWhen
+        && !matches!(reason, Reason::ErrorWhen | Reason::Unconfirmed)
     {
         proxy.cache.remove(previous);
         if let Some(fleet) = fleet_of(proxy, fill) {
@@ -176,7 +191,7 @@ fn note_unstorable(proxy: &'static Proxy, fill: &Fill, head: &Parts, reason: Rea
     // Errors pass, and then one fetch for all matters most. But an `error_when` may be asking for a login.
     let is_lasting = match reason {
         _ if head.status.is_server_error() || is_trouble(head.status) => false,
-        Reason::Disabled | Reason::NoRoom => false,
+        Reason::Disabled | Reason::NoRoom | Reason::Unconfirmed => false,
         Reason::ErrorWhen => read.loses_credentials(),
         _ => true,
     };

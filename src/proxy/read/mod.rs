@@ -3,7 +3,7 @@
 mod body_rules;
 pub mod commit;
 pub mod download;
-mod fetch;
+pub mod fetch;
 pub mod fill;
 mod miss;
 mod plan;
@@ -11,6 +11,7 @@ pub mod prefetch;
 pub mod refresh;
 pub mod request;
 pub mod result;
+pub mod same_content;
 pub mod serve;
 mod slow_body;
 pub mod verify;

@@ -57,6 +57,7 @@ fn may_be_in_redis(proxy: &Proxy, route: &Route, head: &Parts, key: &RequestKey,
         route.gate.as_ref().and_then(|gated| verdict(gated, head)).is_some_and(|verdict| !verdict.passes());
     let is_unstorable = matches!(proxy.cache.hint(key, now), Some(Hint::Unstorable(_)));
     !route.rules.shadow
+        && (route.claim.is_none() || !key.caller.has_credentials)
         && route.rules.ttl != Some(Duration::ZERO)
         && !is_suspect
         && !is_unstorable
