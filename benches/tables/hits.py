@@ -11,7 +11,7 @@ from benches.harness.cost import Load, compare
 from benches.harness.origin import ETAG
 from benches.harness.report import Options, Row, Rows, Table, at_most
 from benches.harness.servers import PEERS, Server
-from benches.harness.traffic import KEY, Traffic, gets, put, request
+from benches.harness.traffic import KEY, Traffic, fill, gets, put, request
 
 KEYS, LARGE_KEYS = 10_000, 500
 BROWSER = {
@@ -42,10 +42,26 @@ def with_headers(prefix: str, keys: int, *variants: dict[str, str]) -> Traffic:
     return Traffic([request(f"{prefix}/{KEY}", headers) for headers in variants], keys // len(variants))
 
 
+def bearer(caller: int, length: int) -> dict[str, str]:
+    token = base64.urlsafe_b64encode(random.Random(caller).randbytes(length * 3 // 4)).decode()
+    return {"Authorization": f"Bearer {token}"}
+
+
 def logged_in(prefix: str, keys: int, callers: int) -> Load:
     """Browsers that each have a 2 KB token of their own."""
-    tokens = [base64.urlsafe_b64encode(random.Random(caller).randbytes(1536)).decode() for caller in range(callers)]
-    return Load(with_headers(prefix, keys, *[BROWSER | {"Authorization": f"Bearer {token}"} for token in tokens]), TTL)
+    return Load(with_headers(prefix, keys, *[BROWSER | bearer(caller, 2048) for caller in range(callers)]), TTL)
+
+
+def in_one_group(headers: dict[str, str], token_length: int) -> Load:
+    """50 callers share every entry. The figure includes their checks, and the one hit in 200 that is compared."""
+    requests = [request(f"/bare/{KEY}", headers | bearer(caller, token_length)) for caller in range(50)]
+    config = '[auth]\ncheck = "/me"\n' + route("/{kind}/{id}", 'shared_by = "{auth:$.role}"')
+
+    async def fill_as_one_caller(server: Server) -> None:
+        await fill(server, Traffic(requests[:1], KEYS, connections=16))
+
+    passing_the_test = Traffic(requests, keys=2, connections=1)
+    return Load(Traffic(requests, KEYS), config, forwarded=(0, 0.008), warm_with=passing_the_test, prepare=fill_as_one_caller)
 
 
 def routed(count: int) -> Load:
@@ -75,6 +91,8 @@ KINDS = {
     "browser_ttl_route": Hit(Load(with_headers("/bare", KEYS, BROWSER), TTL)),
     "browser_token": Hit(logged_in("/bare", KEYS, 50)),
     "browser_token_5000_callers": Hit(logged_in("/bare", KEYS, 5000)),
+    "shared_by": Hit(in_one_group({}, token_length=40)),
+    "shared_by_browser_token": Hit(in_one_group(BROWSER, token_length=2048), base=logged_in("/bare", KEYS, 50)),
     "browser_token_100k": Hit(logged_in("/large", LARGE_KEYS, 50), base=LARGE),
     # HAProxy stores neither a 404 nor what varies by language, and wrk waits for a body after its 304's Content-Length.
     "vary": Hit(Load(with_headers("/vary", KEYS, *LANGUAGES)), ["nginx", "varnish"]),
