@@ -292,8 +292,10 @@ fn seeds() -> std::ops::RangeInclusive<u64> {
 
 #[tokio::test]
 async fn no_read_is_old_on_postgres() {
+    // A debug build takes long to hash a password, and these instances log in many times.
+    let no_passwords = [("pg_hba.conf", "host all all 127.0.0.1/32 trust\n")];
     for seed in seeds() {
-        run_seed(Server::Postgres(Postgres::start("").await), seed).await;
+        run_seed(Server::Postgres(Postgres::with_files("", &no_passwords).await), seed).await;
     }
 }
 
