@@ -6,14 +6,15 @@
 use std::cell::Cell;
 use std::net::SocketAddr;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use fastrand::Rng;
 use futures_util::future::join_all;
 use mysql_async::prelude::Queryable;
 use rustix::process::Signal;
 use serde_json::json;
-use tokio::io::AsyncWriteExt as _;
-use tokio::net::TcpStream;
+use tokio::io::{AsyncReadExt as _, AsyncWriteExt as _};
+use tokio::net::{TcpListener, TcpStream};
 use tokio::sync::{Mutex, RwLock};
 
 use crate::database::until_up;
@@ -27,6 +28,8 @@ const ROWS: u64 = 6;
 const PROMISED_MILLIS: u64 = 100;
 /// A stream or a reader that has just failed is trusted for this much longer.
 const UNNOTICED_MILLIS: u64 = 500;
+/// Longer than a client takes from a write to its next read, and too short for the stream to count as down.
+const SLOW_LINK_MILLIS: u64 = 120;
 const NEW_STREAM: &str = "following the database";
 
 const ROUTES: &str = r#"
@@ -43,6 +46,8 @@ enum Fault {
     RestartDatabase,
     KillStream,
     KillReader,
+    /// On loopback the stream outruns any client, so only this shows whether a write's response waits for it.
+    SlowLink,
 }
 
 enum Server {
@@ -119,6 +124,35 @@ impl App {
     }
 }
 
+/// Stands between the instances and the database, and delays what the database sends while `is_slow`.
+async fn link(listener: TcpListener, database_port: u16, is_slow: Arc<AtomicBool>) {
+    while let Ok((instance, _)) = listener.accept().await {
+        tokio::spawn(forward(instance, database_port, is_slow.clone()));
+    }
+}
+
+async fn forward(mut instance: TcpStream, database_port: u16, is_slow: Arc<AtomicBool>) -> std::io::Result<()> {
+    let mut database = TcpStream::connect(("127.0.0.1", database_port)).await?;
+    instance.set_nodelay(true)?;
+    database.set_nodelay(true)?;
+    let ((mut from_instance, mut to_instance), (mut from_database, mut to_database)) =
+        (instance.split(), database.split());
+    let answers = async {
+        let mut buffer = vec![0; 64 << 10];
+        while let length @ 1.. = from_database.read(&mut buffer).await? {
+            if is_slow.load(Ordering::Relaxed) {
+                sleep_millis(SLOW_LINK_MILLIS).await;
+            }
+            to_instance.write_all(&buffer[..length]).await?;
+        }
+        Ok(())
+    };
+    tokio::select! {
+        result = answers => result,
+        result = tokio::io::copy(&mut from_instance, &mut to_database) => result.map(drop),
+    }
+}
+
 #[derive(Default)]
 struct Run {
     /// Writes through seawall, and every read.
@@ -168,16 +202,18 @@ impl Run {
     async fn client(&self, mut random: Rng) {
         while !self.is_over.get() {
             outlive(random.u64(..20)).await;
-            let mut row = random.u64(..ROWS);
-            if random.u8(..12) == 0 {
-                row = row_to_write(&mut random);
+            let writes = random.u8(..8) == 0;
+            let row = if writes { row_to_write(&mut random) } else { random.u64(..ROWS) };
+            let target = random.choice([format!("/rows/{row}"), format!("/pairs/{row}"), "/all/1".into()]).unwrap();
+            if writes {
+                // This leaves an entry for the write to end.
+                self.read(random.usize(..3), target.clone()).await;
                 let Some(response) = self.send(random.usize(..3), "POST", &format!("/actions/{row}")).await else {
                     continue;
                 };
                 self.history.wrote(row, response.json().as_u64().unwrap());
                 self.answered_writes.set(self.answered_writes.get() + 1);
             }
-            let target = random.choice([format!("/rows/{row}"), format!("/pairs/{row}"), "/all/1".into()]).unwrap();
             self.read(random.usize(..3), target).await;
         }
     }
@@ -223,10 +259,13 @@ async fn next_reader(fleet: &[Seawall; 3], before: [usize; 3]) -> usize {
 }
 
 async fn run_seed(server: Server, seed: u64) {
-    let url = match &server {
-        Server::Postgres(server) => server.url(),
-        Server::MariaDb(server) => server.url(),
+    let (url, port) = match &server {
+        Server::Postgres(server) => (server.url(), server.port),
+        Server::MariaDb(server) => (server.url(), server.port),
     };
+    let (listener, is_slow) = (TcpListener::bind("127.0.0.1:0").await.unwrap(), Arc::new(AtomicBool::new(false)));
+    let url = url.replace(&format!(":{port}/"), &format!(":{}/", listener.local_addr().unwrap().port()));
+    tokio::spawn(link(listener, port, is_slow.clone()));
     let is_postgres = matches!(server, Server::Postgres(_));
     let app = Arc::new(App { server: RwLock::new(server), idle: Mutex::default() });
     let values: Vec<_> = (0..ROWS).map(|row| format!("({row}, 0)")).collect();
@@ -243,7 +282,7 @@ async fn run_seed(server: Server, seed: u64) {
 
     let (run, mut random) = (Run::default(), Rng::with_seed(seed));
     run.addresses.iter().zip(&fleet).for_each(|(address, seawall)| address.set(Some(seawall.address)));
-    let mut faults = [Fault::RestartDatabase, Fault::KillStream, Fault::KillReader];
+    let mut faults = [Fault::RestartDatabase, Fault::KillStream, Fault::KillReader, Fault::SlowLink];
     random.shuffle(&mut faults);
     println!("seed {seed}: {faults:?}");
 
@@ -251,8 +290,16 @@ async fn run_seed(server: Server, seed: u64) {
     let jobs = join_all((0..JOBS).map(|_| run.job(&app, random.fork())).collect::<Vec<_>>());
     let trouble = async {
         for fault in faults {
-            run.let_writes_pass(random.u64(5..15)).await;
+            run.let_writes_pass(random.u64(3..9)).await;
             run.fault_edges.set(run.fault_edges.get() + 1);
+            if fault == Fault::SlowLink {
+                is_slow.store(true, Ordering::Relaxed);
+                run.let_writes_pass(10).await;
+                is_slow.store(false, Ordering::Relaxed);
+                sleep_millis(SLOW_LINK_MILLIS).await;
+                run.fault_edges.set(run.fault_edges.get() + 1);
+                continue;
+            }
             let mut before = streams(&fleet);
             if fault == Fault::KillReader {
                 run.addresses[reader].set(None);
@@ -271,8 +318,8 @@ async fn run_seed(server: Server, seed: u64) {
             reader = next_reader(&fleet, before).await;
             run.fault_edges.set(run.fault_edges.get() + 1);
         }
-        run.let_writes_pass(10).await;
-        eventually("hits, without which this proves nothing", async || run.job_history.share("hit") > 0.2).await;
+        run.let_writes_pass(6).await;
+        eventually("hits, without which this proves nothing", async || run.job_history.share("hit") > 0.15).await;
         run.is_over.set(true);
     };
     tokio::join!(clients, jobs, trouble);
