@@ -1,5 +1,6 @@
-//! `GET /explain?url=URL&header=Name:+value&method=GET`.
+//! `GET /explain?url=URL&header=Name:+value&method=GET&body=TEXT`.
 
+use bytes::Bytes;
 use http::request::Parts;
 use http::{HeaderName, HeaderValue, Request, Response, StatusCode, Uri, header};
 use percent_encoding::utf8_percent_encode;
@@ -14,29 +15,30 @@ use crate::proxy::Proxy;
 const MAX_HEADERS: usize = 100;
 
 pub fn explain(proxy: &Proxy, listen: &Address, query: &str) -> Result<Response<Body>, Problem> {
-    let request = described(query).map_err(|fault| Problem::refusal(StatusCode::BAD_REQUEST, fault))?;
+    let (request, body) = described(query).map_err(|fault| Problem::refusal(StatusCode::BAD_REQUEST, fault))?;
     let hosts = match listen {
         Address::Tcp(address) => vec![address.to_string(), format!("localhost:{}", address.port())],
         Address::Unix(_) => vec!["localhost".to_owned()],
     };
     let hosts: Vec<_> = hosts.into_iter().flat_map(HeaderValue::try_from).collect();
-    Ok(json(&super::explanation::explain(proxy, request, &hosts)))
+    Ok(json(&super::explanation::explain(proxy, request, &body, &hosts)))
 }
 
 /// No message repeats a value, which may be a credential.
-fn described(query: &str) -> Result<Parts, &'static str> {
+fn described(query: &str) -> Result<(Parts, Bytes), &'static str> {
     let (mut request, ()) = Request::new(()).into_parts();
-    let mut url = None;
+    let (mut url, mut body) = (None, Bytes::new());
     for (name, value) in form_urlencoded::parse(query.as_bytes()) {
         match &*name {
             "url" => url = Some(value),
+            "body" => body = value.into_owned().into(),
             "method" => request.method = value.to_uppercase().parse().map_err(|_| "The method is not valid.")?,
             "header" if request.headers.len() >= MAX_HEADERS => return Err("A request may have 100 headers."),
             "header" => {
                 let (name, value) = field(&value).ok_or("Write each header as `Name: value`.")?;
                 request.headers.append(name, value);
             }
-            _ => return Err("The parameters are url, header and method; percent-encode the url."),
+            _ => return Err("The parameters are url, header, method and body; percent-encode the url."),
         }
     }
     let url = url.ok_or("Name the request, as in /explain?url=/shops/7.")?;
@@ -49,7 +51,10 @@ fn described(query: &str) -> Result<Parts, &'static str> {
         request.headers.entry(header::HOST).or_insert(host.parse().map_err(|_| invalid)?);
     }
     request.uri = url.path_and_query().ok_or(invalid)?.clone().into();
-    Ok(request)
+    if !body.is_empty() {
+        request.headers.entry(header::CONTENT_TYPE).or_insert(HeaderValue::from_static("application/json"));
+    }
+    Ok((request, body))
 }
 
 fn field(line: &str) -> Option<(HeaderName, HeaderValue)> {

@@ -1,9 +1,13 @@
 //! What would become of a request, and why. Nothing is fetched, counted or touched.
 
+use std::sync::Arc;
+
+use bytes::Bytes;
 use http::request::Parts;
 use http::{HeaderName, HeaderValue, header};
 use serde::Serialize;
 
+use super::graphql;
 use super::sharing;
 use crate::base::time::Moment;
 use crate::cache::entry::Entry;
@@ -21,8 +25,10 @@ use crate::message::target::without_session;
 use crate::proxy::Proxy;
 use crate::proxy::route::Route;
 use crate::proxy::routes::RequestKind;
+use crate::routes::graphql::{GraphqlRequest, GraphqlVerdict, other_parameters};
 use crate::routes::request::drop_connection_options;
 
+const WRITE: &str = "It is a write: it is forwarded, and invalidates what it may have changed.";
 const HIDDEN: &str = "(hidden)";
 
 #[derive(Default, Serialize)]
@@ -37,6 +43,8 @@ pub struct Explanation {
     /// The names of the headers that make no difference.
     not_in_key: Vec<String>,
     shared_by: Option<Assessment>,
+    /// Its operations, and what its fields mean for it.
+    graphql: Vec<String>,
     gate: Option<Assessment>,
     /// The state of its stream.
     database: Option<Assessment>,
@@ -73,15 +81,22 @@ struct EntryState {
 
 /// `Host` and `Accept` are part of most keys, and people leave them out. So where they are missing, the likely
 /// values are tried, and the first that the cache knows of is explained.
-pub fn explain(proxy: &Proxy, mut request: Parts, own_hosts: &[HeaderValue]) -> Explanation {
+pub fn explain(proxy: &Proxy, mut request: Parts, body: &Bytes, own_hosts: &[HeaderValue]) -> Explanation {
     drop_connection_options(&mut request.headers);
     let routes = proxy.routes.load();
     let route = match routes.classify(&request, &Body::empty()) {
-        RequestKind::Read(route) | RequestKind::ReadWithBody(route) => route,
+        RequestKind::Read(route) | RequestKind::ReadWithBody(route) => route.clone(),
+        RequestKind::Graphql(found) => {
+            let operations = found.route.graphql.classify(&request, body);
+            if !matches!(operations.verdict, GraphqlVerdict::Read(_)) || found.bypass_cause(&operations).is_some() {
+                return explain_uncached_graphql(&found.route, &operations);
+            }
+            request.extensions.insert(Arc::new(operations));
+            found.route
+        }
         RequestKind::Write(rule) => {
-            let summary = "It is a write: it is forwarded, and invalidates what it may have changed.";
             let route = rule.map(|rule| rule.path.as_str().to_owned());
-            return Explanation { route, decision: "write", summary, ..Explanation::default() };
+            return Explanation { route, decision: "write", summary: WRITE, ..Explanation::default() };
         }
         kind @ (RequestKind::Bypass(..) | RequestKind::Pass(_)) => {
             let reason = matches!(kind, RequestKind::Bypass(..)).then_some(Reason::Request);
@@ -97,14 +112,24 @@ pub fn explain(proxy: &Proxy, mut request: Parts, own_hosts: &[HeaderValue]) -> 
     let guesses = hosts.into_iter().flat_map(|host| [None, Some("*/*")].map(|accept| guess(&request, host, accept)));
     let guesses: Vec<Parts> = guesses.collect();
     let likeliest = guesses.iter().min_by_key(|guess| {
-        let key = sharing::key(proxy, route, guess, &[]);
+        let key = sharing::key(proxy, &route, guess, body);
         (!proxy.cache.peek(&key, &guess.headers).is_known, proxy.cache.last_hint(&key).is_none())
     });
-    explain_read(proxy, route, likeliest.unwrap_or(&request))
+    explain_read(proxy, &route, likeliest.unwrap_or(&request), body)
 }
 
-fn explain_read(proxy: &Proxy, route: &Route, request: &Parts) -> Explanation {
-    let (key, now) = (sharing::key(proxy, route, request, &[]), Moment::now());
+fn explain_uncached_graphql(route: &Route, request: &GraphqlRequest) -> Explanation {
+    let (decision, summary) = match request.verdict {
+        GraphqlVerdict::Write(_) => ("write", WRITE),
+        GraphqlVerdict::PersistedQueryNotFound => ("miss", "The client is asked to send its document."),
+        GraphqlVerdict::Read(_) | GraphqlVerdict::Pass => ("pass", "It is always forwarded, and invalidates nothing."),
+    };
+    let (route, graphql) = (Some(route.label().to_owned()), graphql::describe(request));
+    Explanation { route, decision, summary, graphql, ..Explanation::default() }
+}
+
+fn explain_read(proxy: &Proxy, route: &Route, request: &Parts, body: &[u8]) -> Explanation {
+    let (key, now) = (sharing::key(proxy, route, request, body), Moment::now());
     let lookup = proxy.cache.peek(&key, &request.headers);
     let held = lookup.entry.clone();
     let found = proxy.cache.judge(lookup, now, proxy.outage(now));
@@ -139,6 +164,7 @@ fn explain_read(proxy: &Proxy, route: &Route, request: &Parts) -> Explanation {
         }
     };
     let (parts, not_in_key) = key_parts(route, request, key.audience, held.as_deref());
+    let query = GraphqlRequest::of(request);
     let needs_lifetime = held.is_none() && route.rules.ttl.is_none();
     Explanation {
         route: route.is_configured.then(|| route.label().to_owned()),
@@ -148,9 +174,10 @@ fn explain_read(proxy: &Proxy, route: &Route, request: &Parts) -> Explanation {
         not_in_key,
         shared_by: sharing::finding(proxy, route, request, &key)
             .map(|(verdict, summary)| Assessment { verdict, summary }),
+        graphql: query.map(|query| graphql::describe(query)).unwrap_or_default(),
         gate: gate_finding(route, request),
         database: proxy.database.as_ref().map(|database| stream_finding(database, now)),
-        depends_on: proxy.database.as_ref().map(|_| depends_on(route)).unwrap_or_default(),
+        depends_on: proxy.database.as_ref().map(|_| depends_on(route, query)).unwrap_or_default(),
         entry: held.map(|entry| EntryState {
             state,
             status: entry.status.as_u16(),
@@ -196,9 +223,12 @@ fn key_parts(route: &Route, request: &Parts, audience: Audience, entry: Option<&
         _ => without_secrets(&String::from_utf8_lossy(value)),
     };
     let mut parts = vec![part("path", without_session(request.uri.path()))];
-    parts.extend(
-        request.uri.query().map(|query| part("query", &without_secrets(&route.key_rules.omissions.kept_query(query)))),
-    );
+    let mut query = request.uri.query().map(|query| route.key_rules.omissions.kept_query(query));
+    if GraphqlRequest::of(request).is_some() {
+        parts.push(part("graphql", "the document's tokens, the operation's name, variables and extensions"));
+        query = query.map(|query| other_parameters(&query)).filter(|others| !others.is_empty());
+    }
+    parts.extend(query.map(|query| part("query", &without_secrets(&query))));
     // Until an answer says that it is public, it is stored for its credentials alone.
     let by_credential = entry.map_or(route.rules.ttl.is_none() && !route.rules.shared, |it| it.selector.by_credential);
     let is_for_group = matches!(audience, Audience::Group(_));
@@ -241,8 +271,12 @@ fn stream_finding(database: &Database, now: Moment) -> Assessment {
     Assessment { verdict: "down", summary }
 }
 
-fn depends_on(route: &Route) -> Vec<String> {
-    match &route.rules.depends_on {
+fn depends_on(route: &Route, query: Option<&Arc<GraphqlRequest>>) -> Vec<String> {
+    let dependencies = match query {
+        Some(query) => graphql::dependencies(&route.rules, query),
+        None => route.rules.depends_on.clone(),
+    };
+    match dependencies {
         None => vec!["every table".to_owned()],
         Some(dependencies) => dependencies.iter().map(ToString::to_string).collect(),
     }

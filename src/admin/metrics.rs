@@ -12,6 +12,7 @@ use crate::auth::login::CheckResult;
 use crate::cache::outcome::{Class, Reason};
 use crate::message::body::Body;
 use crate::observe::counters::{CALLERS, CODES, Counts, RouteCounters, TRIALS};
+use crate::observe::graphql::add_operations;
 use crate::observe::metrics::*;
 use crate::proxy::Proxy;
 
@@ -21,6 +22,10 @@ pub fn scrape(proxy: &Proxy) -> Body {
     let mut scrape = Scrape::default();
     for counters in RouteCounters::used() {
         add_counts(&mut scrape, counters.route, &counters.sum());
+    }
+    add_operations(&mut scrape);
+    for route in proxy.routes.load().configured() {
+        route.graphql_advice.add_fields(&mut scrape);
     }
     add_state(&mut scrape, &Stats::of(proxy));
     if let Some(bytes) = resident_bytes() {

@@ -3,6 +3,7 @@
 mod dashboard;
 mod explain;
 pub mod explanation;
+mod graphql;
 mod guard;
 mod metrics;
 mod purge;

@@ -14,6 +14,7 @@ use crate::base::digest::{Digest, Key};
 use crate::config;
 use crate::message::coding::{accepted, is_encoded};
 use crate::message::fields::{cookies, members, split_pair};
+use crate::routes::graphql::{GraphqlRequest, GraphqlVerdict, other_parameters};
 
 /// How one route makes keys.
 pub struct KeyRules {
@@ -99,18 +100,9 @@ impl KeyRules {
     pub fn key(&self, request: &Parts, body: &[u8]) -> RequestKey {
         let mut base = Digest::default();
         base.part(self.settings.0.to_le_bytes()).part(request.uri.path());
-        match request.uri.query() {
-            Some(query) if !self.omissions.has_any_parameter() => base.part(query).part("?"),
-            Some(query) => base.part(self.omissions.kept_query(query)).part(""),
-            None => base.part("").part(""),
-        };
-        if matches!(request.method, Method::GET | Method::HEAD) {
-            base.part("");
-        } else {
-            base.part(request.method.as_str()).part(body);
-            for name in [header::CONTENT_TYPE, header::CONTENT_ENCODING] {
-                base.part(members(&request.headers, name).collect::<Vec<_>>().join(&b','));
-            }
+        match GraphqlRequest::of(request).map(|graphql| graphql.verdict) {
+            Some(GraphqlVerdict::Read(operations)) => self.add_graphql(&mut base, request, operations),
+            _ => self.add_query_and_body(&mut base, request, body),
         }
         let mut caller = Caller::default();
         let mut credentials: Option<Digest> = None;
@@ -130,6 +122,30 @@ impl KeyRules {
         }
         let (credentials, sent_cookies) = (credentials.as_mut().map(Digest::finish), self.sent_cookies(request));
         RequestKey { base: base.finish(), credentials, caller, audience: Audience::Unchecked, sent_cookies }
+    }
+
+    #[inline]
+    fn add_query_and_body(&self, key: &mut Digest, request: &Parts, body: &[u8]) {
+        match request.uri.query() {
+            Some(query) if !self.omissions.has_any_parameter() => key.part(query).part("?"),
+            Some(query) => key.part(self.omissions.kept_query(query)).part(""),
+            None => key.part("").part(""),
+        };
+        if matches!(request.method, Method::GET | Method::HEAD) {
+            key.part("");
+        } else {
+            key.part(request.method.as_str()).part(body);
+            for name in [header::CONTENT_TYPE, header::CONTENT_ENCODING] {
+                key.part(members(&request.headers, name).collect::<Vec<_>>().join(&b','));
+            }
+        }
+    }
+
+    /// `operations` stands for the body, or for GraphQL's own parameters in the URL.
+    fn add_graphql(&self, key: &mut Digest, request: &Parts, operations: Key) {
+        let query = request.uri.query().map(|query| self.omissions.kept_query(&other_parameters(query)));
+        let method = if request.method == Method::HEAD { "GET" } else { request.method.as_str() };
+        key.part(query.unwrap_or_default()).part("graphql").part(method).part(operations.0);
     }
 
     fn sent_cookies(&self, request: &Parts) -> Option<Key> {

@@ -73,6 +73,8 @@ pub enum Reason {
     Status,
     LoginRequired,
     ErrorWhen,
+    /// A GraphQL result has `errors`, or no `data`.
+    GraphqlErrors,
     TooLarge,
     /// The memory budget is used up for now.
     NoRoom,
@@ -158,10 +160,10 @@ impl Class {
 
 impl Reason {
     #[rustfmt::skip]
-    pub const ALL: [Reason; 24] = { use Reason::*; [
+    pub const ALL: [Reason; 25] = { use Reason::*; [
         NoLifetime, NoStore, NoCache, Private, Expired, Authorization, SetCookie, Token, LoginExpired, VaryStar, Status,
-        LoginRequired, ErrorWhen, TooLarge, NoRoom, Stream, Slow, Unreadable, TooManyTags, Invalidated, Partial, Request,
-        Disabled, Unconfirmed,
+        LoginRequired, ErrorWhen, GraphqlErrors, TooLarge, NoRoom, Stream, Slow, Unreadable, TooManyTags, Invalidated, Partial,
+        Request, Disabled, Unconfirmed,
     ] };
 
     pub fn name(self) -> &'static str {
@@ -179,6 +181,7 @@ impl Reason {
             Reason::Status => "status",
             Reason::LoginRequired => "login-required",
             Reason::ErrorWhen => "error-when",
+            Reason::GraphqlErrors => "graphql-errors",
             Reason::TooLarge => "too-large",
             Reason::NoRoom => "no-room",
             Reason::Stream => "stream",

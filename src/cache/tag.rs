@@ -20,6 +20,8 @@ pub type Tags = smallvec::SmallVec<[Tag; 5]>;
 impl Tag {
     /// Every entry carries this one without listing it.
     pub const ALL: Tag = Tag(0);
+    /// Carried by the entries that every write ends, whatever its path.
+    pub const ANY_WRITE: Tag = Tag(0x0da7_aba5_e000_0303);
     /// Carried by the entries that any change in the database ends.
     pub const ANY_CHANGE: Tag = Tag(0x0da7_aba5_e000_0101);
     /// Carried by the entries that depend on some tables in the database.

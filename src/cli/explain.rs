@@ -11,6 +11,7 @@ use crate::message::body::Body;
 const EXAMPLES: &str = "\
 Examples:
   seawall explain /shops/7
+  seawall explain /graphql -d '{\"query\":\"{ posts { title } }\"}'
   seawall explain http://api.example.com/me -H 'Authorization: Bearer abc' --config seawall.toml";
 
 #[derive(Args)]
@@ -21,9 +22,12 @@ pub struct ExplainArguments {
     /// A header of the request, as 'Name: value'
     #[arg(short = 'H', long)]
     header: Vec<String>,
-    /// The method of the request
-    #[arg(short = 'X', long, default_value = "GET")]
-    method: String,
+    /// The method of the request [default: GET, or POST with --data]
+    #[arg(short = 'X', long)]
+    method: Option<String>,
+    /// The body of the request, which is JSON unless a Content-Type is given
+    #[arg(short = 'd', long)]
+    data: Option<String>,
     /// Print JSON
     #[arg(long)]
     json: bool,
@@ -32,8 +36,10 @@ pub struct ExplainArguments {
 }
 
 pub async fn run(arguments: ExplainArguments) -> Result<(), Exit> {
+    let method = arguments.method.as_deref().unwrap_or(if arguments.data.is_some() { "POST" } else { "GET" });
     let query = form_urlencoded::Serializer::new(String::new())
-        .extend_pairs([("url", &arguments.url), ("method", &arguments.method)])
+        .extend_pairs([("url", arguments.url.as_str()), ("method", method)])
+        .extend_pairs(arguments.data.iter().map(|body| ("body", body)))
         .extend_pairs(arguments.header.iter().map(|line| ("header", line)))
         .finish();
     let found = client::call(&arguments.admin, Method::GET, &format!("/explain?{query}"), Body::empty()).await?;
@@ -49,7 +55,7 @@ pub async fn run(arguments: ExplainArguments) -> Result<(), Exit> {
     print(table)
 }
 
-fn rows(found: &Value) -> [(&'static str, Vec<String>); 12] {
+fn rows(found: &Value) -> [(&'static str, Vec<String>); 13] {
     let text = |value: &Value| value.as_str().map_or_else(|| value.to_string(), str::to_owned);
     let pair = |value: &Value, first: &str, second: &str| format!("{}: {}", text(&value[first]), text(&value[second]));
     let each = |name: &str, line: &dyn Fn(&Value) -> String| match &found[name] {
@@ -70,6 +76,7 @@ fn rows(found: &Value) -> [(&'static str, Vec<String>); 12] {
         ("key", each("key", &|part| pair(part, "name", "value"))),
         ("not in key", each("not_in_key", &text)),
         ("shared by", each("shared_by", &|sharing| pair(sharing, "verdict", "summary"))),
+        ("graphql", each("graphql", &text)),
         ("gate", each("gate", &|gate| pair(gate, "verdict", "summary"))),
         ("database", each("database", &|stream| pair(stream, "verdict", "summary"))),
         ("depends on", each("depends_on", &text)),

@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use http::Method;
 
+use super::graphql::is_graphql_name;
 use super::settings::*;
 use super::text::FromText;
 use crate::message::method::{is_among, is_safe};
@@ -76,6 +77,14 @@ pub fn config(config: &Config) -> Checked {
 /// What is valid, and could be safer.
 pub fn recommendations(config: &Config) -> Vec<String> {
     let mut notes = Vec::new();
+    for route in config.routes.iter().filter(|_| config.database.is_none()) {
+        if route.fields.values().any(|field| !field.depends_on.is_empty()) {
+            let path = route.path.as_str();
+            notes.push(format!(
+                "the fields of {path} name tables, but there is no [database], so any write ends them all"
+            ));
+        }
+    }
     for rule in &config.writes {
         let is_locked = |name: &str| {
             let mut sources = rule.lock.iter().flat_map(Template::sources);
@@ -167,6 +176,7 @@ fn route(route: &Route) -> Checked {
     each("depends_on", route.depends_on.as_deref().unwrap_or_default(), |dependency| {
         dependency.template().map_or(Ok(()), |template| placeholders(template, &route.path, refusal))
     })?;
+    graphql(route)?;
     within("fallback", reply(route.fallback.as_ref()))?;
     route.limit.iter().try_for_each(|rules| within("limit", limit(rules, &route.path, has_body)))?;
     route.gate.iter().try_for_each(|rules| within("gate", gate(rules, route)))
@@ -203,6 +213,37 @@ fn shared_by(route: &Route) -> Checked {
         "only the check's answer can put callers in a group; write a placeholder like \"{auth:$.role}\", and list \
          request headers in vary",
     )
+}
+
+fn graphql(route: &Route) -> Checked {
+    let is_graphql = route.fields.is_empty() || route.may_be_graphql();
+    require(is_graphql, "fields", "fields are for a GraphQL route; add `graphql = true` under its [[route]]")?;
+    let is_gated = route.graphql == Some(true) && route.gate.is_some();
+    require(!is_gated, "gate", "a gate cannot find the ids in a GraphQL request; remove [route.gate]")?;
+    for (name, field) in &route.fields {
+        // A key with a dot in it has no path of its own.
+        let key = if name.contains('.') { "fields".to_owned() } else { format!("fields.{name}") };
+        let advice = format_args!("`{name}` is not a GraphQL name; write the field's name alone, like `postById`");
+        require(is_graphql_name(name), &key, advice)?;
+        each(&format!("{key}.depends_on"), &field.depends_on, |dependency| {
+            dependency.template().into_iter().flat_map(Template::sources).try_for_each(|source| match source {
+                Source::Argument(path) => {
+                    let advice =
+                        format_args!("`{path}` is not an argument's name; write `{{arg:id}}` or `{{arg:where.id}}`");
+                    require(path.split('.').all(is_graphql_name), "", advice)
+                }
+                Source::Path(name) => {
+                    let advice =
+                        format_args!("the path has no `{{{name}}}`; for the field's argument, write `{{arg:{name}}}`");
+                    require(route.path.parameter_names().any(|known| known == name), "", advice)
+                }
+                Source::Jwt(_) => require(false, "", UNVERIFIED),
+                Source::Auth(_) => require(false, "", "{auth:…} can stand only in shared_by; use another source"),
+                _ => Ok(()),
+            })
+        })?;
+    }
+    Ok(())
 }
 
 fn gate(gate: &Gate, route: &Route) -> Checked {
@@ -284,6 +325,11 @@ fn placeholders(template: &Template, path: &Pattern, refusal: impl Fn(&Source) -
             format_args!("the path has no `{{{name}}}`; add it there, or name a source, as in `{{query:{name}}}`"),
         ),
         Source::Auth(_) => require(false, "", "{auth:…} can stand only in shared_by; use another source"),
+        Source::Argument(_) => require(
+            false,
+            "",
+            "{arg:…} is an argument of one GraphQL field; use it in a depends_on under [route.fields]",
+        ),
         _ => refusal(source).map_or(Ok(()), |reason| require(false, "", reason)),
     })
 }

@@ -21,7 +21,7 @@ impl Route {
         let Route {
             path, methods, ttl, force_ttl, jitter, stale_while_revalidate, stale_if_error, null_ttl, error_when,
             null_when, shared, forward_credentials, drop_set_cookie, vary, ignore_headers, ignore_query, tags, shadow,
-            depends_on, shared_by, auth, fallback: _, gate: _, limit: _,
+            depends_on, shared_by, auth, graphql, fields, fallback: _, gate: _, limit: _,
         } = self;
         let Cache {
             session_cookies,
@@ -49,6 +49,12 @@ impl Route {
         }
         if let Some(auth) = auth {
             digest.list(shared_by.iter().map(Template::as_str)).part(auth.fingerprint().0);
+        }
+        if graphql.is_some() || !fields.is_empty() {
+            digest.part("graphql").list(graphql.iter().map(|flag| [u8::from(*flag)])).list(fields.keys());
+            for field in fields.values() {
+                digest.part([u8::from(field.personal)]).list(field.depends_on.iter().map(ToString::to_string));
+            }
         }
         digest.finish()
     }

@@ -9,7 +9,7 @@ use super::settings::*;
 pub const NEEDS_QUOTES: &str = "text needs quotes";
 
 /// Each table's heading, and its keys.
-pub fn tables() -> [(&'static str, Vec<String>); 13] {
+pub fn tables() -> [(&'static str, Vec<String>); 14] {
     [
         ("at the top of the file, above every [table]", keys::<Config>()),
         ("under [upstream]", keys::<Upstream>()),
@@ -19,6 +19,7 @@ pub fn tables() -> [(&'static str, Vec<String>); 13] {
         ("under [database]", keys::<Database>()),
         ("under [[route]], above its [route.gate]", keys::<Route>()),
         ("under [auth]", keys::<Auth>()),
+        ("in a field's table under [route.fields]", keys::<GraphqlField>()),
         ("under [route.gate]", keys::<Gate>()),
         ("in a gate's reply or a fallback", keys::<Reply>()),
         ("under [[write]]", keys::<Write>()),

@@ -9,6 +9,7 @@ mod document;
 mod error;
 mod expand;
 mod fingerprint;
+mod graphql;
 mod hidden;
 mod hints;
 mod machine;
@@ -138,6 +139,10 @@ fn complete(config: &mut Config, directory: &Path) {
         *file = directory.join(&file);
     }
     for route in &mut config.routes {
+        if route.graphql == Some(true) {
+            let missing = [http::Method::GET, http::Method::POST].into_iter().filter(|it| !route.methods.contains(it));
+            route.methods.extend(Vec::from_iter(missing));
+        }
         let Some(gate) = &mut route.gate else { continue };
         if let Some(GateSource::File(path)) = &mut gate.source {
             *path = directory.join(&path);

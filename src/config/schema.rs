@@ -209,6 +209,10 @@ tables! {
         tags: Vec<String>,
         /// Tables, or rows such as `shops.id = {id}`, whose change ends an entry. Default: every table.
         depends_on: Vec<String>,
+        /// Queries are reads, and all else is a write. Default: for a path that ends in graphql, under a catch-all or a route that lists POST.
+        graphql: Flag,
+        /// GraphQL fields, by name. A query whose root and object fields are all here depends only on what they name.
+        fields: BTreeMap<String, GraphqlField>,
         /// Always forward, and report what caching would have done.
         shadow: Flag,
         /// The answer in place of seawall's own 503 when there is no stale copy.
@@ -217,6 +221,12 @@ tables! {
         gate: Gate,
         /// A rate limit on what reaches the upstream.
         limit: Limit,
+    }
+    GraphqlField requires [] {
+        /// Tables, or rows such as `posts.id = {arg:id}`, whose change ends a query with this field. Default: none.
+        depends_on: Vec<String>,
+        /// A query with this field is never shared.
+        personal: Flag,
     }
     Gate requires [] {
         /// A path on the upstream, a URL, file:PATH, redis:SET or table:TABLE.COLUMN. A path or URL may hold {page}, {offset} or {last_id}.
@@ -303,7 +313,8 @@ mod tests {
     use serde_json::Value;
 
     fn tables_in(schema: &Value, tables: &mut BTreeSet<BTreeSet<String>>) {
-        let Some(keys) = schema.get("items").unwrap_or(schema)["properties"].as_object() else { return };
+        let each = schema.get("items").or(schema.get("additionalProperties")).filter(|each| each.is_object());
+        let Some(keys) = each.unwrap_or(schema)["properties"].as_object() else { return };
         tables.insert(keys.keys().cloned().collect());
         for (key, value) in keys {
             assert!(value["description"].is_string(), "`{key}` has no description");

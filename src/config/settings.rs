@@ -1,5 +1,6 @@
 //! Every key of the file. docs/configuration.md is the reference.
 
+use std::collections::BTreeMap;
 use std::fmt;
 use std::path::PathBuf;
 use std::sync::Arc;
@@ -10,6 +11,7 @@ use serde::Deserialize;
 
 pub use super::auth::Auth;
 pub use super::database::Database;
+pub use super::graphql::GraphqlField;
 pub use super::redis::{Redis, RedisUrl};
 use super::table_names::{ColumnName, Dependency};
 use super::{machine, text, values};
@@ -184,6 +186,11 @@ pub struct Route {
     /// `None`: every table that is followed.
     #[serde(default, with = "text")]
     pub depends_on: Option<Vec<Dependency>>,
+    /// `None`: it goes by the request's path.
+    #[serde(default, with = "text")]
+    pub graphql: Option<bool>,
+    #[serde(default)]
+    pub fields: BTreeMap<String, GraphqlField>,
     /// Always forwards, and reports what caching would have done.
     #[serde(default, with = "text")]
     pub shadow: bool,
@@ -204,11 +211,26 @@ impl Route {
 
     /// Those that give an entry its tags.
     pub fn templates(&self) -> impl Iterator<Item = &Template> {
-        self.tags.iter().chain(self.depends_on.iter().flatten().filter_map(Dependency::template))
+        let of_fields = self.fields.values().flat_map(|field| &field.depends_on);
+        self.tags.iter().chain(self.depends_on.iter().flatten().chain(of_fields).filter_map(Dependency::template))
+    }
+
+    /// Its own `depends_on`, and those of its fields. `None` stands for every table.
+    pub fn named_dependencies(&self) -> Option<Vec<Dependency>> {
+        if self.fields.is_empty() {
+            return self.depends_on.clone();
+        }
+        let of_fields = self.fields.values().flat_map(|field| &field.depends_on);
+        Some(self.depends_on.iter().flatten().chain(of_fields).cloned().collect())
     }
 
     pub fn may_depend_on_database(&self) -> bool {
-        self.depends_on.as_ref().is_none_or(|dependencies| !dependencies.is_empty())
+        self.graphql == Some(true) || self.depends_on.as_ref().is_none_or(|dependencies| !dependencies.is_empty())
+    }
+
+    /// It is GraphQL, or is so for the paths that end in `graphql`.
+    pub fn may_be_graphql(&self) -> bool {
+        self.graphql.unwrap_or_else(|| self.path.is_catch_all() || self.methods.contains(&Method::POST))
     }
 
     /// A route with every default.
@@ -234,6 +256,8 @@ impl Route {
             ignore_query: Vec::new(),
             tags: Vec::new(),
             depends_on: None,
+            graphql: None,
+            fields: BTreeMap::new(),
             shadow: false,
             fallback: None,
             gate: None,

@@ -85,6 +85,11 @@ pub fn is_json(headers: &HeaderMap) -> bool {
         || media_type.last_chunk::<5>().is_some_and(|suffix| suffix.eq_ignore_ascii_case(b"+json"))
 }
 
+/// A reply of several parts, each of which its client acts on as it arrives.
+pub fn is_in_parts(headers: &HeaderMap) -> bool {
+    is_event_stream(headers) || media_type(headers).eq_ignore_ascii_case(b"multipart/mixed")
+}
+
 /// A reply that is meant to be read as it arrives, and may never end.
 pub fn is_event_stream(headers: &HeaderMap) -> bool {
     let media_type = media_type(headers);

@@ -36,6 +36,8 @@ metrics! {
     REQUEST_DURATION: histogram "request_duration_seconds" [route] "Time until the response's head.";
     UPSTREAM_CALLS: counter "upstream_calls_total" [route, code] "Calls to the upstream, refreshes included.";
     UPSTREAM_DURATION: histogram "upstream_duration_seconds" [route] "Time until the upstream's response head.";
+    GRAPHQL_OPERATIONS: counter "graphql_operations_total" [route, operation, outcome] "GraphQL operations, by name.";
+    GRAPHQL_UNLISTED: counter "graphql_unlisted_fills_total" [route, field] "Stored queries with this unlisted field.";
     MEMORY: gauge "cache_bytes" [] "Memory that entries hold.";
     MEMORY_LIMIT: gauge "cache_limit_bytes" [] "The setting cache.memory.";
     ENTRIES: gauge "cache_entries" [] "Items in the memory.";

@@ -2,6 +2,7 @@
 
 pub mod advice;
 pub mod counters;
+pub mod graphql;
 pub mod metrics;
 pub mod request_log;
 pub mod shadow_report;

@@ -30,6 +30,8 @@ pub enum Source {
     Response(JsonPath),
     /// A claim of the bearer token. Nothing verifies it.
     Jwt(String),
+    /// An argument of a GraphQL field, such as `id` or `where.id`.
+    Argument(String),
     /// A part of the answer to the `[auth]` check. Only `shared_by` reads it, and not as text.
     Auth(JsonPath),
 }
@@ -46,6 +48,8 @@ pub struct Template {
     pieces: Vec<Piece>,
 }
 
+type ArgumentValues<'a> = dyn Fn(&str) -> Vec<String> + Sync + 'a;
+
 /// What a template can read.
 #[derive(Clone, Copy)]
 pub struct Scope<'a> {
@@ -54,11 +58,12 @@ pub struct Scope<'a> {
     pub headers: &'a HeaderMap,
     pub request: Option<&'a Document>,
     pub response: Option<&'a Document>,
+    pub argument: Option<&'a ArgumentValues<'a>>,
 }
 
 impl<'a> Scope<'a> {
     pub fn new(parameters: &'a [(String, String)], query: Option<&'a str>, headers: &'a HeaderMap) -> Scope<'a> {
-        Scope { parameters, query: query.unwrap_or_default(), headers, request: None, response: None }
+        Scope { parameters, query: query.unwrap_or_default(), headers, request: None, response: None, argument: None }
     }
 }
 
@@ -203,6 +208,7 @@ impl Source {
             Source::Request(path) => found(path, scope.request),
             Source::Response(path) => found(path, scope.response),
             Source::Auth(_) => Vec::new(),
+            Source::Argument(path) => scope.argument.map(|values_of| values_of(path)).unwrap_or_default(),
             Source::Jwt(claim) => jwt_claim(scope.headers, claim).into_iter().collect(),
         };
         values.retain(|value| !value.is_empty());
@@ -234,10 +240,11 @@ impl FromStr for Source {
             Some("request") => Source::Request(name.parse()?),
             Some("response") => Source::Response(name.parse()?),
             Some("auth") => Source::Auth(name.parse()?),
+            Some("arg") => Source::Argument(name.to_owned()),
             Some("jwt") => Source::Jwt(name.to_owned()),
             Some(kind) => {
                 return Err(format!(
-                    "`{kind}:` is no source; use query, header, cookie, request, response, auth or jwt"
+                    "`{kind}:` is no source; use query, header, cookie, request, response, auth, arg or jwt"
                 ));
             }
         })
@@ -303,6 +310,7 @@ mod tests {
             headers: &headers,
             request: body.as_ref(),
             response: None,
+            argument: None,
         };
         template.parse::<Template>().unwrap().expand(&scope)
     }

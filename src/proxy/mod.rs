@@ -4,6 +4,7 @@
 mod answer;
 pub mod background;
 mod forwarder;
+mod graphql;
 mod invalidator;
 mod parts;
 mod pass;

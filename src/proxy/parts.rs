@@ -108,7 +108,7 @@ impl Proxy {
 pub fn database_interests(config: &Config) -> Interests {
     let dependent = |route: &config::Route| Dependent {
         name: format!("the route {}", route.path.as_str()),
-        depends_on: route.depends_on.clone(),
+        depends_on: route.named_dependencies(),
     };
     let of_auth = |auth: &config::Auth| Dependent { name: "[auth]".to_owned(), depends_on: auth.depends_on.clone() };
     Interests {

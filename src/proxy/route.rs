@@ -20,6 +20,8 @@ use crate::gate::screen::{Suspect, screen};
 use crate::message::body::Body;
 use crate::observe::advice::Advice;
 use crate::observe::counters::RouteCounters;
+use crate::observe::graphql::GraphqlAdvice;
+use crate::routes::graphql::GraphqlEndpoint;
 
 pub struct Route {
     pub rules: config::Route,
@@ -30,6 +32,8 @@ pub struct Route {
     pub load: RouteLoad,
     pub counters: &'static RouteCounters,
     pub advice: Advice,
+    pub graphql: GraphqlEndpoint,
+    pub graphql_advice: GraphqlAdvice,
     /// False for the stand-in that serves requests without a route.
     pub is_configured: bool,
 }
@@ -64,6 +68,8 @@ impl Route {
             load: RouteLoad::new(counters.route, is_configured),
             counters,
             advice: Advice::new(counters.route, is_configured, rules.shared),
+            graphql: GraphqlEndpoint::of(rules),
+            graphql_advice: GraphqlAdvice::new(counters.route),
             is_configured,
         })
     }
@@ -88,9 +94,10 @@ impl Route {
     /// All the advice that holds for it now.
     pub fn notes(&self, database: Option<&Database>) -> Vec<String> {
         let mut notes = self.advice.notes();
+        notes.extend(self.graphql_advice.notes());
         notes.extend(self.claim.as_ref().and_then(|claim| claim.advice()));
         if let Some(database) = database.filter(|_| self.is_configured && self.rules.ttl != Some(Duration::ZERO)) {
-            notes.extend(database.advice("this route", self.rules.depends_on.as_deref()));
+            notes.extend(database.advice("this route", self.rules.named_dependencies().as_deref()));
         }
         notes
     }

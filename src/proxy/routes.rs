@@ -16,6 +16,7 @@ use crate::gate::gated_route::GatedRoute;
 use crate::message::body::Body;
 use crate::message::method::{self, is_safe};
 use crate::patterns::path::Pattern;
+use crate::routes::graphql::{GraphqlRequest, is_graphql};
 use crate::routes::matching::{Match, Matchable, Matcher};
 use crate::routes::overrides;
 use crate::routes::request::needs_the_upstream;
@@ -54,6 +55,38 @@ pub enum RequestKind<'a> {
     /// Another safe method.
     Pass(&'a Arc<Route>),
     Write(Option<&'a Arc<config::Write>>),
+    /// Only its operation tells whether it is a read.
+    Graphql(GraphqlMatch),
+}
+
+pub struct GraphqlMatch {
+    pub route: Arc<Route>,
+    /// The rule that applies if it is a write.
+    pub write_rule: Option<Arc<config::Write>>,
+    bypass_cause: Option<BypassCause>,
+}
+
+/// Among a request's extensions, it marks a write to a GraphQL endpoint.
+#[derive(Clone)]
+pub struct GraphqlWrite {
+    pub route: Arc<Route>,
+    pub request: Arc<GraphqlRequest>,
+}
+
+impl GraphqlMatch {
+    fn new(request: &Parts, found: &Match<Arc<Route>>, write_rule: Option<&Arc<config::Write>>) -> GraphqlMatch {
+        let bypass_cause = bypass_cause(request, found);
+        GraphqlMatch { route: found.rule.clone(), write_rule: write_rule.cloned(), bypass_cause }
+    }
+
+    /// Why the query cannot be cached, if that is so.
+    pub fn bypass_cause(&self, query: &GraphqlRequest) -> Option<BypassCause> {
+        // A shared route's key holds no caller.
+        if self.route.rules.shared && query.is_personal() {
+            return Some(BypassCause::Unkeyable);
+        }
+        self.bypass_cause
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -149,6 +182,9 @@ impl Routes {
             return RequestKind::Write(Some(rule));
         }
         let found = self.read_route(path, method).unwrap_or(Match { rule: &self.unrouted, is_certain: true });
+        if found.rule.is_configured && is_graphql(&found.rule.rules, request) {
+            return RequestKind::Graphql(GraphqlMatch::new(request, &found, self.write_rule(path, &Method::POST)));
+        }
         if !body.is_end_stream() {
             return RequestKind::Bypass(found.rule, BypassCause::Unkeyable);
         }
@@ -161,10 +197,13 @@ impl Routes {
     fn classify_other(&self, request: &Parts) -> RequestKind<'_> {
         let (method, path) = (&request.method, request.uri.path());
         let rule = self.write_rule(path, method);
-        if let Some(found) = self.read_route(path, method)
+        if let Some(found) = self.read_route(path, method).or_else(|| self.graphql_catch_all(request))
             && overrides::in_head(request).is_empty()
             && !rule.is_some_and(|rule| outranks(rule, found.rule, method))
         {
+            if is_graphql(&found.rule.rules, request) {
+                return RequestKind::Graphql(GraphqlMatch::new(request, &found, rule));
+            }
             return match bypass_cause(request, &found) {
                 Some(cause) => RequestKind::Bypass(found.rule, cause),
                 None => RequestKind::ReadWithBody(found.rule),
@@ -175,6 +214,14 @@ impl Routes {
         } else {
             RequestKind::Write(rule)
         }
+    }
+
+    /// A catch-all takes a POST of GraphQL without listing the method.
+    fn graphql_catch_all(&self, request: &Parts) -> Option<Match<'_, Arc<Route>>> {
+        if request.method != Method::POST {
+            return None;
+        }
+        self.read_route(request.uri.path(), &Method::GET).filter(|found| is_graphql(&found.rule.rules, request))
     }
 
     pub fn configured(&self) -> &[Arc<Route>] {

@@ -16,8 +16,8 @@ use super::read::request::Read;
 use super::read::serve::serve_hit;
 use super::route::Route;
 use super::routes::{BypassCause, RequestKind};
-use super::shadow;
 use super::sharing::{keys, spot_check};
+use super::{graphql, shadow};
 use crate::base::time::Moment;
 use crate::cache::key::RequestKey;
 use crate::cache::lookup::{Lookup, Miss};
@@ -38,7 +38,8 @@ impl Service for Proxy {
         drop_connection_options(&mut head.headers);
         let routes = self.routes.load();
         let kind = routes.classify(&head, &body);
-        let counters = match kind {
+        let counters = match &kind {
+            RequestKind::Graphql(found) => found.route.counters,
             RequestKind::Read(route) | RequestKind::ReadWithBody(route) => route.counters,
             RequestKind::Bypass(route, _) | RequestKind::Pass(route) => route.counters,
             RequestKind::Write(Some(rule)) => RouteCounters::of(rule.path.as_str()),
@@ -50,6 +51,7 @@ impl Service for Proxy {
             RequestKind::ReadWithBody(route) => later(self.read_with_body(route.clone(), head, body, peer.clone())),
             RequestKind::Bypass(route, cause) => later(bypass(self, route.clone(), head, body, peer.clone(), cause)),
             RequestKind::Pass(route) => later(pass(self, route.clone(), head, body, peer.clone())),
+            RequestKind::Graphql(found) => later(graphql::serve(self, found, head, body, peer.clone())),
             RequestKind::Write(rule) => {
                 later(self.write(counters, Arc::clone(&routes), rule.cloned(), head, body, peer.clone()))
             }

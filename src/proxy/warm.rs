@@ -1,5 +1,6 @@
 //! `[[warm]]` entries: fetched before seawall is ready, and kept fresh whether or not anybody asks for them.
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
@@ -12,6 +13,7 @@ use tokio::task::JoinSet;
 use super::parts::Proxy;
 use super::read::refresh;
 use super::read::request::{Read, Warming};
+use super::route::Route;
 use super::routes::RequestKind;
 use super::sharing::keys;
 use crate::admission::backoff::jittered;
@@ -22,6 +24,7 @@ use crate::cache::request::CacheRequest;
 use crate::config::Warm;
 use crate::message::body::{Body, BodyCollector};
 use crate::message::fields::CACHE_STATUS;
+use crate::routes::graphql::GraphqlVerdict;
 use crate::server::Peer;
 use crate::upstream::STALL_LIMIT;
 
@@ -90,10 +93,9 @@ impl Keeper {
 
     /// Fetches the entry if it is missing, and refreshes it if it is due.
     async fn warm(&mut self) -> Warmth {
-        let (proxy, head, routes) = (self.proxy, &self.request, self.proxy.routes.snapshot());
-        let route = match routes.classify(head, &Body::empty()) {
-            RequestKind::Read(route) if !route.rules.shadow => route,
-            _ => return Warmth::NoRead,
+        let (proxy, head) = (self.proxy, &mut self.request.clone());
+        let Some(route) = &route_of_read(proxy, head).filter(|route| !route.rules.shadow) else {
+            return Warmth::NoRead;
         };
         let peer = Peer::default();
         let (key, now) = (keys::checked(proxy, route, head, &[], &peer).await, Moment::now());
@@ -120,6 +122,20 @@ impl Keeper {
             Lookup::Fresh(entry) | Lookup::Stale(entry) => Warmth::Stored(self.schedule.time(&entry.lifetime, now)),
             Lookup::Miss(_) => cold,
         }
+    }
+}
+
+/// `None` if the cache would not answer the request.
+fn route_of_read(proxy: &Proxy, head: &mut Parts) -> Option<Arc<Route>> {
+    match proxy.routes.load().classify(head, &Body::empty()) {
+        RequestKind::Read(route) => Some(route.clone()),
+        RequestKind::Graphql(found) => {
+            let query = found.route.graphql.classify(head, &Bytes::new());
+            let is_read = matches!(query.verdict, GraphqlVerdict::Read(_)) && found.bypass_cause(&query).is_none();
+            head.extensions.insert(Arc::new(query));
+            is_read.then_some(found.route)
+        }
+        _ => None,
     }
 }
 

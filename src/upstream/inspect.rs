@@ -19,7 +19,7 @@ pub const SLOW_BODY_AFTER: Duration = Duration::from_secs(1);
 /// How long a request waits for room in the memory budget.
 pub const ROOM_WAIT: Duration = Duration::from_secs(5);
 /// Parsing this much takes about as long as ten hits.
-const INLINE_LIMIT: usize = 16 << 10;
+pub const INLINE_LIMIT: usize = 16 << 10;
 /// Limits concurrent parses, since each takes a thread and keeps a core busy.
 pub static PARSERS: Semaphore = Semaphore::const_new(4);
 

@@ -22,6 +22,8 @@ mod fleet_history;
 mod fleet_outages;
 mod forwarding;
 mod gate;
+mod graphql;
+mod graphql_fields;
 pub mod harness;
 mod history;
 mod http2;

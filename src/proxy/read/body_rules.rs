@@ -2,9 +2,10 @@
 
 use std::sync::Arc;
 
-use http::{HeaderMap, header};
+use http::{HeaderMap, StatusCode, header};
 
 use super::download::CompleteResponse;
+use super::graphql;
 use super::request::Read;
 use crate::base::memory::BUDGET;
 use crate::cache::outcome::Reason;
@@ -13,6 +14,7 @@ use crate::json::{Document, JsonRule, Wanted};
 use crate::message::coding::Unreadable;
 use crate::message::fields::is_json;
 use crate::patterns::template::{PastLimits, Scope, Template};
+use crate::routes::graphql::response::{WANTED, is_success};
 use crate::upstream::inspect::inspect;
 
 pub struct BodyFindings {
@@ -30,15 +32,20 @@ pub async fn apply(
     let (rules, CompleteResponse { head, body, is_revalidated, .. }) = (&read.route.rules, response);
     // A real 404 or 500 means what its status says, whatever its body holds.
     let has_content = head.status.is_success() && !body.is_empty();
+    let is_graphql = read.graphql().is_some();
+    if is_graphql && (head.status != StatusCode::OK || !has_content) {
+        return Err(Reason::Status);
+    }
     // A server that fails halfway may still end its message properly, and then only the JSON shows the cut.
     let may_be_cut = !is_revalidated && !head.headers.contains_key(header::CONTENT_LENGTH) && is_json(&head.headers);
     let may_hide_an_error = rules.error_when.is_some() && is_json(&head.headers);
-    let must_be_json = may_be_cut || may_hide_an_error || rules.tags.iter().any(Template::reads_response);
+    let must_be_json = is_graphql || may_be_cut || may_hide_an_error || rules.tags.iter().any(Template::reads_response);
     let has_filters = rules.error_when.is_some() || rules.null_when.is_some();
     if !has_content || !(must_be_json || has_filters || rules.templates().any(Template::reads_response)) {
         return findings(database, read, None);
     }
     let filters = rules.error_when.iter().chain(&rules.null_when).map(JsonRule::wanted);
+    let filters = filters.chain(is_graphql.then_some(&*WANTED));
     let wanted: Wanted = filters.chain(rules.templates().flat_map(Template::wanted_of_response)).collect();
     let owned_read = read.clone();
     match inspect(&head.headers, body, &wanted, move |document| findings(database, &owned_read, Some(&document))).await
@@ -54,6 +61,9 @@ fn findings(database: Option<&Database>, read: &Read, body: Option<&Document>) -
     if matches(&read.route.rules.error_when) {
         return Err(Reason::ErrorWhen);
     }
+    if read.graphql().is_some_and(|query| !is_success(StatusCode::OK, body, query.batch)) {
+        return Err(Reason::GraphqlErrors);
+    }
     Ok(BodyFindings { is_null: matches(&read.route.rules.null_when), tags: tags(database, read, body) })
 }
 
@@ -63,7 +73,7 @@ fn tags(
     response: Option<&Document>,
 ) -> Result<(Vec<String>, Dependencies), Reason> {
     let (rules, request, mut names) = (&read.route.rules, &read.request, Vec::new());
-    if rules.tags.is_empty() && database.is_none() {
+    if rules.tags.is_empty() && database.is_none() && read.graphql().is_none() {
         return Ok((names, Dependencies::default()));
     }
     let mut request_body = None;
@@ -76,6 +86,9 @@ fn tags(
     let scope = Scope { request: request_body.as_ref(), response, ..scope };
     for template in &rules.tags {
         names.extend(template.expand_tags(&scope).map_err(|PastLimits| Reason::TooManyTags)?);
+    }
+    if let Some(query) = read.graphql() {
+        return Ok((names, graphql::dependencies(database, rules, query, &scope)));
     }
     let dependencies = database.map(|database| database.dependencies(rules.depends_on.as_deref(), &scope));
     Ok((names, dependencies.unwrap_or_default()))

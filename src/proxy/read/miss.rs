@@ -143,8 +143,9 @@ async fn answer(proxy: &'static Proxy, fill: &Fill, Fetch { result, response }: 
 /// A fill leaves out credentials and ranges. That is harmless only while its answer is everybody's.
 fn needs_its_own_request(fill: &Fill, status: StatusCode, reason: Reason) -> bool {
     let (read, head) = (&fill.read, &fill.read.request.head);
-    // A slow body goes out unread, and `error_when` might have found it asking for a login.
-    let is_everybodys = status.is_server_error() || (reason == Reason::Slow && read.route.rules.error_when.is_none());
+    // A slow body goes out unread, and might have been found to ask for a login.
+    let may_hide_an_error = read.route.rules.error_when.is_some() || read.graphql().is_some();
+    let is_everybodys = status.is_server_error() || (reason == Reason::Slow && !may_hide_an_error);
     let has_lost_range = || {
         fill.extent() == Extent::Whole
             && status == StatusCode::OK

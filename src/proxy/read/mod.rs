@@ -5,6 +5,7 @@ pub mod commit;
 pub mod download;
 pub mod fetch;
 pub mod fill;
+mod graphql;
 mod miss;
 mod plan;
 pub mod prefetch;

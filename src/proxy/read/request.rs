@@ -13,6 +13,7 @@ use crate::cache::outcome::Reason;
 use crate::cache::request::CacheRequest;
 use crate::proxy::forwarder::ClientRequest;
 use crate::proxy::route::Route;
+use crate::routes::graphql::GraphqlRequest;
 use crate::server::Peer;
 
 pub struct Read {
@@ -32,6 +33,10 @@ impl Read {
     pub fn new(route: &Arc<Route>, request: CacheRequest, peer: &Peer) -> Arc<Read> {
         let (route, peer) = (route.clone(), peer.clone());
         Arc::new(Read { route, request, peer, is_leading: AtomicBool::new(false), client_left: SetOnce::new() })
+    }
+
+    pub fn graphql(&self) -> Option<&GraphqlRequest> {
+        GraphqlRequest::of(&self.request.head).map(Arc::as_ref)
     }
 
     pub fn as_client_request(&self) -> ClientRequest<'_> {

@@ -11,6 +11,7 @@ use crate::base::time::Moment;
 use crate::cache::key::{Audience, RequestKey};
 use crate::proxy::parts::Proxy;
 use crate::proxy::route::Route;
+use crate::routes::graphql::GraphqlRequest;
 use crate::server::Peer;
 
 /// `None` if the caller has to be checked first.
@@ -61,5 +62,5 @@ pub fn for_audience(route: &Route, audience: Audience, head: &Parts, body: &[u8]
 
 /// False for a read that is personal whatever its route claims.
 fn is_shareable(claim: &Claim, head: &Parts) -> bool {
-    !claim.check.is_asked_by(head)
+    !claim.check.is_asked_by(head) && GraphqlRequest::of(head).is_none_or(|query| query.may_be_shared())
 }

@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use http::request::Parts;
-use http::{HeaderMap, HeaderName, HeaderValue, Method, Uri, header};
+use http::{HeaderMap, HeaderName, HeaderValue, Method, StatusCode, Uri, header};
 use smallvec::{SmallVec, smallvec};
 
 use super::reach::{Beneath, WriteOutcome, WriteTarget, looks_like_id};
@@ -22,13 +22,14 @@ use crate::message::target::resolve;
 use crate::patterns::fold::{fold_path, without_action, without_extension};
 use crate::patterns::path::{Parameters, Pattern, Segment};
 use crate::patterns::template::{Scope, Template};
-use crate::proxy::routes::{RequestKind, Routes};
+use crate::proxy::routes::{GraphqlWrite, RequestKind, Routes};
 use crate::routes::overrides;
 
 const X_FORWARDED_HOST: HeaderName = HeaderName::from_static("x-forwarded-host");
 /// An app that has not answered may still commit.
 const UNKNOWN_SETTLE: Duration = Duration::from_secs(10);
 
+#[derive(Clone)]
 pub struct WriteEffects {
     routes: Arc<Routes>,
     /// The method as sent, then each that the write asks to be taken for. The rules of all of them apply.
@@ -37,8 +38,10 @@ pub struct WriteEffects {
     headers: HeaderMap,
     folded: Vec<String>,
     pub request: Option<Document>,
+    pub graphql: Option<GraphqlWrite>,
 }
 
+#[derive(Clone)]
 struct RuledMethod {
     method: Method,
     rule: Option<Arc<config::Write>>,
@@ -64,7 +67,8 @@ impl WriteEffects {
     pub fn new(routes: Arc<Routes>, rule: Option<Arc<config::Write>>, head: &Parts) -> WriteEffects {
         let methods = smallvec![RuledMethod { method: head.method.clone(), rule }];
         let (uri, headers, folded) = (head.uri.clone(), head.headers.clone(), fold_path(head.uri.path()));
-        let mut effects = WriteEffects { routes, methods, uri, headers, folded, request: None };
+        let graphql = head.extensions.get().cloned();
+        let mut effects = WriteEffects { routes, methods, uri, headers, folded, request: None, graphql };
         for method in overrides::in_head(head) {
             effects.add_method(method);
         }
@@ -100,14 +104,27 @@ impl WriteEffects {
         let (mut head, ()) = http::Request::new(()).into_parts();
         (head.method, head.uri, head.headers) =
             (self.methods[0].method.clone(), self.uri.clone(), self.headers.clone());
-        let RequestKind::Write(rule) = routes.classify(&head, &Body::empty()) else { return None };
-        let mut again = WriteEffects::new(routes.clone(), rule.cloned(), &head);
+        let rule = match routes.classify(&head, &Body::empty()) {
+            RequestKind::Write(rule) => rule.cloned(),
+            RequestKind::Graphql(found) => found.write_rule,
+            _ => return None,
+        };
+        let mut again = WriteEffects { graphql: self.graphql.clone(), ..WriteEffects::new(routes, rule, &head) };
         for known in &self.methods[1..] {
             again.add_method(known.method.clone());
         }
         // Only what the earlier rule wanted has been kept of the request, and a part could pass for all.
         let request = self.request.clone().filter(|_| again.wanted_of_request() == self.wanted_of_request());
         Some(WriteEffects { request, ..again })
+    }
+
+    /// `None`: the write was refused, and invalidates nothing.
+    pub fn outcome(&self, status: StatusCode) -> Option<WriteOutcome> {
+        // A GraphQL write is judged by its body before it gets here, and this one ran in spite of its status.
+        if self.graphql.is_some() && status.is_client_error() {
+            return Some(WriteOutcome::Done { is_created: false });
+        }
+        WriteOutcome::of(status)
     }
 
     /// Each comes once, though it may be the rule of several methods.
@@ -254,6 +271,13 @@ impl WriteEffects {
     }
 
     fn add_defaults(&self, tags: &mut Vec<Tag>, method: &Method, outcome: WriteOutcome, locations: &[String]) {
+        tags.push(Tag::ANY_WRITE);
+        let key_rules = &self.routes.unrouted.key_rules;
+        tags.extend(key_rules.credentials.write_tags(&key_rules.fields(&self.headers)));
+        // All GraphQL requests share one path, which says nothing of what a mutation changed.
+        if self.graphql.is_some() {
+            return;
+        }
         let stem = without_extension(&self.folded);
         let acted_on = without_action(stem.as_ref().unwrap_or(&self.folded)).filter(|_| method == Method::POST);
         for path in [&self.folded].into_iter().chain(&stem).chain(&acted_on) {
@@ -268,8 +292,6 @@ impl WriteEffects {
             tags.push(PathNode::of(&self.folded[..index]).subtree());
         }
         tags.extend(locations.iter().map(|location| node_at(location).here()));
-        let key_rules = &self.routes.unrouted.key_rules;
-        tags.extend(key_rules.credentials.write_tags(&key_rules.fields(&self.headers)));
     }
 
     /// A template that found nothing stands for everything that it could have named.

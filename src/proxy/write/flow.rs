@@ -6,6 +6,7 @@ use http::request::Parts;
 use http::{HeaderMap, Method, Response, StatusCode};
 
 use super::effects::WriteEffects;
+use super::graphql;
 use super::reach::WriteOutcome;
 use crate::admission::abandoned::WritePermit;
 use crate::admission::rate_limit::RateLimit;
@@ -22,7 +23,7 @@ use crate::observe::counters::RouteCounters;
 use crate::proxy::answer::Answer;
 use crate::proxy::forwarder::ClientRequest;
 use crate::proxy::parts::Proxy;
-use crate::proxy::routes::Routes;
+use crate::proxy::routes::{GraphqlWrite, Routes};
 use crate::routes::overrides;
 use crate::server::Peer;
 use crate::upstream::inspect::{gather_briefly, gather_upload, inspect, no_room, read_upload};
@@ -61,7 +62,10 @@ impl Proxy {
             if let Ok(response) = &sent {
                 self.invalidator().note_status(&head.headers, response.status()).await;
             }
-            let sent = invalidate(self, effects, sent).await;
+            let sent = match effects.graphql.clone() {
+                Some(request) => Box::pin(invalidate_if_it_ran(self, effects, &request, sent)).await,
+                None => invalidate(self, effects, sent).await,
+            };
 
             // 4. Only now may the next write have the locks, and the client its answer.
             if let Some(lock) = lock {
@@ -140,6 +144,27 @@ async fn read_request(
     Ok(body)
 }
 
+async fn invalidate_if_it_ran(
+    proxy: &'static Proxy,
+    effects: WriteEffects,
+    request: &GraphqlWrite,
+    sent: Sent,
+) -> Sent {
+    let judged = match sent {
+        Ok(response) => graphql::has_run(proxy, request, response).await,
+        Err(failure) => Err(failure),
+    };
+    let mut response = match judged {
+        Ok((response, true)) => invalidate(proxy, effects.clone(), Ok(response)).await?,
+        Ok((response, false)) => return Ok(response),
+        Err(failure) => return invalidate(proxy, effects, Err(failure)).await,
+    };
+    if response.body().whole().is_none() {
+        graphql::invalidate_as_it_arrives(proxy, effects, &mut response);
+    }
+    Ok(response)
+}
+
 /// Routes that a reload brought meanwhile have their say too: they may hold what was read, or loaded into a gate,
 /// before the upstream committed.
 async fn invalidate(proxy: &Proxy, effects: WriteEffects, mut sent: Sent) -> Sent {
@@ -162,7 +187,7 @@ async fn invalidate_once(proxy: &Proxy, effects: &Arc<WriteEffects>, sent: Sent)
             return Err(failure);
         }
     };
-    let Some(outcome) = WriteOutcome::of(head.status) else { return Ok(Response::from_parts(head, body)) };
+    let Some(outcome) = effects.outcome(head.status) else { return Ok(Response::from_parts(head, body)) };
     let reads_body =
         head.status.is_success() && effects.reads_response(&head.headers) && !is_event_stream(&head.headers);
     let body = if reads_body { gather_briefly(body, proxy.cache.max_body()).await } else { Ok(body) };

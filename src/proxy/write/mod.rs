@@ -2,4 +2,5 @@
 
 mod effects;
 mod flow;
+mod graphql;
 mod reach;
