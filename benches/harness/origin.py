@@ -55,6 +55,7 @@ def locations(folder: Path) -> str:
         location /bare {{ add_header ETag '{ETAG}'; return 200 '{ITEM}'; }}
         location /vary {{ {fresh} add_header Vary Accept-Language; return 200 '{ITEM}'; }}
         location /null {{ {fresh} return 404 '{ITEM}'; }}
+        location /graphql {{ return 200 '{{"data":{{"shops":{ITEM}}}}}'; }}
         location /tiny {{ add_header Cache-Control max-age=3600; return 200 '{{"id":1}}'; }}
         location /locked {{ if ($http_seawall_fencing_token = "") {{ return 428; }} return 200 '{ITEM}'; }}
         location = /me {{ if ($http_authorization = "") {{ return 401; }} return 200 '{{"role":"member"}}'; }}

@@ -1,6 +1,7 @@
 """Every kind of hit beside the plain one, and what ten times as much of something does to a hit."""
 
 import base64
+import json
 import random
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
@@ -64,6 +65,14 @@ def in_one_group(headers: dict[str, str], token_length: int) -> Load:
     return Load(Traffic(requests, KEYS), config, forwarded=(0, 0.008), warm_with=passing_the_test, prepare=fill_as_one_caller)
 
 
+def graphql(keys: int) -> Load:
+    """A query of 1 KB, laid out as Apollo Client sends it."""
+    shops = "".join(f"  shop{i}: shop(id: $id) {{\n    id\n    name\n    owner {{\n      name\n      __typename\n    }}\n  }}\n" for i in range(11))
+    body = {"operationName": "Shops", "variables": {"id": KEY}, "query": f"query Shops($id: ID!) {{\n{shops}}}"}
+    post = request("/graphql", method="POST", body=json.dumps(body, separators=(",", ":")).encode())
+    return Load(Traffic([post], keys), route("/graphql", "graphql = true"))
+
+
 def routed(count: int) -> Load:
     return Load(Traffic([request(f"/bare/kind{i}/{KEY}") for i in range(count)], KEYS // count), routes(count))
 
@@ -99,6 +108,7 @@ KINDS = {
     "not_modified": Hit(Load(CONDITIONAL, status=304, warm_with=PLAIN.traffic), ["nginx", "varnish"]),
     "null": Hit(Load(gets("/null", KEYS), ROOMY, 404, "seawall; hit.*detail=null"), ["nginx", "varnish"]),
     "new_connection": Hit(Load(with_headers("/item", KEYS, {"Connection": "close"}), warm_with=PLAIN.traffic), PEERS, limit=None),
+    "graphql": Hit(graphql(KEYS)),
     "two_workers": Hit(replace(PLAIN, workers=2)),
     "hot_key_two_workers": Hit(Load(gets("/item", 1), workers=2)),
     # Varnish would need more threads than it has by default, and nginx as set up here answers some with errors.
