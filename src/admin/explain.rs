@@ -14,14 +14,14 @@ use crate::proxy::Proxy;
 
 const MAX_HEADERS: usize = 100;
 
-pub fn explain(proxy: &Proxy, listen: &Address, query: &str) -> Result<Response<Body>, Problem> {
+pub async fn explain(proxy: &Proxy, listen: &Address, query: &str) -> Result<Response<Body>, Problem> {
     let (request, body) = described(query).map_err(|fault| Problem::refusal(StatusCode::BAD_REQUEST, fault))?;
     let hosts = match listen {
         Address::Tcp(address) => vec![address.to_string(), format!("localhost:{}", address.port())],
         Address::Unix(_) => vec!["localhost".to_owned()],
     };
     let hosts: Vec<_> = hosts.into_iter().flat_map(HeaderValue::try_from).collect();
-    Ok(json(&super::explanation::explain(proxy, request, &body, &hosts)))
+    Ok(json(&super::explanation::explain(proxy, request, &body, &hosts).await))
 }
 
 /// No message repeats a value, which may be a credential.

@@ -8,12 +8,13 @@ use http::{HeaderName, HeaderValue, header};
 use serde::Serialize;
 
 use super::graphql;
+use super::obstacle::obstacle;
 use super::sharing;
+use super::whereabouts::{OtherVariant, Tier, in_redis, other_variant};
 use crate::base::time::Moment;
 use crate::cache::entry::Entry;
 use crate::cache::header_kinds::{HeaderKind, header_kind};
-use crate::cache::hints::Hint;
-use crate::cache::key::{Audience, RequestKey};
+use crate::cache::key::Audience;
 use crate::cache::lookup::Lookup;
 use crate::cache::outcome::{Cause, Reason};
 use crate::cache::tag_table::Validity;
@@ -38,7 +39,11 @@ pub struct Explanation {
     /// `hit`, `stale`, `miss`, `pass`, `write` or `shadow`.
     decision: &'static str,
     /// The decision, as a sentence.
-    summary: &'static str,
+    summary: String,
+    /// Where the URL is cached, for this request or, with `differs`, for another.
+    cached_in: Option<Tier>,
+    /// The headers that keep the request from that entry.
+    differs: Vec<String>,
     key: Vec<KeyPart>,
     /// The names of the headers that make no difference.
     not_in_key: Vec<String>,
@@ -81,10 +86,11 @@ struct EntryState {
 
 /// `Host` and `Accept` are part of most keys, and people leave them out. So where they are missing, the likely
 /// values are tried, and the first that the cache knows of is explained.
-pub fn explain(proxy: &Proxy, mut request: Parts, body: &Bytes, own_hosts: &[HeaderValue]) -> Explanation {
+pub async fn explain(proxy: &Proxy, mut request: Parts, body: &Bytes, own_hosts: &[HeaderValue]) -> Explanation {
     drop_connection_options(&mut request.headers);
-    let routes = proxy.routes.load();
-    let route = match routes.classify(&request, &Body::empty()) {
+    let routes = proxy.routes.snapshot();
+    let kind = routes.classify(&request, &Body::empty());
+    let route = match kind {
         RequestKind::Read(route) | RequestKind::ReadWithBody(route) => route.clone(),
         RequestKind::Graphql(found) => {
             let operations = found.route.graphql.classify(&request, body);
@@ -96,12 +102,13 @@ pub fn explain(proxy: &Proxy, mut request: Parts, body: &Bytes, own_hosts: &[Hea
         }
         RequestKind::Write(rule) => {
             let route = rule.map(|rule| rule.path.as_str().to_owned());
-            return Explanation { route, decision: "write", summary: WRITE, ..Explanation::default() };
+            return Explanation { route, decision: "write", summary: WRITE.to_owned(), ..Explanation::default() };
         }
         kind @ (RequestKind::Bypass(..) | RequestKind::Pass(_)) => {
             let reason = matches!(kind, RequestKind::Bypass(..)).then_some(Reason::Request);
             let summary = "It is always forwarded, because of its method, an upgrade, a precondition or a range of \
-                    rows, or because the upstream may take its path for another one.";
+                    rows, or because the upstream may take its path for another one."
+                .to_owned();
             return Explanation { decision: "pass", summary, reason: reason.map(Reason::name), ..Default::default() };
         }
     };
@@ -111,11 +118,17 @@ pub fn explain(proxy: &Proxy, mut request: Parts, body: &Bytes, own_hosts: &[Hea
     };
     let guesses = hosts.into_iter().flat_map(|host| [None, Some("*/*")].map(|accept| guess(&request, host, accept)));
     let guesses: Vec<Parts> = guesses.collect();
-    let likeliest = guesses.iter().min_by_key(|guess| {
+    let mut likeliest = None;
+    for guess in &guesses {
         let key = sharing::key(proxy, &route, guess, body);
-        (!proxy.cache.peek(&key, &guess.headers).is_known, proxy.cache.last_hint(&key).is_none())
-    });
-    explain_read(proxy, &route, likeliest.unwrap_or(&request), body)
+        let is_in_memory = proxy.cache.peek(&key, &guess.headers).is_known;
+        let is_known = is_in_memory || in_redis(proxy, &route, guess, body).await.is_some();
+        let likelihood = (is_known, proxy.cache.last_hint(&key).is_some());
+        if likeliest.is_none_or(|(_, best)| likelihood > best) {
+            likeliest = Some((guess, likelihood));
+        }
+    }
+    explain_read(proxy, &route, likeliest.map_or(&request, |(guess, _)| guess), body).await
 }
 
 fn explain_uncached_graphql(route: &Route, request: &GraphqlRequest) -> Explanation {
@@ -125,14 +138,21 @@ fn explain_uncached_graphql(route: &Route, request: &GraphqlRequest) -> Explanat
         GraphqlVerdict::Read(_) | GraphqlVerdict::Pass => ("pass", "It is always forwarded, and invalidates nothing."),
     };
     let (route, graphql) = (Some(route.label().to_owned()), graphql::describe(request));
-    Explanation { route, decision, summary, graphql, ..Explanation::default() }
+    Explanation { route, decision, summary: summary.to_owned(), graphql, ..Explanation::default() }
 }
 
-fn explain_read(proxy: &Proxy, route: &Route, request: &Parts, body: &[u8]) -> Explanation {
+async fn explain_read(proxy: &Proxy, route: &Route, request: &Parts, body: &[u8]) -> Explanation {
     let (key, now) = (sharing::key(proxy, route, request, body), Moment::now());
     let lookup = proxy.cache.peek(&key, &request.headers);
-    let held = lookup.entry.clone();
-    let found = proxy.cache.judge(lookup, now, proxy.outage(now));
+    let mut held = lookup.entry.clone();
+    let mut found = proxy.cache.judge(lookup, now, proxy.outage(now));
+    let mut cached_in = Some(Tier::Memory).filter(|_| !matches!(found, Lookup::Miss(_)));
+    if cached_in.is_none()
+        && let Some(entry) = in_redis(proxy, route, request, body).await
+    {
+        (held, cached_in) = (Some(entry.clone()), Some(Tier::Redis));
+        found = if now < entry.lifetime.fresh_until { Lookup::Fresh(entry) } else { Lookup::Stale(entry) };
+    }
     // A valid entry that is not served has expired, if only by `outage_ttl`.
     let has_expired = held
         .as_ref()
@@ -143,12 +163,13 @@ fn explain_read(proxy: &Proxy, route: &Route, request: &Parts, body: &[u8]) -> E
         Lookup::Miss(_) if has_expired => "expired",
         Lookup::Miss(_) => "invalidated",
     };
-    let reason = matches!(found, Lookup::Miss(_)).then(|| obstacle(proxy, route, &key, held.as_deref())).flatten();
+    let other = if held.is_none() { other_variant(proxy, route, request, body).await } else { None };
+    let obstacle = cached_in.is_none().then(|| obstacle(proxy, route, request, &key, held.as_deref())).flatten();
     let (decision, summary) = match &found {
         _ if route.rules.shadow => ("shadow", "It is forwarded, because of shadow mode. Copies are never served."),
+        _ if cached_in == Some(Tier::Redis) => ("hit", "It is answered from Redis. This instance's memory lacks it."),
         Lookup::Fresh(_) => ("hit", "It is answered from memory."),
         Lookup::Stale(_) => ("stale", "It is answered from memory, while a refresh runs."),
-        Lookup::Miss(_) if reason.is_some() => ("miss", "It is not cached, and its answer is unlikely to be."),
         Lookup::Miss(_) if held.is_some() && has_expired => ("miss", "Its entry has expired, and is fetched again."),
         Lookup::Miss(_) if held.is_some() => {
             ("miss", "A write, a purge or a change in the database has ended its entry.")
@@ -163,6 +184,11 @@ fn explain_read(proxy: &Proxy, route: &Route, request: &Parts, body: &[u8]) -> E
             ("miss", "Nothing is cached under this key. Requests share an entry only if all its parts match.")
         }
     };
+    let summary = match (&obstacle, &other) {
+        (Some(obstacle), _) if decision == "miss" => obstacle.summary.clone(),
+        (_, Some(other)) if decision == "miss" => cached_for_others(other),
+        _ => summary.to_owned(),
+    };
     let (parts, not_in_key) = key_parts(route, request, key.audience, held.as_deref());
     let query = GraphqlRequest::of(request);
     let needs_lifetime = held.is_none() && route.rules.ttl.is_none();
@@ -170,6 +196,8 @@ fn explain_read(proxy: &Proxy, route: &Route, request: &Parts, body: &[u8]) -> E
         route: route.is_configured.then(|| route.label().to_owned()),
         decision,
         summary,
+        cached_in: cached_in.or(other.as_ref().map(|other| other.tier)).filter(|_| !route.rules.shadow),
+        differs: other.map(|other| other.differs).unwrap_or_default(),
         key: parts,
         not_in_key,
         shared_by: sharing::finding(proxy, route, request, &key)
@@ -186,23 +214,18 @@ fn explain_read(proxy: &Proxy, route: &Route, request: &Parts, body: &[u8]) -> E
             age_seconds: now.since(entry.lifetime.born).as_secs(),
             ttl_seconds: entry.lifetime.fresh_until.since(now).as_secs(),
         }),
-        reason: reason.map(Reason::name),
-        fix: match reason {
-            Some(reason) => route.advice.fix(reason),
-            None => needs_lifetime.then(|| "if it states none, set ttl on a route, or pass --ttl".to_owned()),
+        reason: obstacle.as_ref().map(|obstacle| obstacle.reason),
+        fix: match obstacle {
+            Some(obstacle) => obstacle.fix,
+            None => needs_lifetime.then(|| "if it states none, set ttl on a route for this path".to_owned()),
         },
         advice: route.notes(proxy.database.as_ref()),
     }
 }
 
-/// What kept the last answer for this key out of the cache; failing that, every answer on its route.
-fn obstacle(proxy: &Proxy, route: &Route, key: &RequestKey, held: Option<&Entry>) -> Option<Reason> {
-    match proxy.cache.last_hint(key) {
-        _ if route.rules.ttl.is_some_and(|ttl| ttl.is_zero()) => Some(Reason::Disabled),
-        Some(Hint::Unstorable(reason)) => Some(reason),
-        _ if held.is_some_and(|entry| !entry.lifetime.is_reusable()) => Some(Reason::NoCache),
-        _ => route.advice.refusals().next().filter(|_| route.is_configured),
-    }
+fn cached_for_others(other: &OtherVariant) -> String {
+    let tier = if other.tier == Tier::Redis { "Redis" } else { "memory" };
+    format!("The URL is cached in {tier}, but for a request that differs in {}.", other.differs.join(" and "))
 }
 
 fn guess(request: &Parts, host: &HeaderValue, accept: Option<&'static str>) -> Parts {

@@ -5,11 +5,15 @@ mod explain;
 pub mod explanation;
 mod graphql;
 mod guard;
+mod health;
 mod metrics;
+mod obstacle;
 mod purge;
 pub mod sharing;
 mod state;
 mod stats;
+mod suggested_file;
+mod whereabouts;
 
 use std::sync::atomic::{AtomicBool, Ordering};
 
@@ -35,8 +39,13 @@ pub struct Admin {
     proxy: &'static Proxy,
     readiness: &'static Readiness,
     guard: AccessPolicy,
-    /// Where clients connect.
-    listen: config::Address,
+    listeners: Listeners,
+}
+
+struct Listeners {
+    clients: config::Address,
+    /// This listener, unless it has a token.
+    open_admin: Option<config::Address>,
 }
 
 impl Service for Admin {
@@ -61,10 +70,12 @@ impl Admin {
         proxy: &'static Proxy,
         readiness: &'static Readiness,
     ) -> Admin {
-        Admin { proxy, readiness, guard: AccessPolicy::new(settings), listen }
+        let open_admin = settings.token.is_none().then(|| settings.listen.clone());
+        let listeners = Listeners { clients: listen, open_admin };
+        Admin { proxy, readiness, guard: AccessPolicy::new(settings), listeners }
     }
 
-    async fn answer(&self, request: Request<Body>) -> Result<Response<Body>, Problem> {
+    async fn answer(&'static self, request: Request<Body>) -> Result<Response<Body>, Problem> {
         let (head, body) = request.into_parts();
         if head.method == "PURGE" {
             return match self.guard.admit_purge(&head.headers) {
@@ -81,27 +92,37 @@ impl Admin {
         match (if head.method == Method::HEAD { &Method::GET } else { &head.method }, path) {
             (&Method::GET, "/healthz") => Ok(json(&serde_json::json!({"status": "up"}))),
             (&Method::GET, "/readyz") => self.ready(),
-            (&Method::GET, "/metrics") => self.aside(|proxy| typed(metrics::MEDIA_TYPE, metrics::scrape(proxy))).await,
-            (&Method::GET, "/stats") => self.aside(|proxy| json(&stats::overview(proxy))).await,
+            (&Method::GET, "/metrics") => aside(|| typed(metrics::MEDIA_TYPE, metrics::scrape(self.proxy))).await,
+            (&Method::GET, "/stats") => aside(|| json(&self.overview())).await,
+            (&Method::GET, "/suggestions") => aside(|| self.suggestions()).await,
             (&Method::GET, "/explain") => {
                 self.proxy.catch_up().await;
-                explain::explain(self.proxy, &self.listen, head.uri.query().unwrap_or(""))
+                explain::explain(self.proxy, &self.listeners.clients, head.uri.query().unwrap_or("")).await
             }
             (&Method::GET, "/") => Ok(dashboard::page()),
             (&Method::POST, "/purge") => purge::purge(self.proxy, body).await,
             (&Method::POST, "/created") => purge::created(self.proxy, body).await,
             (&Method::POST, "/drain") => Ok(self.drain()),
-            (_, "/healthz" | "/readyz" | "/metrics" | "/stats" | "/explain" | "/") => Err(only("GET, HEAD")),
+            (_, "/healthz" | "/readyz" | "/metrics" | "/stats" | "/suggestions" | "/explain" | "/") => {
+                Err(only("GET, HEAD"))
+            }
             (_, "/purge" | "/created" | "/drain") => Err(only("POST")),
             _ => Err(Problem::refusal(StatusCode::NOT_FOUND, "The admin listener has no such path.")),
         }
     }
 
-    /// With many routes a report takes milliseconds, for which this runtime's other work must not wait.
-    async fn aside(&self, report: fn(&Proxy) -> Response<Body>) -> Result<Response<Body>, Problem> {
-        let proxy = self.proxy;
-        let failed = |_| Problem::new(StatusCode::INTERNAL_SERVER_ERROR, "proxy_internal_error", "The report failed.");
-        tokio::task::spawn_blocking(move || report(proxy)).await.map_err(failed)
+    fn overview(&self) -> stats::Overview {
+        stats::overview(self.proxy, &self.listeners, self.readiness.draining.load(Ordering::Relaxed))
+    }
+
+    fn suggestions(&self) -> Response<Body> {
+        match self.overview().suggested_file {
+            Some(file) => typed("text/plain; charset=utf-8", file.into()),
+            None => {
+                let detail = "There are no suggestions yet. They need --shadow, and three reads of a path.";
+                Problem::refusal(StatusCode::NOT_FOUND, detail).response()
+            }
+        }
     }
 
     fn drain(&self) -> Response<Body> {
@@ -120,6 +141,12 @@ impl Admin {
             Ok(json(&serde_json::json!({"status": "ready"})))
         }
     }
+}
+
+/// With many routes a report takes milliseconds, for which this runtime's other work must not wait.
+async fn aside(report: impl FnOnce() -> Response<Body> + Send + 'static) -> Result<Response<Body>, Problem> {
+    let failed = |_| Problem::new(StatusCode::INTERNAL_SERVER_ERROR, "proxy_internal_error", "The report failed.");
+    tokio::task::spawn_blocking(report).await.map_err(failed)
 }
 
 fn json(value: &impl serde::Serialize) -> Response<Body> {

@@ -5,11 +5,13 @@ use std::collections::BTreeMap;
 use serde::Serialize;
 
 use crate::admission::slots::SlotUsage;
+use crate::base::time::Moment;
 use crate::cache::hot_keys::HotKey;
 use crate::cache::store::StoreUsage;
 use crate::database::{self, Database};
 use crate::gate;
 use crate::locks::local::LockUsage;
+use crate::observe::pulse::{PULSE, Waiting};
 use crate::proxy::Proxy;
 
 #[derive(Serialize)]
@@ -18,6 +20,7 @@ pub struct Stats {
     pub redis: Option<RedisState>,
     pub database: Option<database::StreamHealth>,
     pub hot_keys: Vec<HotKey>,
+    pub waiting: Waiting,
     pub fills: SlotUsage,
     pub locks: LockUsage,
     /// Those that share the fleet's rate limits, when last counted.
@@ -48,7 +51,8 @@ pub struct RouteState {
 impl Stats {
     pub fn of(proxy: &Proxy) -> Stats {
         let mut states = BTreeMap::<_, RouteState>::new();
-        for route in proxy.routes.snapshot().all() {
+        let routes = proxy.routes.snapshot();
+        for route in routes.all() {
             let state = states.entry(route.label()).or_default();
             state.shadowed |= route.rules.shadow;
             state.breaker_open |= route.load.is_breaker_open();
@@ -58,12 +62,14 @@ impl Stats {
             state.shared_by = state.shared_by.or(route.claim.as_ref().map(|claim| claim.state().name()));
             state.advice.extend(route.notes(proxy.database.as_ref()));
         }
+        states.entry(routes.trial.label()).or_default().advice.extend(routes.trial.advice.notes());
         let log = proxy.fleet.as_ref().map(|fleet| fleet.log());
         Stats {
             memory: proxy.cache.usage(),
             redis: log.map(|log| RedisState { up: !log.is_cut_off(), unsent: log.unsent() }),
             database: proxy.database.as_ref().map(Database::health),
             hot_keys: proxy.cache.hot_keys(),
+            waiting: PULSE.waiting(Moment::now()),
             fills: proxy.admission.usage(),
             locks: proxy.locks.usage(),
             instances: proxy.admission.instances(),

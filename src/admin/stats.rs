@@ -1,30 +1,44 @@
 //! `GET /stats`: the dashboard's data. Counts run from the start of the process.
 
+use std::cmp::Reverse;
 use std::collections::BTreeMap;
+use std::sync::LazyLock;
 use std::sync::atomic::Ordering;
 
 use serde::Serialize;
 
+use super::Listeners;
+use super::health::{HealthLine, health_lines};
 use super::state::{RouteState, Stats};
+use super::suggested_file::suggested_file;
 use crate::base::time::Moment;
 use crate::cache::outcome::{Class, Reason};
 use crate::observe::counters::{Counts, RouteCounters, hit_ratio};
 use crate::observe::metrics::HAS_RELOAD_FAILED;
 use crate::observe::suggest::Suggestion;
-use crate::proxy::{Proxy, background};
+use crate::proxy::Proxy;
+use crate::proxy::endpoints::{UnnamedEndpoint, suggestions, unnamed_endpoints};
 
 type Named = BTreeMap<&'static str, u64>;
+
+/// Tells a reader that the counts have begun again.
+static PROCESS: LazyLock<u32> = LazyLock::new(|| fastrand::u32(..));
 
 #[derive(Serialize)]
 pub struct Overview {
     version: &'static str,
     uptime_seconds: f64,
+    process: u32,
+    listen: String,
+    upstream: String,
+    draining: bool,
     reload_failed: bool,
+    health: Vec<HealthLine>,
     totals: TrafficStats,
     routes: Vec<RouteStats>,
+    shapes: Vec<ShapeStats>,
     suggestions: Vec<Suggestion>,
-    /// For the reasons in `not_stored`, the setting that would change each.
-    fixes: BTreeMap<&'static str, &'static str>,
+    pub suggested_file: Option<String>,
     #[serde(flatten)]
     stats: Stats,
 }
@@ -39,11 +53,23 @@ struct RouteStats {
 }
 
 #[derive(Serialize)]
+struct ShapeStats {
+    shape: String,
+    /// The route that serves it.
+    route: &'static str,
+    #[serde(flatten)]
+    traffic: TrafficStats,
+    advice: Vec<String>,
+}
+
+#[derive(Serialize)]
 struct TrafficStats {
     requests: u64,
     hit_ratio: Option<f64>,
     outcomes: Named,
     not_stored: Named,
+    /// Responses with a 5xx.
+    errors: u64,
     saved: u64,
     upstream_calls: u64,
     /// 5xx, or no response.
@@ -63,7 +89,7 @@ struct Shadow {
     differed_for_another_caller: u64,
 }
 
-pub fn overview(proxy: &Proxy) -> Overview {
+pub(super) fn overview(proxy: &Proxy, listeners: &Listeners, is_draining: bool) -> Overview {
     let mut stats = Stats::of(proxy);
     let mut states = std::mem::take(&mut stats.states);
     let mut totals = Counts::default();
@@ -76,28 +102,52 @@ pub fn overview(proxy: &Proxy) -> Overview {
     }
     let idle = |(route, state)| RouteStats { route, traffic: TrafficStats::of(&Counts::default()), state };
     routes.extend(states.into_iter().map(idle));
-    routes.sort_by_key(|route| std::cmp::Reverse(route.traffic.requests));
-    let met = Reason::ALL.into_iter().filter(|reason| totals.not_stored[*reason as usize] > 0);
+    routes.sort_by_key(|route| Reverse(route.traffic.requests));
+
+    let table = proxy.routes.snapshot();
+    let endpoints = unnamed_endpoints(&table);
+    let mut shapes: Vec<_> = endpoints.iter().map(ShapeStats::of).collect();
+    shapes.sort_by_key(|shape| Reverse(shape.traffic.requests));
+    let suggestions = suggestions(&endpoints);
+    let reload_failed = HAS_RELOAD_FAILED.load(Ordering::Relaxed);
     Overview {
         version: env!("CARGO_PKG_VERSION"),
         uptime_seconds: Moment::now().since(Moment(0)).as_secs_f64(),
-        reload_failed: HAS_RELOAD_FAILED.load(Ordering::Relaxed),
+        process: *PROCESS,
+        listen: listeners.clients.to_string(),
+        upstream: table.upstream.to_string(),
+        draining: is_draining,
+        reload_failed,
+        health: health_lines(&stats, reload_failed, is_draining),
         totals: TrafficStats::of(&totals),
         routes,
-        suggestions: background::suggestions(proxy),
-        fixes: met.filter_map(|reason| Some((reason.name(), reason.fix()?))).collect(),
+        shapes,
+        suggested_file: (!suggestions.is_empty()).then(|| suggested_file(listeners, &table, &suggestions)),
+        suggestions,
         stats,
+    }
+}
+
+impl ShapeStats {
+    fn of(endpoint: &UnnamedEndpoint) -> ShapeStats {
+        ShapeStats {
+            shape: endpoint.shapes.pattern.clone(),
+            route: endpoint.route.label(),
+            traffic: TrafficStats::of(&endpoint.shapes.counts),
+            advice: endpoint.notes(),
+        }
     }
 }
 
 impl TrafficStats {
     fn of(counts: &Counts<u64>) -> TrafficStats {
-        let [unanswered, .., server_errors] = counts.upstream_calls;
+        let ([unanswered, .., server_errors], [.., errors]) = (counts.upstream_calls, counts.responses);
         TrafficStats {
             requests: counts.total(),
             hit_ratio: hit_ratio(&counts.requests),
             outcomes: named(Class::ALL.map(Class::name), counts.requests),
             not_stored: named(Reason::ALL.map(Reason::name), counts.not_stored),
+            errors,
             saved: counts.saved(),
             upstream_calls: counts.upstream_calls.iter().sum(),
             upstream_errors: unanswered + server_errors,

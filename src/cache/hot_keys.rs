@@ -100,14 +100,23 @@ impl HotKeys {
         self.0.try_lock().is_some_and(|mut table| table.count(entry.key.short(), path, weight, &entry.lifetime, now))
     }
 
+    /// Keys that differ only in their query or their headers are listed as one path.
     pub fn hottest(&self, now: Moment) -> Vec<HotKey> {
         let mut table = self.0.lock();
         table.decay(now);
-        let mut counters: Vec<_> = table.counters.iter().filter(|counter| counter.samples >= WARM).collect();
-        counters.sort_by_key(|counter| std::cmp::Reverse(counter.hits));
-        let listed =
-            |it: &&KeyCounter| HotKey { path: it.path.clone(), hits: it.hits, refreshed_ahead: it.samples >= HOT };
-        counters.iter().take(LISTED).map(listed).collect()
+        let mut counters: Vec<_> = table.counters.iter().collect();
+        counters.sort_by_key(|counter| &counter.path);
+        let paths = counters.chunk_by(|a, b| a.path == b.path);
+        let warm = paths.filter(|keys| keys.iter().map(|key| key.samples).sum::<u64>() >= WARM);
+        let listed = |keys: &[&KeyCounter]| HotKey {
+            path: keys[0].path.clone(),
+            hits: keys.iter().map(|key| key.hits).sum(),
+            refreshed_ahead: keys.iter().any(|key| key.samples >= HOT),
+        };
+        let mut hottest: Vec<HotKey> = warm.map(listed).collect();
+        hottest.sort_by_key(|key| std::cmp::Reverse(key.hits));
+        hottest.truncate(LISTED);
+        hottest
     }
 }
 
@@ -171,7 +180,8 @@ mod tests {
             hot.0.lock().count(key, path, 1, &lifetime(60), at(0));
         }
         let listed = hot.hottest(at(0));
-        assert!(matches!(&listed[..], [HotKey { path, hits: 399, refreshed_ahead: true }] if path == "/hot"));
+        assert!(matches!(&listed[0], HotKey { path, hits: 399, refreshed_ahead: true } if path == "/hot"));
+        assert!(listed[1..].iter().all(|key| !key.refreshed_ahead));
         assert_eq!(hot.0.lock().counters.len(), COUNTERS);
         assert!(hot.hottest(at(100_000)).is_empty());
     }

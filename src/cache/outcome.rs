@@ -196,19 +196,9 @@ impl Reason {
         }
     }
 
-    /// The setting that would get such a response stored, where there is one.
+    /// What would get such a response stored, where that is the same for every endpoint.
     pub fn fix(self) -> Option<&'static str> {
         Some(match self {
-            Reason::NoLifetime => "the upstream states no lifetime; set ttl on the route, or pass --ttl",
-            Reason::NoStore | Reason::NoCache | Reason::Private | Reason::Expired => {
-                "the upstream's Cache-Control forbids caching; if that is only its default, \
-                 add --force-ttl, or force_ttl = true on the route"
-            }
-            Reason::Authorization => "requests carry Authorization; set ttl on the route to cache for each caller",
-            Reason::SetCookie => "responses set a cookie; if callers can do without it, set drop_set_cookie = true",
-            Reason::Token => {
-                "a response header carries a token; if callers can do without it, set drop_set_cookie = true"
-            }
             Reason::VaryStar => "the upstream sends Vary: *; make it name the headers that matter",
             Reason::LoginRequired => {
                 "the upstream refuses a fetch that goes without credentials or ignored parameters; \

@@ -3,6 +3,8 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use http::HeaderMap;
+
 use super::leases::{Lease, LeaseAttempt, LeaseOutcome};
 use super::log::Log;
 use super::redis::store::{RedisStore, StoredValue};
@@ -11,6 +13,7 @@ use super::relay::FleetRelay;
 use crate::base::digest::Key;
 use crate::base::time::Moment;
 use crate::cache::entry::Entry;
+use crate::cache::key::RequestKey;
 use crate::cache::lookup::{Lookup, Outage};
 use crate::cache::memory_cache::MemoryCache;
 use crate::cache::record::Position;
@@ -137,6 +140,17 @@ impl Fleet {
         let entry = self.decode(stored, key)?;
         let is_usable = request.fits(&entry) && cache.has_room(entry.content.charged());
         (is_usable && self.adopt(cache, request, &entry, cache.position())).then_some(entry)
+    }
+
+    /// What Redis holds for a request, usable or not. It takes no lease, and puts nothing in memory.
+    pub async fn peek(&self, key: &RequestKey, request: &HeaderMap) -> Option<Arc<Entry>> {
+        if self.log.is_cut_off() {
+            return None;
+        }
+        let selector = self.store.vary_index(key.base).await.and_then(|index| entries::selector(&index));
+        let narrowed = selector.map_or(key.base, |selector| key.narrow(&selector, request));
+        let entry = self.decode(&self.store.get(narrowed).await?, narrowed)?;
+        (key.narrow(&entry.selector, request) == entry.key).then_some(entry)
     }
 
     fn decode(&self, stored: &StoredValue, key: Key) -> Option<Arc<Entry>> {

@@ -1,132 +1,151 @@
 //! What keeps a route from caching, and how to change that. The log tells each once; `/stats` has them all.
 
-use std::hash::BuildHasher as _;
-use std::sync::OnceLock;
-use std::sync::atomic::{AtomicBool, AtomicU32, Ordering};
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, OnceLock};
 
-use foldhash::fast::FixedState;
 use foldhash::{HashMap, HashSet};
-use http::request::Parts;
-use http::{HeaderMap, HeaderName, HeaderValue, header};
+use http::{HeaderName, HeaderValue, header, request, response};
 use parking_lot::Mutex;
 
-use crate::cache::credentials::KeyField;
+use super::counters::RouteCounters;
+use super::evidence::{EndpointFindings, Evidence};
+use super::history::{KeyedHeader, UnstoredAnswer, UrlHash, keyed_headers};
+use super::remedy::AdvisedEndpoint;
+use super::shapes::{self, OTHER_PATHS, ShapeGroup};
+use super::signs::Signs;
+use crate::cache::entry::Entry;
 use crate::cache::header_kinds::{HeaderKind, header_kind, is_negotiating};
 use crate::cache::key::KeyRules;
 use crate::cache::outcome::Reason;
 use crate::cache::personal::token_header;
+use crate::cache::request::CacheRequest;
 use crate::config;
 use crate::patterns::template::Template;
+use crate::routes::request::is_probe;
 
 /// How many misses a header must have caused, by itself, before it is named.
 const MISSES_TO_BLAME: u32 = 8;
-const SAMPLED_TARGETS: usize = 256;
 const MAX_SUSPECTS: usize = 64;
 const FOUND_NOTHING: &str =
     "a template found nothing, so the write invalidated broadly; check it against the request and response";
 
 pub struct Advice {
     route: &'static str,
-    is_configured: bool,
+    /// Stands for the route's settings. What was seen under others no longer counts.
+    settings: u64,
+    ttl: Option<f64>,
     is_shared: bool,
-    has_stored: AtomicBool,
-    /// One bit for each `Reason`.
-    reasons_told: AtomicU32,
-    splits: Mutex<Splits>,
+    witness: Witness,
+    /// By header: the misses that it has caused.
+    blame: Mutex<HashMap<String, u32>>,
     templates_told: Mutex<HashSet<(String, String)>>,
     caller_told: AtomicBool,
-    /// The first response header that was taken for a token.
-    token: OnceLock<HeaderName>,
     /// The `Host` that clients were first seen to send, for explaining a bare path.
     pub host: OnceLock<HeaderValue>,
 }
 
-#[derive(Default)]
-struct Splits {
-    /// By a hash of the target: that hash, and the names and values of its last miss, hashed too.
-    last_miss: HashMap<usize, (u64, Vec<(u64, u64)>)>,
-    blame: HashMap<String, u32>,
+/// Where the evidence of a route's answers is kept.
+enum Witness {
+    /// The route is one endpoint.
+    Route(Evidence),
+    Shapes,
+    /// The route is only being tried out, by shadow mode.
+    Nobody,
 }
 
 impl Advice {
-    pub fn new(route: &'static str, is_configured: bool, is_shared: bool) -> Advice {
+    pub fn new(counters: &RouteCounters, rules: &config::Route, key_rules: &KeyRules, is_configured: bool) -> Advice {
         Advice {
-            route,
-            is_configured,
-            is_shared,
-            has_stored: AtomicBool::new(false),
-            reasons_told: AtomicU32::new(0),
-            splits: Mutex::default(),
+            route: counters.route,
+            settings: key_rules.tag().0,
+            ttl: rules.ttl.map(|ttl| ttl.as_secs_f64()),
+            is_shared: rules.shared,
+            witness: match counters.has_shapes {
+                true if !is_configured && rules.ttl.is_some() => Witness::Nobody,
+                true => Witness::Shapes,
+                false => Witness::Route(Evidence::default()),
+            },
+            blame: Mutex::default(),
             templates_told: Mutex::default(),
             caller_told: AtomicBool::new(false),
-            token: OnceLock::new(),
             host: OnceLock::new(),
         }
     }
 
-    pub fn not_stored(&self, request: &Parts, reason: Reason) {
-        self.saw(request);
-        let bit = 1 << reason as u32;
-        if self.has_stored.load(Ordering::Relaxed) || self.reasons_told.load(Ordering::Relaxed) & bit != 0 {
+    /// `is_lasting` is false for what will pass by itself, such as an error.
+    pub fn not_stored(&self, request: &CacheRequest, response: &response::Parts, reason: Reason, is_lasting: bool) {
+        let (path, status, signs) = (request.head.uri.path(), response.status, Signs::of(response, Some(reason)));
+        self.saw(&request.head);
+        let answer = UnstoredAnswer { status, reason, signs };
+        self.url(&request.head).remember_unstored(request.key.caller.has_credentials, answer);
+        if !is_lasting || !(status.is_success() || reason == Reason::LoginRequired) {
             return;
         }
-        let Some(fix) = self.fix(reason) else { return };
-        if self.reasons_told.fetch_or(bit, Ordering::Relaxed) & bit != 0 {
+        let (evidence, shape) = match &self.witness {
+            Witness::Route(evidence) => (evidence, None),
+            Witness::Shapes => {
+                let shape = shapes::of_answered(path, Some(status));
+                (&shape.evidence, Some(shape))
+            }
+            Witness::Nobody => return,
+        };
+        evidence.saw(signs);
+        if evidence.refused(self.settings, reason) {
+            let pattern = shape.map_or_else(|| self.route.to_owned(), |shape| shape.pattern());
+            self.tell(&pattern, reason, evidence.signs(), response);
+        }
+    }
+
+    pub fn stored(&self, request: &CacheRequest) {
+        self.saw(&request.head);
+        self.url(&request.head).forget_unstored(request.key.caller.has_credentials);
+        if let Some(evidence) = self.evidence_of(request.head.uri.path()) {
+            evidence.stored();
+        }
+    }
+
+    /// Notes a new entry, and blames the headers in which it differs from the URL's last one, unless the callers differ.
+    pub fn look_for_needless_misses(&self, key_rules: &KeyRules, request: &request::Parts, entry: &Arc<Entry>) {
+        if self.ttl.is_none() && entry.selector.vary().is_empty() {
             return;
         }
-        if self.is_configured {
-            tracing::warn!(route = self.route, reason = reason.name(), "this route has stored nothing: {fix}");
-        } else {
-            tracing::info!(reason = reason.name(), "nothing has been stored yet: {fix}");
-        }
-    }
-
-    pub fn saw_token(&self, response: &HeaderMap) {
-        if self.token.get().is_none()
-            && let Some(name) = token_header(response)
-            && self.token.set(name.clone()).is_ok()
-        {
-            tracing::info!(route = self.route, header = name.as_str(), "a response that carries a token is not stored");
-        }
-    }
-
-    pub fn stored(&self, request: &Parts) {
-        self.saw(request);
-        if !self.has_stored.load(Ordering::Relaxed) {
-            self.has_stored.store(true, Ordering::Relaxed);
-        }
-    }
-
-    /// The setting that would get such a response stored on this route.
-    pub fn fix(&self, reason: Reason) -> Option<String> {
-        let fix = reason.fix()?;
-        Some(match self.token.get() {
-            Some(name) if reason == Reason::Token => format!("{name}: {fix}"),
-            _ if !self.is_configured && reason != Reason::NoLifetime => format!("with --ttl or a route: {fix}"),
-            _ => fix.to_owned(),
-        })
-    }
-
-    /// Blames the fields in which two misses for one target differ, unless they came from different callers.
-    pub fn look_for_needless_misses(&self, key_rules: &KeyRules, request: &Parts) {
-        let Some(mut splits) = self.splits.try_lock() else { return };
-        let hasher = FixedState::default();
-        let fields = key_rules.fields(&request.headers);
-        let hashed = |field: &KeyField| (hasher.hash_one((field.header, field.part)), hasher.hash_one(field.value));
-        let target = hasher.hash_one((request.uri.path(), request.uri.query()));
-        let miss = (target, fields.iter().map(hashed).collect());
-        let last = splits.last_miss.insert(target as usize % SAMPLED_TARGETS, miss);
-        let Some((_, last)) = last.filter(|(last_target, _)| *last_target == target) else { return };
-        let (same, changed): (Vec<&KeyField>, Vec<&KeyField>) =
-            fields.iter().partition(|field| last.contains(&hashed(field)));
-        let same_caller =
-            same.iter().any(|field| field.credential) && !changed.iter().any(|f| f.header == header::AUTHORIZATION);
-        if changed.iter().any(|field| field.credential) && !same_caller {
+        let headers = keyed_headers(key_rules, request, entry);
+        let Some(last) = self.url(request).remember_variant(entry, &headers) else { return };
+        let (same, changed): (Vec<&KeyedHeader>, Vec<_>) = headers.iter().partition(|header| last.contains(header));
+        let is_same_caller = same.iter().any(|header| header.is_credential)
+            && !changed.iter().any(|header| header.name == header::AUTHORIZATION);
+        if changed.iter().any(|header| header.is_credential) && !is_same_caller {
             return;
         }
-        for field in changed.iter().filter(|field| may_be_needless(field.header)) {
-            splits.blame(self.route, field);
+        let is_asked_for = |name| entry.selector.vary().contains(name);
+        for header in changed.iter().filter(|header| may_be_needless(&header.name) && !is_asked_for(&header.name)) {
+            self.blame(header.name.as_str());
         }
+    }
+
+    pub fn url(&self, request: &request::Parts) -> UrlHash {
+        UrlHash::of(self.settings, request)
+    }
+
+    /// What to do about one answer, given what else its endpoint has shown.
+    pub fn fix(&self, path: &str, reason: Reason, signs: Signs) -> Option<String> {
+        let pattern = match self.witness {
+            Witness::Route(_) => self.route.to_owned(),
+            _ => shapes::find(path).map_or_else(|| OTHER_PATHS.to_owned(), |shape| shape.pattern()),
+        };
+        let others = self.evidence_of(path).filter(|_| pattern != OTHER_PATHS).map(Evidence::signs);
+        self.endpoint(&pattern, signs | others.unwrap_or_default()).remedy(reason)
+    }
+
+    pub fn findings_of(&self, shapes: &ShapeGroup) -> EndpointFindings {
+        EndpointFindings::of(shapes.members.iter().map(|shape| &shape.evidence), self.settings)
+    }
+
+    /// Why the answers of the route's own endpoint, or of one of its shapes, keep going unstored.
+    pub fn refusal_notes(&self, pattern: &str, findings: &EndpointFindings) -> Vec<String> {
+        let endpoint = self.endpoint(pattern, findings.signs);
+        let note = |reason: &Reason| Some(format!("not stored ({}): {}", reason.name(), endpoint.remedy(*reason)?));
+        findings.reasons.iter().filter(|_| self.may_advise_on(pattern)).filter_map(note).collect()
     }
 
     pub fn found_nothing(&self, rule: &config::Write, template: &Template) {
@@ -154,27 +173,62 @@ impl Advice {
     pub fn notes(&self) -> Vec<String> {
         let mut notes =
             Vec::from_iter(self.caller_told.load(Ordering::Relaxed).then(|| depends_on_caller(self.is_shared)));
-        let refusals = self.refusals().filter_map(|reason| Some((reason.name(), self.fix(reason)?)));
-        notes.extend(refusals.map(|(name, fix)| format!("nothing has been stored ({name}): {fix}")));
-        let splitters = self.splitting_headers().into_iter();
-        notes.extend(splitters.map(|name| format!("{name} keeps changing and causes misses: {}", unsplit(&name))));
+        if let Witness::Route(evidence) = &self.witness {
+            notes.extend(self.refusal_notes(self.route, &EndpointFindings::of([evidence], self.settings)));
+        }
+        let blame = self.blame.lock();
+        let splitters = blame.iter().filter(|(_, misses)| **misses >= MISSES_TO_BLAME);
+        notes.extend(splitters.map(|(name, _)| format!("{name} keeps changing and causes misses: {}", unsplit(name))));
         let templates = self.templates_told.lock();
         notes.extend(templates.iter().map(|(write, template)| format!("{template} of {write}: {FOUND_NOTHING}")));
         notes
     }
 
-    /// Why the route has stored nothing, if that is so.
-    pub fn refusals(&self) -> impl Iterator<Item = Reason> {
-        let told = if self.has_stored.load(Ordering::Relaxed) { 0 } else { self.reasons_told.load(Ordering::Relaxed) };
-        Reason::ALL.into_iter().filter(move |reason| told & 1 << *reason as u32 != 0)
+    fn evidence_of(&self, path: &str) -> Option<&Evidence> {
+        match &self.witness {
+            Witness::Route(evidence) => Some(evidence),
+            Witness::Shapes => shapes::find(path).map(|shape| &shape.evidence),
+            Witness::Nobody => None,
+        }
     }
 
-    fn splitting_headers(&self) -> Vec<String> {
-        let splits = self.splits.lock();
-        splits.blame.iter().filter(|(_, misses)| **misses >= MISSES_TO_BLAME).map(|(name, _)| name.clone()).collect()
+    fn endpoint<'a>(&self, pattern: &'a str, signs: Signs) -> AdvisedEndpoint<'a> {
+        AdvisedEndpoint { pattern, has_own_route: matches!(self.witness, Witness::Route(_)), ttl: self.ttl, signs }
     }
 
-    fn saw(&self, request: &Parts) {
+    /// Health checks are uncached on purpose, and the paths that have no shape have nothing in common.
+    fn may_advise_on(&self, pattern: &str) -> bool {
+        matches!(self.witness, Witness::Route(_)) || !(pattern == OTHER_PATHS || is_probe(pattern))
+    }
+
+    #[cold]
+    fn tell(&self, path: &str, reason: Reason, signs: Signs, response: &response::Parts) {
+        let Some(remedy) = self.endpoint(path, signs).remedy(reason).filter(|_| self.may_advise_on(path)) else {
+            return;
+        };
+        let header = token_header(&response.headers).filter(|_| reason == Reason::Token).map(HeaderName::as_str);
+        let (route, reason) = (self.route, reason.name());
+        if matches!(self.witness, Witness::Route(_)) {
+            tracing::warn!(route, reason, header, "answers are not stored: {remedy}");
+        } else {
+            tracing::info!(route, path, reason, header, "answers are not stored: {remedy}");
+        }
+    }
+
+    fn blame(&self, name: &str) {
+        let Some(mut blame) = self.blame.try_lock() else { return };
+        if blame.len() >= MAX_SUSPECTS && !blame.contains_key(name) {
+            return;
+        }
+        let misses = blame.entry(name.to_owned()).or_default();
+        *misses = misses.saturating_add(1);
+        if *misses == MISSES_TO_BLAME {
+            let fix = unsplit(name);
+            tracing::warn!(route = self.route, header = name, "a header keeps changing and causes misses: {fix}");
+        }
+    }
+
+    fn saw(&self, request: &request::Parts) {
         // Copied, so as not to pin the connection's buffer.
         let host = || HeaderValue::from_bytes(request.headers.get(header::HOST)?.as_bytes()).ok();
         if let Some(host) = self.host.get().is_none().then(host).flatten() {
@@ -199,20 +253,5 @@ fn unsplit(header: &str) -> &'static str {
     match header {
         "cookie" => "name the cookies that identify a caller in cache.session_cookies",
         _ => "if the answer does not depend on it, add it to the route's ignore_headers",
-    }
-}
-
-impl Splits {
-    fn blame(&mut self, route: &str, field: &KeyField) {
-        let name = field.header.as_str();
-        if self.blame.len() >= MAX_SUSPECTS && !self.blame.contains_key(name) {
-            return;
-        }
-        let misses = self.blame.entry(name.to_owned()).or_default();
-        *misses = misses.saturating_add(1);
-        if *misses == MISSES_TO_BLAME {
-            let fix = unsplit(name);
-            tracing::warn!(route, header = name, "a header keeps changing and causes misses: {fix}");
-        }
     }
 }

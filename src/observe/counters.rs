@@ -23,14 +23,20 @@ pub const CALLERS: [&str; 2] = ["same", "other"];
 pub const TRIALS: [&str; 2] = ["same", "different"];
 /// Reloads may bring ever new patterns. Those past this many share one label.
 const MAX_ROUTES: usize = 20_000;
+pub const NO_ROUTE: &str = "(no route)";
 
 /// By label, and never dropped, so that counts outlast a reload.
 static COUNTERS: RwLock<BTreeMap<&'static str, &'static RouteCounters>> = RwLock::new(BTreeMap::new());
 
 pub struct RouteCounters {
     pub route: &'static str,
-    threads: ThreadLocal<Box<Counts<Counter>>>,
+    /// It serves many endpoints, so its requests are also counted by the shape of their paths.
+    pub has_shapes: bool,
+    counts: ThreadCounts,
 }
+
+#[derive(Default)]
+pub struct ThreadCounts(ThreadLocal<Box<Counts<Counter>>>);
 
 /// Aligned so that no two threads share a cache line, or a pair that is prefetched together.
 #[derive(Default)]
@@ -75,25 +81,42 @@ impl RouteCounters {
         let route = if all.len() < MAX_ROUTES { route } else { "(other routes)" };
         if !all.contains_key(route) {
             let route = String::leak(route.to_owned());
-            all.insert(route, Box::leak(Box::new(RouteCounters { route, threads: ThreadLocal::new() })));
+            let has_shapes = route == NO_ROUTE || route.contains("{*");
+            let counters = RouteCounters { route, has_shapes, counts: ThreadCounts::default() };
+            all.insert(route, Box::leak(Box::new(counters)));
         }
         all[route]
     }
 
     /// Those that have counted anything, by label.
     pub fn used() -> Vec<&'static RouteCounters> {
-        COUNTERS.read().values().copied().filter(|counters| counters.threads.iter().next().is_some()).collect()
+        COUNTERS.read().values().copied().filter(|counters| counters.counts.is_used()).collect()
     }
 
     /// This thread's counters. They must not be held across an `await`.
     #[inline]
     pub fn mine(&self) -> &Counts<Counter> {
-        self.threads.get_or_default()
+        self.counts.mine()
+    }
+
+    pub fn sum(&self) -> Counts<u64> {
+        self.counts.sum()
+    }
+}
+
+impl ThreadCounts {
+    #[inline]
+    pub fn mine(&self) -> &Counts<Counter> {
+        self.0.get_or_default()
+    }
+
+    pub fn is_used(&self) -> bool {
+        self.0.iter().next().is_some()
     }
 
     pub fn sum(&self) -> Counts<u64> {
         let mut sum = Counts::default();
-        for counts in self.threads.iter() {
+        for counts in self.0.iter() {
             sum.merge(counts, |counter| counter.0.load(Relaxed));
         }
         sum

@@ -2,8 +2,14 @@
 
 pub mod advice;
 pub mod counters;
+pub mod evidence;
 pub mod graphql;
+pub mod history;
 pub mod metrics;
+pub mod pulse;
+pub mod remedy;
 pub mod request_log;
 pub mod shadow_report;
+pub mod shapes;
+pub mod signs;
 pub mod suggest;

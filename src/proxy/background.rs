@@ -3,6 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use super::endpoints::{suggestions, unnamed_endpoints};
 use super::parts::Proxy;
 use crate::auth::claim::Claim;
 use crate::base::digest::Key;
@@ -13,7 +14,6 @@ use crate::fleet::shared_cache::Fleet;
 use crate::gate::{Gate, Sharing};
 use crate::observe::counters::RouteCounters;
 use crate::observe::shadow_report;
-use crate::observe::suggest::Suggestion;
 
 const SHADOW_REPORT_INTERVAL: Duration = Duration::from_secs(60);
 
@@ -82,11 +82,5 @@ async fn keep_reporting_shadow(proxy: &Proxy) {
 pub fn report_shadow(proxy: &Proxy) {
     let routes = proxy.routes.snapshot();
     let shadowed = routes.all().filter(|route| route.rules.shadow).map(|route| route.counters);
-    shadow_report::log(shadowed.collect(), &suggestions(proxy));
-}
-
-/// The routes that would save the most calls, less those that have been added since.
-pub fn suggestions(proxy: &Proxy) -> Vec<Suggestion> {
-    let routes = proxy.routes.snapshot();
-    proxy.suggestions.best(|path| routes.route_of_get(path).rules.path.is_catch_all())
+    shadow_report::log(shadowed.collect(), &suggestions(&unnamed_endpoints(&routes)));
 }

@@ -61,7 +61,7 @@ impl Forwarder {
             adapt(head);
         };
         let mut call = UpstreamCall::begin(request.counters);
-        let response = self.upstream.send(request.head, &adapt, body, retry).await?;
+        let response = self.upstream.send(request.head, &adapt, body, retry).await.inspect_err(|it| call.failed(it))?;
         call.answered(response.status());
         self.learn_grant(request, &response);
         Ok(response)

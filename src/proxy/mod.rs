@@ -3,6 +3,7 @@
 
 mod answer;
 pub mod background;
+pub mod endpoints;
 mod forwarder;
 mod graphql;
 mod invalidator;

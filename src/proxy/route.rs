@@ -19,7 +19,7 @@ use crate::gate::gated_route::GatedRoute;
 use crate::gate::screen::{Suspect, screen};
 use crate::message::body::Body;
 use crate::observe::advice::Advice;
-use crate::observe::counters::RouteCounters;
+use crate::observe::counters::{NO_ROUTE, RouteCounters};
 use crate::observe::graphql::GraphqlAdvice;
 use crate::routes::graphql::GraphqlEndpoint;
 
@@ -59,15 +59,15 @@ impl Route {
         if let Some(unchanged) = running.at(rules).find(is_unchanged).filter(|old| !is_refuted(old)) {
             return unchanged.clone();
         }
-        let counters = RouteCounters::of(if is_configured { rules.path.as_str() } else { "(no route)" });
+        let counters = RouteCounters::of(if is_configured { rules.path.as_str() } else { NO_ROUTE });
         Arc::new(Route {
             rules: rules.clone(),
+            advice: Advice::new(counters, rules, &key_rules, is_configured),
             key_rules,
             claim: Claim::new(rules, cache, counters.route),
             gate: running.gate_for(rules).and_then(|gate| GatedRoute::new(rules, gate)),
             load: RouteLoad::new(counters.route, is_configured),
             counters,
-            advice: Advice::new(counters.route, is_configured, rules.shared),
             graphql: GraphqlEndpoint::of(rules),
             graphql_advice: GraphqlAdvice::new(counters.route),
             is_configured,

@@ -1,6 +1,7 @@
 //! The routes and write rules of one configuration, and what each request is to them.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use arc_swap::{ArcSwap, Guard};
 use http::Method;
@@ -15,6 +16,7 @@ use crate::gate::DistrustReason;
 use crate::gate::gated_route::GatedRoute;
 use crate::message::body::Body;
 use crate::message::method::{self, is_safe};
+use crate::observe::remedy::PROPOSED_TTL_SECONDS;
 use crate::patterns::path::Pattern;
 use crate::routes::graphql::{GraphqlRequest, is_graphql};
 use crate::routes::matching::{Match, Matchable, Matcher};
@@ -39,6 +41,8 @@ pub struct Routes {
     pub gated: Vec<GatedRoute>,
     /// Serves the requests that no route matches.
     pub unrouted: Arc<Route>,
+    /// Stands for the routes that shadow mode suggests. It serves nothing.
+    pub trial: Arc<Route>,
     /// A digest of what the write rules invalidate. `None` if they name nothing.
     pub seal_of_writes: Option<u64>,
     pub has_fleet_limits: bool,
@@ -157,6 +161,7 @@ impl Routes {
             reads: Matcher::new(reads),
             writes: Matcher::new(config.writes.iter().cloned().map(Arc::new).collect()),
             has_writing_get: config.writes.iter().any(|rule| method::is_among(&rule.methods, &Method::GET)),
+            trial: Route::new(&trial_rules(&stand_in, config), &config.cache, false, running),
             unrouted: Route::new(&stand_in, &config.cache, false, running),
             seal_of_writes: naming_rules.map(|rule| rule.fingerprint().short()).reduce(u64::wrapping_add),
             has_fleet_limits: config.has_fleet_limits(),
@@ -250,6 +255,13 @@ impl Routes {
         };
         self.writes.find(path, applies).map(|found| found.rule)
     }
+}
+
+/// It would store anything. Shadow mode gives it only the answers that a suggested route would store.
+fn trial_rules(stand_in: &config::Route, config: &Config) -> config::Route {
+    let own_ttl = config.routes.iter().filter(|route| route.path.is_catch_all()).find_map(|route| route.ttl);
+    let ttl = own_ttl.or(Some(Duration::from_secs(PROPOSED_TTL_SECONDS)));
+    config::Route { ttl, force_ttl: true, drop_set_cookie: true, shadow: true, ..stand_in.clone() }
 }
 
 fn bypass_cause(request: &Parts, found: &Match<Arc<Route>>) -> Option<BypassCause> {

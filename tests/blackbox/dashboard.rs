@@ -4,7 +4,8 @@ use std::time::Duration;
 
 use serde_json::json;
 
-use crate::harness::{Browser, Call, Launch, Reply, Seawall, Upstream, eventually};
+use crate::advice::{get_each, site};
+use crate::harness::{Browser, CATCH_ALL, Call, Launch, Reply, Seawall, Upstream, eventually};
 
 const CONFIG: &str = "
 admin.token = 'secret'
@@ -44,9 +45,7 @@ async fn load(seawall: &Seawall) {
 }
 
 async fn drive(browser: &Browser, seawall: &Seawall) {
-    let size = |width| json!({"width": width, "height": 800, "deviceScaleFactor": 1, "mobile": false});
-    browser.devtools("Emulation.setDeviceMetricsOverride", size(1280)).await;
-    browser.post("/url", json!({"url": format!("http://{}/", seawall.admin_address)})).await;
+    browser.visit(seawall, 1280).await;
     browser.sees("#login", "Admin token").await;
     browser.type_in("#token", "wrong\n").await;
     browser.sees("#login", "refused").await;
@@ -56,7 +55,7 @@ async fn drive(browser: &Browser, seawall: &Seawall) {
     browser.sees("#health", "500 ids").await;
     browser.sees("#advice", "force_ttl = true").await;
     browser.sees("#advice", "remove shared = true").await;
-    browser.sees("#advice", "of requests are not stored (no-store)").await;
+    browser.sees("#advice", "not stored (no-store)").await;
     browser.sees("#shadow", "/me").await;
     browser.sees("#hot", HOSTILE).await;
     // Lower on the screen is fewer.
@@ -78,14 +77,15 @@ async fn drive(browser: &Browser, seawall: &Seawall) {
     browser.sees("#purged", &format!("`{MARKUP}` does not")).await;
     browser.type_in("#what", "/shops/400\n").await;
     browser.sees("#purged", "Purged /shops/400").await;
+    assert_eq!(browser.text("#explanation").await, "");
     assert!(!seawall.get("/shops/400").await.is_hit());
     assert_eq!(browser.evaluate("document.querySelectorAll('img, [onmouseover]').length").await, 0);
 
     let mut backgrounds = Vec::new();
-    for (scheme, width) in [("light", 1280), ("dark", 1280), ("light", 420)] {
+    for (scheme, width) in [("light", 1280), ("dark", 1280), ("light", 390)] {
         let features = json!({"features": [{"name": "prefers-color-scheme", "value": scheme}]});
         browser.devtools("Emulation.setEmulatedMedia", features).await;
-        browser.devtools("Emulation.setDeviceMetricsOverride", size(width)).await;
+        browser.resize(width).await;
         backgrounds.push(browser.evaluate("getComputedStyle(document.body).backgroundColor").await);
         assert_eq!(browser.evaluate("document.documentElement.scrollWidth").await, width);
         let file = format!("{}/dashboard-{scheme}-{width}.png", env!("CARGO_TARGET_TMPDIR"));
@@ -113,6 +113,94 @@ async fn it_shows_the_traffic_and_explains_and_purges() {
     }
     drop(seawall);
     browser.sees("#connection", "does not answer").await;
+}
+
+#[tokio::test]
+async fn it_shows_each_shape_with_its_advice_and_what_shadow_mode_predicts() {
+    let upstream = Upstream::answering(site).await;
+    let (seawall, browser) = (Seawall::with_flags(&upstream, &["--ttl", "30s"]).await, Browser::open().await);
+    get_each(&seawall, &["/shops/1", "/banner", "/banner", "/feed"], 10).await;
+    browser.visit(&seawall, 1280).await;
+    browser.sees("#routes", "/shops/{id}").await;
+    browser.sees("#routes", "set-cookie 20").await;
+    browser.sees("#advice", r#"path = "/banner", ttl = "30s", drop_set_cookie = true"#).await;
+    browser.sees("#advice", r#"path = "/feed", ttl = "30s", force_ttl = true"#).await;
+
+    let queries: Vec<_> = (0..6).map(|page| format!("/%E5%BA%97/%E2%80%AE%2F?page={page}")).collect();
+    eventually("a hot path", async || {
+        get_each(&seawall, &queries.iter().map(String::as_str).collect::<Vec<_>>(), 10).await;
+        browser.text("#hot").await.contains("/店/%E2%80%AE%2F")
+    })
+    .await;
+    let hot = browser.text("#hot").await;
+    assert!(hot.matches('店').count() == 1 && hot.contains("estimated"), "{hot}");
+
+    let shadow = Seawall::with_flags(&upstream, &["--shadow"]).await;
+    get_each(&shadow, &["/shops/1", "/shops/2"], 10).await;
+    browser.visit(&shadow, 1280).await;
+    browser.sees("#tiles", "90% so far").await;
+    browser.sees("#shadow", "/shops/{id}2090%0 of 18").await;
+    browser.sees("#suggestions", &format!("url = \"{}\"", upstream.url())).await;
+}
+
+#[tokio::test]
+async fn a_purge_works_or_is_refused_and_asks_before_it_ends_everything() {
+    let upstream = Upstream::answering(site).await;
+    let (seawall, browser) = (Seawall::start(&upstream, CATCH_ALL).await, Browser::open().await);
+    seawall.prime(&["/shops/1", "/shops/2"]).await;
+    browser.visit(&seawall, 1280).await;
+    browser.sees("#connection", "live").await;
+    browser.type_in("#what", "/shops/{id}\n").await;
+    browser.sees("#purged .bad", "/shops/{id}").await;
+    browser.type_in("#what", "http://api.test/shops/1\n").await;
+    browser.sees("#purged .good", "Purged").await;
+    assert_eq!(seawall.hits_among(&["/shops/1", "/shops/2"]).await, ["/shops/2"]);
+
+    browser.evaluate("document.querySelector('#kind').value = 'prefixes'").await;
+    for (prefix, answer) in [("/", "dismiss"), ("/*", "dismiss"), ("http://api.test", "dismiss"), ("/", "accept")] {
+        assert!(seawall.get("/shops/2").await.is_hit());
+        browser.type_in("#what", &format!("{prefix}\n")).await;
+        browser.post(&format!("/alert/{answer}"), json!({})).await;
+    }
+    browser.sees("#purged", "Purged everything").await;
+    assert!(!seawall.get("/shops/2").await.is_hit());
+}
+
+#[tokio::test]
+async fn it_fits_a_phone_and_the_filter_covers_all_advice() {
+    let upstream = Upstream::answering(|_| Reply::json("{}").cache_control("no-store")).await;
+    let paths: Vec<_> = (0..70).map(|number| format!("/Report{number}")).collect();
+    let routes: String = paths.iter().map(|path| format!("[[route]]\npath = '{path}'\nttl = '1m'\n")).collect();
+    let (seawall, browser) = (Seawall::start(&upstream, &routes).await, Browser::open().await);
+    get_each(&seawall, &paths.iter().map(String::as_str).collect::<Vec<_>>(), 2).await;
+    browser.visit(&seawall, 390).await;
+    browser.sees("#routes", "20 quieter rows").await;
+    let advised = "document.querySelectorAll('#advice code').length";
+    assert_eq!(browser.evaluate(advised).await, 70);
+
+    browser.type_in("#what", &format!("/{}\n", "x".repeat(80))).await;
+    browser.sees("#purged", "Purged").await;
+    assert_eq!(browser.evaluate("document.documentElement.scrollWidth").await, 390);
+    browser.evaluate("document.querySelector('#routes').scrollLeft = 1000").await;
+    let left = browser.evaluate("document.querySelector('#routes code').getBoundingClientRect().left").await;
+    assert!(left.as_f64().unwrap() > 0.0, "{left}");
+
+    browser.type_in("#filter", "rEPORT69").await;
+    browser.sees("#routes", "/Report69").await;
+    assert_eq!(browser.evaluate(advised).await, 1);
+}
+
+#[tokio::test]
+async fn a_slow_call_is_shown_in_seconds() {
+    let upstream = Upstream::start(|_| async {
+        tokio::time::sleep(Duration::from_secs(2)).await;
+        Reply::ok("")
+    })
+    .await;
+    let (seawall, browser) = (Seawall::start(&upstream, "").await, Browser::open().await);
+    seawall.get("/report").await;
+    browser.visit(&seawall, 1280).await;
+    browser.sees("#routes td:nth-child(8)", " s").await;
 }
 
 #[tokio::test]

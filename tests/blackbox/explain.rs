@@ -2,7 +2,7 @@
 
 use serde_json::{Value, json};
 
-use crate::harness::{CATCH_ALL, Launch, Reply, Request, Seawall, Upstream, obliging, run};
+use crate::harness::{CATCH_ALL, Launch, RedisServer, Reply, Request, Seawall, Upstream, eventually, obliging, run};
 use crate::metrics::metric;
 
 async fn explain(seawall: &Seawall, url: &str, headers: &[&str]) -> Value {
@@ -55,18 +55,75 @@ async fn it_names_the_reason_and_the_setting() {
         seawall.get(target).await;
     }
     seawall.get("/me").header("authorization", "Bearer a").await;
-    let cases: [(_, &[_], _, _); 5] = [
+    let cases: [(_, &[_], _, _); 4] = [
         ("/no-store", &[], "no-store", "force_ttl"),
         ("/cookie/1", &[], "set-cookie", "drop_set_cookie"),
-        ("/cookie/never-asked", &[], "set-cookie", "drop_set_cookie"),
-        ("/plain", &[], "no-lifetime", "--ttl"),
-        ("/me", &["Authorization: Bearer b"], "authorization", "set ttl"),
+        ("/plain", &[], "no-lifetime", "ttl = "),
+        ("/me", &["Authorization: Bearer b"], "authorization", "ttl = "),
     ];
     for (url, headers, reason, setting) in cases {
         let found = explain(&seawall, url, headers).await;
         assert!(found["reason"] == reason && found["fix"].as_str().unwrap().contains(setting), "{url}: {found}");
     }
     assert_eq!(explain(&seawall, "/me", &["If-Match: *"]).await["decision"], "pass");
+}
+
+#[tokio::test]
+async fn a_reason_is_that_urls_own() {
+    let upstream = Upstream::answering(|call| match call.path().strip_prefix("/status/") {
+        Some(status) => Reply::status(status.parse().unwrap()).header("set-cookie", "a=b"),
+        None => Reply::ok("").header("set-cookie", "a=b"),
+    })
+    .await;
+    let seawall = Seawall::start(&upstream, CATCH_ALL).await;
+    for target in ["/session", "/session", "/status/401", "/status/429", "/status/500", "/health"] {
+        seawall.get(target).await;
+    }
+    for url in ["/shops/9", "/status/200"] {
+        let found = explain(&seawall, url, &[]).await;
+        assert!(found["reason"].is_null() && !found.to_string().contains("cookie"), "{found}");
+    }
+    for status in ["401", "429", "500"] {
+        let found = explain(&seawall, &format!("/status/{status}"), &[]).await;
+        assert!(found["summary"].as_str().unwrap().contains(status), "{found}");
+        assert_eq!(json!([found["reason"], found["fix"]]), json!(["status", null]));
+    }
+    assert_eq!(explain(&seawall, "/health", &[]).await["reason"], "health-check");
+}
+
+#[tokio::test]
+async fn it_says_where_a_url_is_cached_and_which_header_differs() {
+    let upstream = Upstream::answering(|call| match call.path() {
+        "/varied" => Reply::ok("").max_age(60).header("vary", "X-Region"),
+        _ => Reply::ok(""),
+    })
+    .await;
+    let redis = RedisServer::start("").await;
+    let config = format!(
+        "redis = {{ url = '{}', namespace = 'a', timeout = '5s' }}\nroute = [{{ path = '/shops/{{id}}', ttl = '5m' }}]",
+        redis.url()
+    );
+    let (a, b) = (Seawall::start(&upstream, &config).await, Seawall::start(&upstream, &config).await);
+    a.get("/shops/1").header("accept", "application/json").await;
+    a.get("/shops/2").header("accept", "text/csv").header("authorization", "Bearer SECRET").await;
+    a.get("/varied").header("x-region", "eu").await;
+    let whereabouts = async |seawall, path: &str, headers: &[&str]| {
+        let found = explain(seawall, &format!("http://api.test{path}"), headers).await;
+        assert!(!found.to_string().contains("SECRET"));
+        json!([found["decision"], found["cached_in"], found["differs"]])
+    };
+    assert_eq!(whereabouts(&a, "/shops/1", &[]).await, json!(["miss", "memory", ["accept"]]));
+    assert_eq!(whereabouts(&a, "/shops/2", &[]).await, json!(["miss", "memory", ["accept", "authorization"]]));
+    assert_eq!(whereabouts(&a, "/varied", &["X-Region: us"]).await, json!(["miss", "memory", ["x-region"]]));
+    assert_eq!(whereabouts(&a, "/shops/3", &[]).await, json!(["miss", null, []]));
+
+    for (path, header) in [("/shops/1", "Accept: application/json"), ("/varied", "X-Region: eu")] {
+        eventually("Redis", async || whereabouts(&b, path, &[header]).await == json!(["hit", "redis", []])).await;
+    }
+    assert_eq!(whereabouts(&b, "/shops/1", &["Accept: text/html"]).await, json!(["miss", "redis", ["accept"]]));
+    assert_eq!(metric(&b, "cache_entries", &[]).await, 0.0);
+    a.request("PUT", "/shops/1").await;
+    assert_eq!(whereabouts(&b, "/shops/1", &["Accept: application/json"]).await, json!(["miss", null, []]));
 }
 
 #[tokio::test]

@@ -133,7 +133,7 @@ async fn an_entry_ages_and_then_expires() {
 async fn a_route_that_stores_nothing_is_reported_with_the_fix() {
     let upstream = Upstream::answering(|_| Reply::json("{}").cache_control("no-cache").header("etag", "W/\"1\"")).await;
     let seawall = Seawall::with_flags(&upstream, &["--ttl", "30s"]).await;
-    repeat_until(seawall.get("/shops/1"), |_| seawall.log().contains("--force-ttl")).await;
+    repeat_until(seawall.get("/shops/1"), |_| seawall.log().contains("force_ttl = true")).await;
 }
 
 #[tokio::test]

@@ -1,5 +1,6 @@
 //! Tests of the real binary over real sockets, one file a behaviour.
 
+mod advice;
 mod breaker;
 mod budget;
 mod commands;
@@ -9,6 +10,7 @@ mod config;
 mod cors;
 mod creates;
 mod dashboard;
+mod dashboard_health;
 mod database;
 mod database_fleet;
 mod database_history;

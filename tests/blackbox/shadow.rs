@@ -202,7 +202,8 @@ async fn unrouted_traffic_yields_routes_that_pass_check_and_cache() {
     let upstream = Upstream::answering(|call| match call.path() {
         "/stated" => Reply::ok("").max_age(60),
         "/feed" => Reply::ok("").cache_control("no-cache"),
-        _ => obliging(call),
+        "/absent" => Reply::status(404),
+        _ => Reply::ok("row"),
     })
     .await;
     let seawall = shadowing(&upstream, "").await;
@@ -214,7 +215,7 @@ async fn unrouted_traffic_yields_routes_that_pass_check_and_cache() {
     let field = |name: &'static str| suggestions.iter().map(move |it| it[name].as_str().unwrap());
     assert_eq!(field("path").collect::<Vec<_>>(), ["/files/{id}", "/shops/{id}", "/shops/{id}/items/{id2}", "/feed"]);
     let routes: String = field("toml").collect();
-    assert!(routes.contains("75% of 8 requests") && routes.matches("# force_ttl = true").count() == 1, "{routes}");
+    assert!(routes.contains("75% of 8 requests") && routes.matches("\nforce_ttl = true").count() == 1, "{routes}");
 
     let file = seawall.directory.path().join("pasted.toml");
     std::fs::write(&file, format!("upstream.url = 'http://app'\n{routes}")).unwrap();

@@ -11,7 +11,14 @@ use crate::message::body::Body;
 use crate::message::fields::members;
 
 const STYLE: &str = include_str!("style.css");
-const SCRIPT: &str = concat!(include_str!("chart.js"), include_str!("page.js"));
+const SCRIPT: &str = concat!(
+    include_str!("format.js"),
+    include_str!("dom.js"),
+    include_str!("chart.js"),
+    include_str!("panels.js"),
+    include_str!("forms.js"),
+    include_str!("page.js"),
+);
 
 /// The page, and a policy under which nothing but that style and script can run, and only this listener be called.
 static PAGE: LazyLock<(String, String)> = LazyLock::new(|| {

@@ -145,6 +145,12 @@ impl RedisStore {
         _ = self.bulk.run::<()>(&PUT_VARY_INDEX, &[&self.redis.key("vary", key)], (directions, millis(life))).await;
     }
 
+    pub async fn vary_index(&self, key: Key) -> Option<Vec<u8>> {
+        let (index, _): (Vec<u8>, i64) =
+            self.bulk.run(&GET, &[&self.redis.key("vary", key)], MAX_SMALL - 1).await.ok()?;
+        Some(index).filter(|index| !index.is_empty())
+    }
+
     pub async fn remove(&self, key: Key) {
         let [value, large] = ["value", "large"].map(|kind| self.redis.key(kind, key));
         _ = self.bulk.query::<()>(&value, redis::cmd("DEL").arg(&value).arg(&large)).await;

@@ -76,7 +76,7 @@ async fn commit_complete(proxy: &'static Proxy, fill: &mut Fill, mut response: C
             return unstorable(existence, head, body.into(), reason, error_copy.map(Arc::new));
         }
     };
-    let not_stored = store(proxy, fill, &entry, now).err();
+    let not_stored = store(proxy, fill, &entry, &head, now).err();
     share(proxy, fill, &entry);
     if let Some(previous) = &fill.miss.previous {
         proxy.cache.remove(previous);
@@ -122,7 +122,7 @@ fn maker<'a>(proxy: &'a Proxy, fill: &'a Fill) -> EntryMaker<'a> {
     EntryMaker { cache: &proxy.cache, key_rules, request, position: fill.position, began: fill.began }
 }
 
-fn store(proxy: &Proxy, fill: &Fill, entry: &Arc<Entry>, now: Moment) -> Result<(), Reason> {
+fn store(proxy: &Proxy, fill: &Fill, entry: &Arc<Entry>, head: &Parts, now: Moment) -> Result<(), Reason> {
     let (route, request, validity) = (&fill.read.route, &fill.read.request, proxy.cache.validity(entry));
     if validity == Validity::Invalid {
         return Err(Reason::Invalidated);
@@ -131,7 +131,7 @@ fn store(proxy: &Proxy, fill: &Fill, entry: &Arc<Entry>, now: Moment) -> Result<
         return Err(if entry.lifetime.unsettled { Reason::Invalidated } else { Reason::Expired });
     }
     if !proxy.cache.insert(&request.key, entry) {
-        route.advice.not_stored(&request.head, Reason::TooLarge);
+        route.advice.not_stored(request, head, Reason::TooLarge, true);
         return Err(Reason::TooLarge);
     }
     // After a write of unknown outcome, the entry is kept only to answer in place of errors.
@@ -145,12 +145,12 @@ fn store(proxy: &Proxy, fill: &Fill, entry: &Arc<Entry>, now: Moment) -> Result<
         proxy.cache.set_hint(&request.key, Hint::Storable, now);
     }
     if !entry.lifetime.is_reusable() {
-        route.advice.not_stored(&request.head, Reason::NoCache);
+        route.advice.not_stored(request, head, Reason::NoCache, true);
         return Ok(());
     }
-    route.advice.stored(&request.head);
-    if fill.miss.previous.is_none() && route.rules.ttl.is_some() {
-        route.advice.look_for_needless_misses(route.key_rules_for(request.key.audience), &request.head);
+    route.advice.stored(request);
+    if fill.miss.previous.is_none() {
+        route.advice.look_for_needless_misses(route.key_rules_for(request.key.audience), &request.head, entry);
     }
     Ok(())
 }
@@ -197,11 +197,8 @@ fn note_unstorable(proxy: &'static Proxy, fill: &Fill, head: &Parts, reason: Rea
     };
     if is_lasting {
         proxy.cache.set_hint(&read.request.key, Hint::Unstorable(reason), fill.began);
-        if reason == Reason::Token {
-            read.route.advice.saw_token(&head.headers);
-        }
-        read.route.advice.not_stored(&read.request.head, reason);
     }
+    read.route.advice.not_stored(&read.request, head, reason, is_lasting);
 }
 
 /// A partial answer shows whether the next request should ask for the whole. Returns why it is not stored.

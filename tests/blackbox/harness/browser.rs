@@ -11,7 +11,7 @@ use tempfile::TempDir;
 use tokio::io::{AsyncBufReadExt as _, BufReader};
 use tokio::process::{Child, Command};
 
-use super::{Request, eventually, within};
+use super::{Request, Seawall, eventually, within};
 
 pub struct Browser {
     address: SocketAddr,
@@ -73,12 +73,27 @@ impl Browser {
         self.post(&format!("/element/{id}/value"), json!({"text": text})).await;
     }
 
-    /// Waits until an element is visible and holds the text.
-    pub async fn sees(&self, selector: &str, text: &str) {
+    /// Opens the dashboard in a window of this width.
+    pub async fn visit(&self, seawall: &Seawall, width: u32) {
+        self.resize(width).await;
+        self.post("/url", json!({"url": format!("http://{}/", seawall.admin_address)})).await;
+    }
+
+    pub async fn resize(&self, width: u32) {
+        let size = json!({"width": width, "height": 800, "deviceScaleFactor": 1, "mobile": false});
+        self.devtools("Emulation.setDeviceMetricsOverride", size).await;
+    }
+
+    /// Empty unless the element is visible.
+    pub async fn text(&self, selector: &str) -> String {
         let visible =
             format!("(it => it?.checkVisibility() ? it.textContent : '')(document.querySelector({selector:?}))");
-        let is_there = async || self.evaluate(&visible).await.as_str().unwrap().contains(text);
-        eventually(&format!("{text:?} in {selector}"), is_there).await;
+        self.evaluate(&visible).await.as_str().unwrap().to_owned()
+    }
+
+    /// Waits until an element is visible and holds the text.
+    pub async fn sees(&self, selector: &str, text: &str) {
+        eventually(&format!("{text:?} in {selector}"), async || self.text(selector).await.contains(text)).await;
     }
 
     /// The whole page, as a PNG.
