@@ -108,7 +108,7 @@ impl App {
             tracing::warn!(records = fleet.log().unsent(), "leaving with invalidations that never reached Redis");
         }
         if let (Some(database), Some(fleet)) = (&self.proxy.database, &self.proxy.fleet) {
-            database::resign(database, &fleet.relay()).await;
+            database::resign(database, fleet).await;
         }
     }
 }

@@ -43,7 +43,7 @@ libfuzzer_sys::fuzz_target!(|input: &[u8]| {
     }
     conditional::restore_etags(&mut headers.clone());
     Coding::preferred(headers);
-    tags::named_by(headers);
+    tagging::named_by(headers);
 
     let (now, wall_clock) = (Moment(0), SystemTime::UNIX_EPOCH + Duration::from_secs(1_800_000_000));
     let arrival = ResponseHead { status: StatusCode::OK, headers, is_null: false, now, wall_clock, delay: Duration::ZERO };

@@ -5,7 +5,7 @@
 
 use std::sync::LazyLock;
 
-use seawall::config;
+use seawall::{base, config, json, message, patterns};
 
 #[path = "../../src/gate"]
 mod gate {
@@ -14,7 +14,7 @@ mod gate {
         pub mod loaded_ids;
         pub mod json;
         pub mod lines;
-        pub mod page;
+        pub mod reader;
         pub mod paging;
         pub mod table;
     }
@@ -28,7 +28,7 @@ static GATES: LazyLock<[config::Gate; 4]> = LazyLock::new(|| {
 });
 
 libfuzzer_sys::fuzz_target!(|input: &[u8]| {
-    use gate::source::{page::PageReader, paging};
+    use gate::source::{reader::PageReader, paging};
 
     let Some((pick, bytes)) = input.split_first() else { return };
     let settings = &GATES[usize::from(pick % 4)];

@@ -1,4 +1,4 @@
-//! What Redis may hold: entries, signposts and lines of the log, behind a checksum that is right.
+//! What Redis may hold: entries behind a correct checksum, Vary indexes and log records.
 #![no_main]
 
 use std::time::Duration;
@@ -7,12 +7,12 @@ use seawall::base::digest::Key;
 use seawall::cache::record::Position;
 use seawall::fleet::redis::entries;
 use seawall::fleet::redis::log::LogRecord;
-use seawall::fleet::redis::store::EncodedValue;
+use seawall::fleet::redis::value::EncodedValue;
 
 libfuzzer_sys::fuzz_target!(|input: &[u8]| {
     LogRecord::decode(input);
-    entries::selector(input);
-    let stored = EncodedValue::new(Duration::from_secs(9), |out, _| out.0.extend(input)).aged(Duration::from_secs(1));
+    entries::decode_selector(input);
+    let stored = EncodedValue::new(Duration::from_secs(9), &(), input).aged(Duration::from_secs(1));
     if let Some(entry) = entries::unpack(&stored, Key::default(), |_| Some(Position(0))) {
         assert!(entry.content.body().len() + entry.content.headers().count() < input.len());
     }

@@ -76,11 +76,6 @@ impl Backoff {
     }
 }
 
-/// A pause less a random share of up to half, so that those who wait together do not all try again together.
-pub fn jittered(pause: Duration) -> Duration {
-    pause.mul_f64(1.0 - fastrand::f64() / 2.0)
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;

@@ -24,6 +24,11 @@ impl Moment {
     }
 }
 
+/// Shortens a pause by a random share of up to half, so that tasks that wait together do not retry together.
+pub fn jittered(pause: Duration) -> Duration {
+    pause.mul_f64(1.0 - fastrand::f64() / 2.0)
+}
+
 fn micros(duration: Duration) -> i64 {
     let seconds = i64::try_from(duration.as_secs()).unwrap_or(i64::MAX);
     seconds.saturating_mul(1_000_000).saturating_add(duration.subsec_micros().into())

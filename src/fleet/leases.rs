@@ -1,14 +1,14 @@
-//! Single-flight across a fleet: one instance makes a value, and the others look for it until it lands.
+//! Single-flight across a fleet: one instance holds a lease and makes the value, and the others poll for it.
 
 use std::time::Duration;
 
 use tokio::task::AbortHandle;
 
 use super::redis::log::Cursor;
-use super::redis::store::{ClaimResult, EncodedValue, OPEN_FOR, RedisStore, StoredValue};
-use crate::admission::backoff::jittered;
+use super::redis::store::{ClaimResult, OPEN_FOR, RedisStore};
+use super::redis::value::{EncodedValue, StoredValue};
 use crate::base::digest::Key;
-use crate::base::time::Moment;
+use crate::base::time::{Moment, jittered};
 
 /// A holder that dies delays the others by this long at most.
 const LEASE_TTL: Duration = Duration::from_secs(2);
@@ -19,30 +19,30 @@ const LONGEST_PAUSE: Duration = Duration::from_millis(100);
 pub struct LeaseAttempt<'a> {
     store: &'a RedisStore,
     pub key: Key,
-    /// The id of a value that is of no use.
+    /// The id of the last value that was returned. Redis does not send it again.
     seen: Vec<u8>,
     pub follows_vary_index: bool,
-    /// Another instance has held the lease.
+    /// This instance has waited for another's lease.
     pub has_waited: bool,
-    /// Where the log stands. A lease that says so can be taken over once a write has outdated its fetch.
+    /// The log's cursor before the fetch. It goes in the token, so others can take over a fetch that a write outdates.
     pub began: Option<Cursor>,
     until: Moment,
 }
 
 pub enum LeaseOutcome {
-    /// The next turn passes over it.
+    /// The next call skips this value.
     Value(StoredValue),
     VaryIndex(Vec<u8>),
     Lead(Lease),
-    /// Redis is out of reach, the wait is over, or the last holder had nothing to share.
+    /// Fetch without a lease: Redis is out of reach, the wait is over, or the last holder stored nothing.
     Alone,
 }
 
-/// The right to make a value, renewed while it is held. Dropping it releases every waiter at once.
+/// The right to make a value, renewed while it is held. Dropping it lets every waiter fetch for itself.
 pub struct Lease {
     store: RedisStore,
     pub key: Key,
-    /// `None` once it has ended.
+    /// `None` once the lease has ended.
     token: Option<String>,
     renewal: AbortHandle,
 }
@@ -52,8 +52,8 @@ impl LeaseAttempt<'_> {
         LeaseAttempt { store, key, seen: Vec::new(), follows_vary_index: false, has_waited: false, began: None, until }
     }
 
-    /// Under constant writes, taking over would mean a fetch for every write. So only a lease that was won at the
-    /// first try can be taken over.
+    /// Polls until there is a value or the lease is won. Only a lease that was won at the first try can be taken over,
+    /// or constant writes would cause a fetch for every write.
     pub async fn next(&mut self, is_outdated: impl Fn(Cursor) -> bool) -> LeaseOutcome {
         let (id, began, mut replaced_holder) = (fastrand::u64(..), Moment::now(), String::new());
         loop {
@@ -81,7 +81,7 @@ impl LeaseAttempt<'_> {
                 Ok(ClaimResult::Held(_)) if Moment::now() < self.until => self.has_waited = true,
                 _ => return LeaseOutcome::Alone,
             }
-            // So waiting adds a fraction of what the fetch takes.
+            // The pause grows with the wait, so polling adds only a fraction to the time of the fetch.
             let now = Moment::now();
             let pause = jittered((now.since(began) / 4).clamp(FIRST_PAUSE, LONGEST_PAUSE));
             tokio::time::sleep(pause.min(self.until.since(now))).await;
@@ -108,12 +108,12 @@ impl Lease {
         Lease { store, key, token: Some(token), renewal: renewal.abort_handle() }
     }
 
-    /// False if the value was not stored.
+    /// Stores the value and ends the lease. False if the value was not stored.
     pub async fn fulfil(mut self, value: &EncodedValue) -> bool {
         self.store.put(self.key, self.token.take().as_deref(), value).await
     }
 
-    /// The value went under another key, to which a signpost now leads.
+    /// Ends the lease when the value was stored under a variant's key, which the Vary index now leads to.
     pub async fn release(mut self) {
         if let Some(token) = self.token.take() {
             self.store.release(self.key, &token, Duration::ZERO).await;

@@ -3,5 +3,4 @@
 pub mod leases;
 pub mod log;
 pub mod redis;
-pub mod relay;
 pub mod shared_cache;

@@ -7,9 +7,9 @@ use http::HeaderMap;
 
 use super::leases::{Lease, LeaseAttempt, LeaseOutcome};
 use super::log::Log;
-use super::redis::store::{RedisStore, StoredValue};
+use super::redis::store::RedisStore;
+use super::redis::value::StoredValue;
 use super::redis::{Redis, entries};
-use super::relay::FleetRelay;
 use crate::base::digest::Key;
 use crate::base::time::Moment;
 use crate::cache::entry::Entry;
@@ -20,14 +20,15 @@ use crate::cache::record::Position;
 use crate::cache::request::CacheRequest;
 use crate::cache::tag_table::Validity;
 use crate::config;
+use crate::database::{LeaseRequest, ReaderLease, ReaderRelay};
 
-/// The lease holder's upstream may be stuck while this instance's is well.
+/// The longest wait for another instance's fetch. Its upstream may be stuck while this instance's works.
 const LONGEST_WAIT: Duration = Duration::from_secs(10);
 /// At most four Redis lookups: Vary index, expired entry, invalidated entry, last try.
 const MAX_LOOKUPS: usize = 4;
-/// The same entry seems this much younger or older, at most, from one transfer to the next.
+/// The most by which an entry's age can differ between two reads from Redis.
 const TRANSFER_ERROR: Duration = Duration::from_millis(50);
-/// An entry that a write has already ended is kept this long, for the instances that wait for it.
+/// An entry that a write has already invalidated stays in Redis this long, for the instances that wait for it.
 const INVALIDATED_ENTRY_TTL: Duration = Duration::from_secs(1);
 
 pub struct Fleet {
@@ -71,10 +72,6 @@ impl Fleet {
         &self.log
     }
 
-    pub fn relay(&self) -> FleetRelay<'_> {
-        FleetRelay { redis: &self.redis, log: &self.log, me: self.id }
-    }
-
     pub fn store(&self) -> &RedisStore {
         &self.store
     }
@@ -97,18 +94,19 @@ impl Fleet {
         attempt.began = self.log.cursor_at(began);
         let is_outdated = |cursor| self.log.position_of(cursor).is_some_and(|at| cache.is_outdated(request, at));
         for _ in 0..MAX_LOOKUPS {
-            let turn = attempt.next(is_outdated).await;
-            // A fetch from a position that is out of date would be of no use to the others.
+            let outcome = attempt.next(is_outdated).await;
+            // Catch up first: a fetch that starts from an old log position would be invalid for the other instances.
             let is_late = attempt.has_waited || replaces.is_some();
             self.log.catch_up(if is_late { Moment::now() } else { request.arrived }).await;
-            let selector = match turn {
+            let selector = match outcome {
                 LeaseOutcome::Lead(lease) => return GetOrLease::Fetch(Some(lease)),
                 LeaseOutcome::Alone => break,
-                LeaseOutcome::VaryIndex(encoded) => entries::selector(&encoded),
+                LeaseOutcome::VaryIndex(encoded) => entries::decode_selector(&encoded),
                 LeaseOutcome::Value(stored) => {
                     let Some(entry) = self.decode(&stored, attempt.key) else { continue };
                     if request.fits(&entry) {
-                        // Without room, the answer streams from the upstream, and no slow client can hold all of it.
+                        // Without memory for the entry, stream from the upstream, so that a slow client cannot pin the
+                        // body.
                         if !cache.has_room(entry.content.charged()) {
                             break;
                         }
@@ -147,7 +145,7 @@ impl Fleet {
         if self.log.is_cut_off() {
             return None;
         }
-        let selector = self.store.vary_index(key.base).await.and_then(|index| entries::selector(&index));
+        let selector = self.store.vary_index(key.base).await.and_then(|index| entries::decode_selector(&index));
         let narrowed = selector.map_or(key.base, |selector| key.narrow(&selector, request));
         let entry = self.decode(&self.store.get(narrowed).await?, narrowed)?;
         (key.narrow(&entry.selector, request) == entry.key).then_some(entry)
@@ -157,7 +155,7 @@ impl Fleet {
         entries::unpack(stored, key, |cursor| self.log.position_of(cursor)).map(Arc::new)
     }
 
-    /// Puts an entry in memory, if only to answer in place of errors. True if it may answer those who came by `began`.
+    /// Puts an entry in memory, if only for stale-if-error. True if it may answer requests that arrived by `began`.
     fn adopt(&self, cache: &MemoryCache, request: &CacheRequest, entry: &Arc<Entry>, began: Position) -> bool {
         let (fetched_from, now) = (entry.stamp.read().0, Moment::now());
         let (validity, is_alive) = (cache.validity(entry), now < entry.lifetime.serve_stale_until);
@@ -172,8 +170,8 @@ impl Fleet {
         is_alive && (validity == Validity::Valid || fetched_from >= began)
     }
 
-    /// Sends an entry to Redis in the background. `fetched_from` is where the log stood when its fetch began.
-    /// False if the entry is of no use there.
+    /// Sends an entry to Redis in the background. `fetched_from` is the log's position when its fetch began. False if
+    /// no other instance could use the entry.
     pub fn share(
         &'static self,
         cache: &MemoryCache,
@@ -204,7 +202,7 @@ impl Fleet {
                 None => self.store.put(entry.key, None, &value).await,
             };
             if is_stored && entry.key != base {
-                self.store.put_vary_index(base, &entries::directions(&entry.selector), ttl).await;
+                self.store.put_vary_index(base, &entries::encode_selector(&entry.selector), ttl).await;
             }
             if let Some(lease) = other_lease.filter(|lease| is_stored && lease.key == base) {
                 lease.release().await;
@@ -213,14 +211,14 @@ impl Fleet {
         true
     }
 
-    /// Removes an entry that a fetch has ended, so that it cannot come back from Redis.
+    /// Removes an entry that a fetch has made obsolete, so that it cannot come back from Redis.
     pub fn withdraw(&'static self, key: Key) {
         if !self.log.is_cut_off() {
             tokio::spawn(self.store.remove(key));
         }
     }
 
-    /// Lets any instance know that a 401 to this login has an entry to end.
+    /// Records that this login has an entry, which a 401 on any instance must invalidate.
     pub fn remember_login(&'static self, login: Key, until: Moment) {
         tokio::spawn(self.redis.remember_login(login, until.since(Moment::now())));
     }
@@ -228,6 +226,21 @@ impl Fleet {
     /// True if some instance has an entry for the login.
     pub async fn forget_login(&self, login: Key) -> bool {
         !self.log.is_cut_off() && self.redis.forget_login(login).await
+    }
+}
+
+#[async_trait::async_trait]
+impl ReaderRelay for Fleet {
+    async fn exchange(&self, group: Key, request: LeaseRequest) -> Option<ReaderLease> {
+        self.redis.reader_lease(group, self.id, request).await.ok()
+    }
+
+    async fn flush(&self) {
+        self.log.flush().await;
+    }
+
+    async fn catch_up(&self) {
+        self.log.read_anew().await;
     }
 }
 

@@ -3,58 +3,51 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use super::bloom_gate::Gate;
 use super::id::IdHash;
 use super::known::Filter;
-use super::sharing::{FleetAnswer, Sharing};
+use super::sharing::FleetAnswer;
 use super::source::{self, LoadedIds};
-use super::{DistrustReason, Gate};
+use super::trust::{DistrustReason, Load};
 use crate::base::time::Moment;
 use crate::config::{self, GateSource};
 use crate::database::Database;
+use crate::fleet::shared_cache::Fleet;
 
-/// Each reason to load a table is announced again within moments, and a load that began in between would not count.
+/// A reason to load a table is announced twice in quick succession, and a load that began in between would not count.
 const PAUSE_BEFORE_TABLE: Duration = Duration::from_millis(50);
-
-/// What is known of a load, besides its ids.
-#[derive(Clone, Copy)]
-pub struct Load {
-    pub ids: usize,
-    pub began: Moment,
-    pub ended: Moment,
-    pub rows_moved: bool,
-    /// When the source was last changed, if it is a file.
-    pub written: Option<Moment>,
-}
 
 impl Gate {
     /// Loads and reloads until nobody else holds the gate.
     pub async fn run(
         self: Arc<Self>,
         upstream: &'static config::Upstream,
-        sharing: Option<Sharing>,
+        fleet: Option<&'static Fleet>,
         database: Option<&'static Database>,
     ) {
         if let Some(database) = database.filter(|_| self.follows_table()) {
             _ = self.database.set(database);
             database.first_try().await;
         }
-        sharing.into_iter().for_each(|sharing| _ = self.sharing.set(sharing));
+        if let Some(fleet) = fleet {
+            _ = self.fleet.set(fleet);
+        }
         let (mut woken, weak) = (self.wake.subscribe(), Arc::downgrade(&self));
         drop(self);
         while let Some(gate) = weak.upgrade() {
             let rest = gate.load_if_due(upstream).await;
             drop(gate);
-            // Nudged, dropped or rested: each calls for another look.
+            // Look again when the pause is over, when the gate asks for an early load, or when it is dropped.
             let _ = tokio::time::timeout(rest, woken.changed()).await;
         }
     }
 
-    /// Resolves once the first load has ended, well or badly.
+    /// Resolves once the first load has succeeded or failed.
     pub async fn first_try(&self) {
         let _ = self.tried.subscribe().wait_for(|tried| *tried).await;
     }
 
-    /// Loads if that is due, and returns how long there is nothing to do.
+    /// Returns the time until the next load is due.
     async fn load_if_due(self: &Arc<Self>, upstream: &config::Upstream) -> Duration {
         let now = Moment::now();
         let Some(source) = &self.settings.source else {
@@ -84,11 +77,11 @@ impl Gate {
         upstream: &config::Upstream,
         began: Moment,
     ) -> Result<(), String> {
-        // Each instance has a file of its own.
-        let sharing = self.sharing.get().filter(|_| !matches!(source, GateSource::File(_)));
-        let (lease, began) = match sharing {
+        // A file's filter is not shared, since each instance has its own file.
+        let fleet = self.fleet.get().filter(|_| !matches!(source, GateSource::File(_)));
+        let (lease, began) = match fleet {
             None => (None, began),
-            Some(sharing) => match self.ask_fleet(sharing).await {
+            Some(fleet) => match self.ask_fleet(fleet).await {
                 FleetAnswer::LoadHere(lease) => (lease, Moment::now()),
                 FleetAnswer::Filter(id, load, filter) => {
                     self.state.write().shared = id;
@@ -98,40 +91,38 @@ impl Gate {
                 }
             },
         };
-        let (expected, store) = (self.state.read().trust.size(), sharing.map(|sharing| &sharing.store));
+        let (expected, store) = (self.state.read().trust.size(), fleet.map(|fleet| fleet.store()));
         let servers = source::Servers { upstream, redis: store, database: self.database.get().copied() };
         let loaded_ids = source::load(source, &self.settings, self.error_when.as_ref(), servers, expected).await?;
-        let (gate, for_all) = (self.clone(), lease.is_some());
-        let (load, bytes) = source::blocking(move || gate.build(loaded_ids, began, for_all)).await?;
-        // A load frees several times what the filter holds.
+        let (gate, is_shared) = (self.clone(), lease.is_some());
+        let (load, bytes) = source::blocking(move || {
+            let (load, filter, listed) = gate.build(loaded_ids, began)?;
+            let bytes = is_shared.then(|| filter.to_bytes());
+            gate.install(filter, &listed, load);
+            Ok((load, bytes))
+        })
+        .await?;
+        // A load frees several times the filter's size. Return that memory to the system.
         _ = tokio::task::spawn_blocking(|| mimalloc::collect(true)).await;
-        if let Some(((store, lease), bytes)) = store.zip(lease).zip(bytes) {
+        if let (Some(store), Some(lease), Some(bytes)) = (store, lease, bytes) {
             self.share(store, lease, load, bytes).await;
         }
         Ok(())
     }
 
-    /// Makes and installs a filter. With `for_all`, it returns the filter's bytes too.
-    fn build(
-        &self,
-        mut loaded_ids: LoadedIds,
-        began: Moment,
-        for_all: bool,
-    ) -> Result<(Load, Option<Vec<u8>>), String> {
-        let ids = loaded_ids.finish()?;
+    /// Makes a filter, and lists the learned ids that it contains.
+    fn build(&self, mut found: LoadedIds, began: Moment) -> Result<(Load, Filter, Vec<IdHash>), String> {
+        let ids = found.finish()?;
         self.state.write().trust.accept(ids, Moment::now())?;
-        let filter = Filter::build(loaded_ids.id_hashes(), loaded_ids.shapes(), self.settings.false_positive_rate)?;
+        let filter = Filter::build(found.id_hashes(), found.shapes(), self.settings.false_positive_rate)?;
         let mut listed = self.state.read().known.learned();
-        listed.retain(|id_hash| loaded_ids.contains(*id_hash));
-        let bytes = for_all.then(|| filter.to_bytes());
-        let load =
-            Load { ids, began, ended: Moment::now(), rows_moved: loaded_ids.rows_moved, written: loaded_ids.written };
-        self.install(filter, &listed, load);
-        Ok((load, bytes))
+        listed.retain(|id_hash| found.contains(*id_hash));
+        let load = Load { ids, began, ended: Moment::now(), rows_moved: found.rows_moved, written: found.written };
+        Ok((load, filter, listed))
     }
 
     fn install(&self, filter: Filter, listed: &[IdHash], Load { ids, began, ended, rows_moved, written }: Load) {
-        // With no earlier filter to make up for a row that slipped between two pages, it takes a second load.
+        // A row may have slipped between two pages, and there is no earlier filter that has it, so load again.
         let first = !self.state.read().known.is_loaded();
         if first && rows_moved {
             self.distrust(DistrustReason::RowsMoved);

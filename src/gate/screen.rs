@@ -6,8 +6,10 @@ use std::sync::Arc;
 use http::request::Parts;
 use http::{HeaderMap, Response};
 
+use super::bloom_gate::{Gate, Verdict};
+use super::check::{Check, GateDecision};
 use super::gated_route::GatedRoute;
-use super::{Check, Gate, GateDecision, Reading, Verdict, splits};
+use super::readings::{Reading, splits};
 use crate::message::body::Body;
 use crate::patterns::fold::{fold, splits_one_way};
 use crate::patterns::path::{Parameters, Pattern, Segment, segments};

@@ -1,10 +1,20 @@
 //! The gate as a whole, over a file of ids.
 
+use std::sync::Arc;
+use std::time::Duration;
+
 use http::header::{ACCESS_CONTROL_ALLOW_ORIGIN as ALLOW_ORIGIN, CONTENT_TYPE, HeaderName, ORIGIN, VARY};
+use http::{HeaderMap, Response};
 use tempfile::NamedTempFile;
 
+use super::bloom_gate::{MAX_CHECKS, UNLISTABLE};
+use super::check::GateDecision;
 use super::known::MAX_LEARNED;
+use super::readings::Reading;
 use super::*;
+use crate::base::time::Moment;
+use crate::config::{self, Rate};
+use crate::message::body::Body;
 
 struct Fixture {
     gate: Arc<Gate>,

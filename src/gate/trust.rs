@@ -2,7 +2,6 @@
 
 use std::time::Duration;
 
-use super::DistrustReason;
 use crate::base::time::Moment;
 use crate::config::DEFAULT_SETTLE;
 
@@ -17,6 +16,32 @@ const SHRUNK_FOR_GOOD: Duration = Duration::from_secs(3600);
 const WRITE_TO_ANSWER: Duration = Duration::from_secs(5);
 /// Work that was answered 202 is expected to be done within this time.
 const LONGEST_DEFERRAL: Duration = Duration::from_secs(300);
+
+/// Why the filter may lack an id that exists.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum DistrustReason {
+    ProvedWrong,
+    UnseenCreate,
+    /// The same, but the write was answered 202.
+    DeferredCreate,
+    TooManyLearned,
+    RowsMoved,
+    /// Redis was out of reach, or lost its data.
+    RedisOutage,
+    /// A write went through an instance that lacks this gate.
+    WriterLacksGate,
+}
+
+/// What is known of a load, besides its ids.
+#[derive(Clone, Copy)]
+pub struct Load {
+    pub ids: usize,
+    pub began: Moment,
+    pub ended: Moment,
+    pub rows_moved: bool,
+    /// When the source was last changed, if it is a file.
+    pub written: Option<Moment>,
+}
 
 #[derive(Default)]
 pub struct Trust {

@@ -10,8 +10,8 @@ use tokio::runtime::Handle;
 use tokio::task::AbortHandle;
 use tokio::time::{Instant, sleep};
 
-use crate::admission::backoff::jittered;
 use crate::base::digest::Key;
+use crate::base::time::jittered;
 use crate::fleet::redis::locks::{Attempt, LockNodes, Owner};
 
 /// How long an instance that dies or is paused keeps its locks.

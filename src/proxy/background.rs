@@ -10,8 +10,9 @@ use crate::base::digest::Key;
 use crate::cache::record::Record;
 use crate::config;
 use crate::database::{self, Database, ReaderRelay};
+use crate::fleet::log::LogGap;
 use crate::fleet::shared_cache::Fleet;
-use crate::gate::{Gate, Sharing};
+use crate::gate::{DistrustReason, Gate};
 use crate::observe::counters::RouteCounters;
 use crate::observe::shadow_report;
 
@@ -39,8 +40,8 @@ fn follow_database(proxy: &'static Proxy, database: &'static Database) -> std::i
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
     std::thread::Builder::new().name("database".to_owned()).spawn(move || {
         let log = |record| proxy.invalidator().append_change(record);
-        let relay = proxy.fleet.as_ref().map(Fleet::relay);
-        runtime.block_on(database::follow(database, &log, relay.as_ref().map(|relay| relay as &dyn ReaderRelay)));
+        let relay = proxy.fleet.as_ref().map(|fleet| fleet as &dyn ReaderRelay);
+        runtime.block_on(database::follow(database, &log, relay));
     })?;
     Ok(())
 }
@@ -53,7 +54,13 @@ async fn follow_log(proxy: &Proxy, fleet: &Fleet) {
         }
         proxy.invalidator().apply_from_log(record)
     };
-    let distrust = |why| proxy.routes.load().gated.iter().for_each(|gated| gated.gate.distrust(why));
+    let distrust = |gap| {
+        let why = match gap {
+            LogGap::Outage => DistrustReason::RedisOutage,
+            LogGap::LostRecords => DistrustReason::UnseenCreate,
+        };
+        proxy.routes.load().gated.iter().for_each(|gated| gated.gate.distrust(why));
+    };
     // Asking for nothing opens the connection that the first miss will need.
     tokio::join!(fleet.log().follow(apply, distrust), fleet.store().get(Key::default()));
 }
@@ -61,9 +68,7 @@ async fn follow_log(proxy: &Proxy, fleet: &Fleet) {
 pub(super) async fn keep_gate_loaded(proxy: &'static Proxy, gate: Arc<Gate>, upstream: &'static config::Upstream) {
     // A gate can take another instance's filter only once it has the ids in the log.
     proxy.catch_up().await;
-    let sharing =
-        proxy.fleet.as_ref().map(|fleet| Sharing { store: fleet.store().clone(), heard: fleet.log().heard() });
-    gate.run(upstream, sharing, proxy.database.as_ref()).await;
+    gate.run(upstream, proxy.fleet.as_ref(), proxy.database.as_ref()).await;
 }
 
 /// Logs what shadow mode has found, whenever there is something new.

@@ -5,39 +5,40 @@ use std::time::Duration;
 
 use futures_util::FutureExt as _;
 
-use super::{Appended, Log};
+use super::{Appended, Log, LogCoverage, LogGap};
 use crate::base::time::Moment;
 use crate::cache::record::{Position, Record};
 use crate::fleet::redis::Error;
 use crate::fleet::redis::log::{Cursor, LogClient, LogPage};
-use crate::gate::{DistrustReason, LogCoverage};
 
-/// Between polls that nobody has asked for: when idle, after a recent write, and while Redis is out of reach.
+/// The pauses between polls that no read has requested: when idle, after a recent write, and during an outage.
 const POLL_WHEN_IDLE: Duration = Duration::from_secs(5);
 const POLL_AFTER_WRITE: Duration = Duration::from_secs(1);
 const RETRY: Duration = Duration::from_millis(50);
-/// A new epoch knows of no windows yet, so the largest of the last one holds for this long.
+/// A new epoch has no announced windows yet, so the largest window of the old epoch applies for this long.
 const WINDOW_MEMORY: Duration = Duration::from_secs(10);
-/// How many times the usual wait a starting instance spends on the log. What it skips, it cannot start warm from.
+/// A starting instance reads the log for this many timeouts. Entries older than what it skips are unusable to it.
 const STARTUP_TIMEOUT_FACTOR: u32 = 8;
 
 struct Follower<'a, A, D> {
     log: &'a Log,
     client: LogClient,
     apply: A,
-    distrust: D,
-    heard: Option<LogCoverage>,
+    on_gap: D,
+    coverage: Option<LogCoverage>,
     old_window: (Duration, Moment),
-    /// Writes up to this ticket were answered while Redis lacked them. Nothing is taken from it until it has them.
+    /// Writes up to this ticket were answered while Redis lacked them. Its entries are not used until they are
+    /// appended.
     owed: u64,
 }
 
 impl Log {
-    /// `apply` applies a record to this process, and `distrust` tells every gate that it may have missed an id.
-    pub async fn follow(&self, apply: impl Fn(&Record) -> Position, distrust: impl Fn(DistrustReason)) {
+    /// Follows the log for ever. `apply` applies a record to this process; `on_gap` reports that ids may have been
+    /// missed.
+    pub async fn follow(&self, apply: impl Fn(&Record) -> Position, on_gap: impl Fn(LogGap)) {
         let old_window = (Duration::ZERO, Moment::LONG_AGO);
         let client = LogClient::new(&self.redis, self.window);
-        let mut follower = Follower { log: self, client, apply, distrust, heard: None, old_window, owed: 0 };
+        let mut follower = Follower { log: self, client, apply, on_gap, coverage: None, old_window, owed: 0 };
         loop {
             // A connection that was closed while it was idle is no outage.
             let result = match follower.read_to_end().await {
@@ -48,7 +49,7 @@ impl Log {
                 Ok(()) if self.outbox.lock().is_at_risk(Moment::now()) => POLL_AFTER_WRITE,
                 Ok(()) => POLL_WHEN_IDLE,
                 Err(error) => {
-                    self.cut();
+                    self.mark_cut_off();
                     self.appended.send_modify(|appended| appended.failed = true);
                     if matches!(error, Error::Refused(_)) { RETRY * 10 } else { RETRY }
                 }
@@ -61,8 +62,8 @@ impl Log {
         self.synced_at.load(Ordering::Relaxed) == Moment::LONG_AGO.0
     }
 
-    fn cut(&self) {
-        self.heard.send_replace(None);
+    fn mark_cut_off(&self) {
+        *self.coverage.write() = None;
         if !self.cut_off.swap(true, Ordering::Release) {
             tracing::warn!(
                 "Redis is out of reach; lifetimes are capped at outage_ttl, and invalidations are kept for it"
@@ -71,7 +72,7 @@ impl Log {
     }
 }
 
-impl<A: Fn(&Record) -> Position, D: Fn(DistrustReason)> Follower<'_, A, D> {
+impl<A: Fn(&Record) -> Position, D: Fn(LogGap)> Follower<'_, A, D> {
     async fn read_to_end(&mut self) -> Result<(), Error> {
         let log = self.log;
         let deadline = Moment::now() + log.timeout * if log.is_starting() { STARTUP_TIMEOUT_FACTOR } else { 1 };
@@ -81,7 +82,7 @@ impl<A: Fn(&Record) -> Position, D: Fn(DistrustReason)> Follower<'_, A, D> {
             if is_synced {
                 self.synced(sent);
             } else if sent > deadline {
-                log.cut();
+                log.mark_cut_off();
             }
             log.appended.send_modify(|_| {});
             if is_synced {
@@ -90,11 +91,11 @@ impl<A: Fn(&Record) -> Position, D: Fn(DistrustReason)> Follower<'_, A, D> {
         }
     }
 
-    /// True if it reached the log's end, with nothing owed.
+    /// True if the poll reached the log's end, and every owed record has been appended.
     async fn poll(&mut self, sent: Moment, deadline: Moment) -> Result<bool, Error> {
         let log = self.log;
         log.polled_at.store(sent.0, Ordering::Relaxed);
-        // This poll serves all who have asked so far.
+        // This poll satisfies every request for one so far.
         log.wanted.notified().now_or_never();
         let (lines, ticket) = log.outbox.lock().batch(sent);
         let (seen, before) = (log.positions.lock().seen(), *log.appended.borrow());
@@ -105,7 +106,7 @@ impl<A: Fn(&Record) -> Position, D: Fn(DistrustReason)> Follower<'_, A, D> {
             log.outbox.lock().send_again(now);
         }
         self.read(page);
-        // Reads cannot wait for the rest, and must not be answered without it.
+        // Out of time: invalidate everything, since reads can neither wait for the remaining records nor ignore them.
         if Moment::now() > deadline && !log.is_cut_off() {
             self.skip_to(end, now);
         }
@@ -126,12 +127,12 @@ impl<A: Fn(&Record) -> Position, D: Fn(DistrustReason)> Follower<'_, A, D> {
     fn read(&mut self, page: LogPage) {
         let (LogPage { end, lines, .. }, now) = (page, Moment::now());
         if end.epoch != self.log.positions.lock().seen().epoch {
-            if self.heard.is_some() {
+            if self.coverage.is_some() {
                 tracing::warn!("Redis was flushed, restarted or failed over; everything will be fetched again");
-                (self.distrust)(DistrustReason::RedisOutage);
+                (self.on_gap)(LogGap::Outage);
             }
             self.restart(Cursor { sequence: 0, ..end });
-            self.heard = Some(LogCoverage { epoch: end.epoch, since: Moment::LONG_AGO, told_from: now });
+            self.coverage = Some(LogCoverage { epoch: end.epoch, since: Moment::LONG_AGO, told_from: now });
         }
         if lines.is_empty() {
             self.skip_to(end, now);
@@ -139,7 +140,7 @@ impl<A: Fn(&Record) -> Position, D: Fn(DistrustReason)> Follower<'_, A, D> {
         for (sequence, age, mut line) in lines {
             self.skip_to(Cursor { sequence: sequence.saturating_sub(1), ..end }, now - age);
             if line.lost_ids {
-                (self.distrust)(DistrustReason::UnseenCreate);
+                (self.on_gap)(LogGap::LostRecords);
             }
             line.record.settle = line.record.settle.saturating_sub(age);
             let position = (self.apply)(&line.record);
@@ -147,7 +148,7 @@ impl<A: Fn(&Record) -> Position, D: Fn(DistrustReason)> Follower<'_, A, D> {
         }
     }
 
-    /// Passes over records that will not be read, all of them older than `before`.
+    /// Skips records that will not be read, all older than `before`, and invalidates everything in their place.
     fn skip_to(&mut self, cursor: Cursor, before: Moment) {
         if cursor == self.log.positions.lock().seen() {
             return;
@@ -157,14 +158,14 @@ impl<A: Fn(&Record) -> Position, D: Fn(DistrustReason)> Follower<'_, A, D> {
             tracing::warn!(
                 "the log in Redis has lost records, or has too many to read in time; everything will be fetched again"
             );
-            (self.distrust)(DistrustReason::UnseenCreate);
+            (self.on_gap)(LogGap::LostRecords);
         }
         self.restart(cursor);
-        self.heard = self.heard.map(|heard| LogCoverage { since: before, ..heard });
+        self.coverage = self.coverage.map(|coverage| LogCoverage { since: before, ..coverage });
     }
 
     fn restart(&self, cursor: Cursor) {
-        // Under the lock, so that no entry gets a place in the old map once everything has been invalidated.
+        // Hold the lock, so that no cursor is translated with the old positions after everything has been invalidated.
         let mut positions = self.log.positions.lock();
         positions.restart(cursor, (self.apply)(&Record::everything()));
     }
@@ -173,10 +174,10 @@ impl<A: Fn(&Record) -> Position, D: Fn(DistrustReason)> Follower<'_, A, D> {
         let log = self.log;
         if log.is_cut_off() {
             tracing::info!("Redis is in reach again");
-            // The others may have ids in their outboxes still.
-            (self.distrust)(DistrustReason::RedisOutage);
+            // Other instances may still have new ids in their outboxes.
+            (self.on_gap)(LogGap::Outage);
         }
-        log.heard.send_if_modified(|heard| std::mem::replace(heard, self.heard) != self.heard);
+        *log.coverage.write() = self.coverage;
         log.synced_at.store(sent.0, Ordering::Release);
         log.cut_off.store(false, Ordering::Release);
     }

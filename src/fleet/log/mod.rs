@@ -1,7 +1,7 @@
 //! The fleet's invalidation log, and the sync window that lets a read trust memory.
 //!
-//! A read needs a poll that was sent at most one window before it arrived, and a write is answered one window after
-//! its append. So every later read has seen it, and only the rates of clocks matter:
+//! A read needs a poll that was sent at most one window before the read arrived, and a write is answered one window
+//! after its append. So every read that follows a write has seen it, and clocks need not be synchronised:
 //!
 //! ```text
 //! writer   append |---- window ----| answer
@@ -15,7 +15,7 @@ mod positions;
 use std::sync::atomic::{AtomicBool, AtomicI64, Ordering};
 use std::time::Duration;
 
-use parking_lot::Mutex;
+use parking_lot::{Mutex, RwLock};
 use tokio::sync::{Notify, watch};
 
 use self::outbox::Outbox;
@@ -25,21 +25,20 @@ use super::redis::log::Cursor;
 use crate::base::time::Moment;
 use crate::cache::record::{Position, Record};
 use crate::config;
-use crate::gate::LogCoverage;
 
 pub struct Log {
     redis: Redis,
     window: Duration,
     timeout: Duration,
-    /// When the last poll was sent, and the last one that reached the log's end.
+    /// When the last poll was sent, and when the last poll that reached the log's end was sent.
     polled_at: AtomicI64,
     synced_at: AtomicI64,
-    /// Redis is out of reach, or this instance has not yet caught up since.
+    /// Redis is out of reach, or this instance has not caught up since it was.
     cut_off: AtomicBool,
     wanted: Notify,
     /// Changes after every poll.
     appended: watch::Sender<Appended>,
-    heard: watch::Sender<Option<LogCoverage>>,
+    coverage: RwLock<Option<LogCoverage>>,
     outbox: Mutex<Outbox>,
     positions: Mutex<Positions>,
 }
@@ -54,12 +53,29 @@ pub enum Delivery {
 
 #[derive(Clone, Copy, Default)]
 struct Appended {
-    /// The outbox's last ticket that is in the log.
+    /// The ticket of the last record that has reached the log.
     ticket: u64,
     /// The largest window in the fleet.
     window: Duration,
     /// The last poll failed, so writes do not wait for the next.
     failed: bool,
+}
+
+/// How much of the log the gates have seen. Another instance's filter is safe only with every id created since.
+#[derive(Clone, Copy)]
+pub struct LogCoverage {
+    pub epoch: u64,
+    /// Every record of the epoch that is younger than this has been read.
+    pub since: Moment,
+    /// The gates that existed at this moment have been given all those records.
+    pub told_from: Moment,
+}
+
+/// Why this instance may have missed the ids of new rows.
+pub enum LogGap {
+    /// Redis was out of reach, or lost its data.
+    Outage,
+    LostRecords,
 }
 
 impl Log {
@@ -73,13 +89,13 @@ impl Log {
             cut_off: AtomicBool::new(false),
             wanted: Notify::new(),
             appended: watch::Sender::default(),
-            heard: watch::Sender::new(None),
+            coverage: RwLock::default(),
             outbox: Mutex::default(),
             positions: Mutex::default(),
         }
     }
 
-    /// Whether a read that arrives now has nothing to wait for. Halfway through the window, it asks for the next poll.
+    /// Whether a read that arrives now may use memory at once. Halfway through the window, it requests the next poll.
     #[inline]
     pub fn is_current(&self, now: Moment) -> bool {
         let (synced_at, ahead) = (Moment(self.synced_at.load(Ordering::Acquire)), now - self.window / 2);
@@ -107,7 +123,7 @@ impl Log {
         self.cut_off.load(Ordering::Acquire)
     }
 
-    /// Resolves once no instance can miss the record. While Redis is out of reach, it is left in the outbox.
+    /// Resolves once no instance can miss the record. While Redis is out of reach, the record waits in the outbox.
     pub async fn publish(&self, record: Record) -> Delivery {
         let (ticket, mut polls) = (self.queue(record), self.appended.subscribe());
         let appended = polls.wait_for(|appended| appended.ticket >= ticket || appended.failed).await.map(|seen| *seen);
@@ -118,7 +134,7 @@ impl Log {
         Delivery::Complete
     }
 
-    /// Sends a record on its way, and returns its ticket.
+    /// Queues a record for the log, and returns its ticket.
     pub fn queue(&self, record: Record) -> u64 {
         let ticket = self.outbox.lock().push(record, Moment::now());
         if !self.appended.borrow().failed {
@@ -138,17 +154,17 @@ impl Log {
         self.outbox.lock().unsent()
     }
 
-    /// How much of the log the gates have been told of. `None` while Redis is out of reach.
-    pub fn heard(&self) -> watch::Receiver<Option<LogCoverage>> {
-        self.heard.subscribe()
+    /// `None` while Redis is out of reach, and before the first poll has ended.
+    pub fn coverage(&self) -> Option<LogCoverage> {
+        *self.coverage.read()
     }
 
-    /// What the fleet should take a local position for.
+    /// Translates a position in this process to a cursor in the fleet's log.
     pub fn cursor_at(&self, position: Position) -> Option<Cursor> {
         self.positions.lock().cursor_at(position).filter(|_| !self.is_cut_off())
     }
 
-    /// `None` if this instance cannot know what has been written since.
+    /// The reverse of `cursor_at`. `None` if this instance cannot know what has been written since the cursor.
     pub fn position_of(&self, cursor: Cursor) -> Option<Position> {
         self.positions.lock().position_of(cursor).filter(|_| !self.is_cut_off())
     }

@@ -1,14 +1,13 @@
-//! Records on their way to the log, and those that a failover could still lose. Time is an argument.
+//! Records that wait to be appended to the log, and appended ones that a failover could still lose. No I/O or clock.
 
 use std::collections::VecDeque;
 use std::time::Duration;
 
 use crate::base::time::Moment;
 use crate::cache::record::{Created, Record};
-use crate::config::DEFAULT_SETTLE;
 use crate::fleet::redis::log::{BATCH, LogRecord};
 
-/// Past this many lines, a queue becomes one that invalidates everything.
+/// A queue with this many records is replaced by one record that invalidates everything.
 const CAPACITY: usize = 10_000;
 /// A larger record is split, so that the log's length bounds its size.
 const TAGS_IN_A_LINE: usize = 128;
@@ -27,16 +26,15 @@ struct PendingRecord {
     ticket: u64,
     line: LogRecord,
     written: Moment,
-    /// When it was last queued or appended.
-    moved: Moment,
+    queued_or_sent: Moment,
 }
 
 impl Outbox {
-    /// Returns the record's ticket. Tickets leave in order.
+    /// Returns the record's ticket. Records are appended in the order of their tickets.
     pub fn push(&mut self, record: Record, now: Moment) -> u64 {
         let Record { tags, created, soft, settle } = record;
         let (seals, created): (Vec<_>, Vec<_>) = created.into_iter().partition(Created::is_seal);
-        // The ids first: a read that finds the null gone must not find the id absent.
+        // Ids go before tags: a read that finds a null invalidated must not be refused by the gate.
         let (mut ids, mut tags) = (created.chunks(IDS_IN_A_LINE).peekable(), tags.chunks(TAGS_IN_A_LINE).peekable());
         while ids.peek().is_some() || tags.peek().is_some() {
             let created = [ids.next().unwrap_or_default(), &seals].concat();
@@ -54,7 +52,7 @@ impl Outbox {
         self.waiting.len()
     }
 
-    /// The next lines, each with what remains of its settle, and the last one's ticket.
+    /// The next records to append, each with the rest of its settle time, and the ticket of the last one.
     pub fn batch(&self, now: Moment) -> (Vec<LogRecord>, Option<u64>) {
         let batch = self.waiting.iter().take(BATCH);
         let lines = batch.clone().map(|pending| {
@@ -67,13 +65,13 @@ impl Outbox {
 
     pub fn acknowledge(&mut self, ticket: u64, now: Moment) {
         while let Some(pending) = self.waiting.pop_front_if(|pending| pending.ticket <= ticket) {
-            add(&mut self.sent, PendingRecord { moved: now, ..pending });
+            add(&mut self.sent, PendingRecord { queued_or_sent: now, ..pending });
         }
     }
 
     /// Whether an append is recent enough that a failover could lose it.
     pub fn is_at_risk(&mut self, now: Moment) -> bool {
-        while self.sent.pop_front_if(|pending| pending.moved + AT_RISK_FOR < now).is_some() {}
+        while self.sent.pop_front_if(|pending| pending.queued_or_sent + AT_RISK_FOR < now).is_some() {}
         !self.sent.is_empty()
     }
 
@@ -83,18 +81,17 @@ impl Outbox {
         }
     }
 
-    fn queue(&mut self, line: LogRecord, written: Moment, moved: Moment) {
+    fn queue(&mut self, line: LogRecord, written: Moment, queued_or_sent: Moment) {
         self.tickets += 1;
-        add(&mut self.waiting, PendingRecord { ticket: self.tickets, line, written, moved });
+        add(&mut self.waiting, PendingRecord { ticket: self.tickets, line, written, queued_or_sent });
     }
 }
 
 fn add(queue: &mut VecDeque<PendingRecord>, pending: PendingRecord) {
     if queue.len() >= CAPACITY {
         let lost_ids = queue.iter().any(|held| held.line.lost_ids || !held.line.record.created.is_empty());
-        let line = LogRecord { record: Record { settle: DEFAULT_SETTLE, ..Record::everything() }, lost_ids };
-        // With the new ticket, so that no answer to an earlier batch can be taken for its own.
-        *queue = [PendingRecord { line, ..pending }].into();
+        // The replacement takes the new ticket, so that the acknowledgement of an earlier batch cannot remove it.
+        *queue = [PendingRecord { line: LogRecord::everything(lost_ids), ..pending }].into();
     }
     queue.push_back(pending);
 }

@@ -1,4 +1,4 @@
-//! Where the fleet's recent records stand among this process's own.
+//! Translates between cursors in the fleet's log and positions in this process's tag table.
 
 use std::collections::VecDeque;
 
@@ -31,7 +31,7 @@ impl Positions {
         self.seen.sequence += 1;
     }
 
-    /// A cursor that is ahead counts as the last one seen, which errs towards a refetch.
+    /// A cursor that is ahead of `seen` counts as `seen`, which can only cause a needless refetch.
     pub fn position_of(&self, cursor: Cursor) -> Option<Position> {
         let back = usize::try_from(self.seen.sequence.saturating_sub(cursor.sequence)).ok()?;
         self.applied.iter().nth_back(back).copied().filter(|_| cursor.epoch == self.seen.epoch)

@@ -1,6 +1,6 @@
 #!lua flags=allow-oom
--- Returns a value that the caller has not seen, or else tries for the lease. One script does both, so nothing can
--- land between the look and the win.
+-- Returns a value that the caller has not seen, or else tries to take the lease. One script does both, so no value can
+-- be stored between the lookup and the grant of the lease.
 local value, lease, vary_index = KEYS[1], KEYS[2], KEYS[3]
 local seen, follows, token, replaced_holder, life = ARGV[1], ARGV[2] == '1', ARGV[3], ARGV[4], ARGV[5]
 local last_byte = ARGV[6]

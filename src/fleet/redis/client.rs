@@ -3,41 +3,25 @@
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
-use redis::{Cmd, FromRedisValue, RedisError, RedisResult, ToRedisArgs, Value};
+use redis::{Cmd, FromRedisValue, RedisResult, ToRedisArgs, Value};
 
-use super::endpoint::describe;
+use super::endpoint::{Error, describe};
 use super::link::{LinkKind, RedisNode};
 use super::topology::Topology;
 use crate::base::time::Moment;
 use crate::config::{self, RedisUrl};
 
 const MAX_REDIRECTS: usize = 3;
-/// Between tries while a Cluster moves the keys of a slot.
+/// The pause between tries while a Cluster moves the keys of a slot.
 const MIGRATION_PAUSE: Duration = Duration::from_millis(5);
 const RUN_ID_LENGTH: usize = 40;
 
-/// Clones share their connections. It can be called from any thread.
+/// A client that any thread can call. Clones share their connections.
 #[derive(Clone)]
 pub struct Redis {
     topology: Arc<Topology>,
     namespace: Arc<str>,
     link_kind: LinkKind,
-}
-
-/// The cause has been logged already.
-#[derive(Debug)]
-pub enum Error {
-    /// Nothing was sent.
-    Unreachable,
-    /// It may have run, or may yet.
-    Unanswered,
-    Refused(RedisError),
-}
-
-impl Error {
-    pub(super) fn is_unknown_script(&self) -> bool {
-        matches!(self, Error::Refused(error) if error.code() == Some("NOSCRIPT"))
-    }
 }
 
 pub struct Script {
@@ -56,19 +40,19 @@ impl Script {
 }
 
 impl Redis {
-    /// It connects in the background, on the caller's runtime, so it does not matter whether Redis is up.
+    /// Connects in the background, on the caller's runtime, so Redis need not be up yet.
     pub fn new(settings: &config::Redis) -> Result<Redis, String> {
         let topology = Topology::start(settings)?;
         Ok(Redis { topology, namespace: settings.namespace.as_str().into(), link_kind: LinkKind::Quick })
     }
 
-    /// A further, independent server, with the namespace, timeout and certificates of `settings`.
+    /// A client for an independent server, with the namespace, timeout and certificates of `settings`.
     pub fn server(url: &RedisUrl, settings: &config::Redis) -> Result<Redis, String> {
         let (url, cluster, sentinels) = (Some(url.clone()), Vec::new(), Vec::new());
         Redis::new(&config::Redis { url, cluster, sentinels, username: None, password: None, ..settings.clone() })
     }
 
-    /// The same servers over other connections, so that values hold up nothing urgent.
+    /// A client for the same servers over other connections, so that large transfers do not delay urgent calls.
     pub(super) fn with_link_kind(&self, link_kind: LinkKind) -> Redis {
         Redis { link_kind, ..self.clone() }
     }
@@ -90,7 +74,7 @@ impl Redis {
         arguments: impl ToRedisArgs,
     ) -> Result<T, Error> {
         match self.evaluate("EVALSHA", script.hash(), keys, &arguments).await {
-            Err(error) if error.is_unknown_script() => self.evaluate("EVAL", script.source, keys, &arguments).await,
+            Err(error) if error.has_code("NOSCRIPT") => self.evaluate("EVAL", script.source, keys, &arguments).await,
             result => result,
         }
     }
@@ -128,7 +112,7 @@ impl Redis {
         }
     }
 
-    /// Names the process that holds `key`. `None` if it refuses INFO, or is a service that gives no real run id.
+    /// The run id of the server that holds `key`. `None` if the server refuses INFO, or gives no real run id.
     pub(super) async fn run_id(&self, key: &str) -> Result<Option<String>, Error> {
         // INFO has no key, so it would not be redirected.
         let node = if self.topology.is_cluster {

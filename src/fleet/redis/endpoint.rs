@@ -1,4 +1,4 @@
-//! Opening a connection to one server, and saying why that or a call failed.
+//! Opens a connection to one Redis server, and describes why a connection or a call failed.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -9,12 +9,27 @@ use redis::{RedisError, RedisResult};
 use tokio::sync::Notify;
 use tokio::task::JoinSet;
 
-use super::link::pause_safe_timeout;
 use super::tls::{self, RedisTls};
 
 /// The least time allowed for DNS, TCP, TLS and the login together.
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(1);
 const UNSUPPORTED: &str = "this server is not supported: seawall needs Redis 7 or later, or Valkey";
+
+/// Why a call failed. The cause has been logged already.
+#[derive(Debug)]
+pub enum Error {
+    /// The command was not sent.
+    Unreachable,
+    /// The command may have run, or may run yet.
+    Unanswered,
+    Refused(RedisError),
+}
+
+impl Error {
+    pub(super) fn has_code(&self, code: &str) -> bool {
+        matches!(self, Error::Refused(error) if error.code() == Some(code))
+    }
+}
 
 #[derive(Clone)]
 pub struct Endpoint {
@@ -23,7 +38,7 @@ pub struct Endpoint {
     pub tls: Option<Arc<RedisTls>>,
 }
 
-/// It closes when its last clone is dropped.
+/// The connection closes when its last clone is dropped.
 #[derive(Clone)]
 pub struct RedisConnection {
     pub calls: MultiplexedConnection,
@@ -43,7 +58,7 @@ impl Endpoint {
         }
     }
 
-    /// A connection that has just answered in time. `wake` hears of its end, and of any message that it subscribes to.
+    /// Connects and checks with a PING. `wake` is notified of a disconnection, and of each pub/sub message.
     pub async fn connect(&self, timeout: Duration, wake: Arc<Notify>) -> Result<RedisConnection, String> {
         let on_push = move |push: PushInfo| {
             if matches!(push.kind, PushKind::Disconnection | PushKind::Message) {
@@ -69,6 +84,16 @@ impl Endpoint {
         let mut driver = JoinSet::new();
         driver.spawn(work);
         Ok(RedisConnection { calls, _driver: Some(Arc::new(driver)) })
+    }
+}
+
+/// A timeout in two halves. A process that was paused wakes to an expired timer, and the second half lets it read an
+/// answer that arrived during the pause.
+pub async fn pause_safe_timeout<T>(limit: Duration, work: impl Future<Output = T>) -> Option<T> {
+    let mut work = std::pin::pin!(work);
+    match tokio::time::timeout(limit / 2, &mut work).await {
+        Ok(done) => Some(done),
+        Err(_) => tokio::time::timeout(limit / 2, work).await.ok(),
     }
 }
 

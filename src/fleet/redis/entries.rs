@@ -1,88 +1,92 @@
-//! The stored form of an entry. It holds nothing of the request but digests.
+//! A cache entry as a value in Redis. Of the request it holds only digests.
 
 use std::time::Duration;
 
 use http::{HeaderMap, HeaderName, HeaderValue, StatusCode};
+use serde::{Deserialize, Serialize};
 
 use super::log::Cursor;
-use super::store::{EncodedValue, StoredValue};
-use super::wire::{Reader, Writer};
+use super::value::{EncodedValue, StoredValue};
 use crate::base::digest::Key;
 use crate::cache::entry::{Entry, EntryContent, Lifetime, Selector, Stamp};
 use crate::cache::record::Position;
+use crate::cache::tag::Tag;
 
-/// Fewer than a header table can hold, and more than an upstream may send.
-const MAX_HEADERS: u64 = 10_000;
+/// Fewer than a `HeaderMap` can hold, and more than an upstream may send.
+const MAX_HEADERS: usize = 10_000;
 
-/// `began` is where the fleet's log stood when the entry's fetch began.
-pub fn pack(entry: &Entry, began: Cursor, life: Duration) -> EncodedValue {
-    let body = entry.content.body();
-    EncodedValue::with_payload(body.len(), life, |out, now| {
-        let Lifetime { born, fresh_until, serve_stale_until, stale_if_error_until, keep_until, unsettled } =
-            entry.lifetime;
-        out.number(began.epoch).number(began.sequence).flags([entry.is_null, entry.compressible, unsettled]);
-        for moment in [born, fresh_until, serve_stale_until, stale_if_error_until, keep_until] {
-            out.moment(moment, now);
-        }
-        out.bytes(directions(&entry.selector)).tags(&entry.tags).number(entry.status.as_u16().into());
-        out.number(entry.content.headers().count() as u64);
-        for (name, value) in entry.content.headers() {
-            out.bytes(name).bytes(value);
-        }
-        out.bytes(&body);
-    })
+/// All of an entry but its body, which is the value's payload. Changing this needs a new `value::VERSION`.
+#[derive(Serialize, Deserialize)]
+struct EntryMetadata<'a> {
+    /// Where the fleet's log stood when the entry's fetch began.
+    began: Cursor,
+    status: u16,
+    /// The moments of `Lifetime`, in the order of its fields.
+    moments: [i64; 5],
+    unsettled: bool,
+    is_null: bool,
+    compressible: bool,
+    selector: &'a [u8],
+    tags: Vec<u64>,
+    headers: Vec<(&'a str, &'a [u8])>,
 }
 
-/// `locate` gives the local position that corresponds to a cursor, if there is one.
-pub fn unpack(stored: &StoredValue, key: Key, locate: impl FnOnce(Cursor) -> Option<Position>) -> Option<Entry> {
-    let (mut from, written) = stored.open()?;
-    let position = locate(Cursor { epoch: from.number()?, sequence: from.number()? })?;
-    let [null, compressible, unsettled] = from.flags()?;
-    let mut moment = || from.moment(written);
-    let life = Lifetime {
-        born: moment()?,
-        fresh_until: moment()?,
-        serve_stale_until: moment()?,
-        stale_if_error_until: moment()?,
-        keep_until: moment()?,
+pub fn pack(entry: &Entry, began: Cursor, ttl: Duration) -> EncodedValue {
+    let Lifetime { born, fresh_until, serve_stale_until, stale_if_error_until, keep_until, unsettled } = entry.lifetime;
+    let headers: Vec<_> = entry.content.headers().collect();
+    let metadata = EntryMetadata {
+        began,
+        status: entry.status.as_u16(),
+        moments: [born, fresh_until, serve_stale_until, stale_if_error_until, keep_until].map(|moment| moment.0),
         unsettled,
+        is_null: entry.is_null,
+        compressible: entry.compressible,
+        selector: &encode_selector(&entry.selector),
+        tags: entry.tags.iter().map(|tag| tag.0).collect(),
+        headers: headers.iter().map(|(name, value)| (name.as_str(), value.as_bytes())).collect(),
     };
-    let (selector, tags) = (selector(from.bytes()?)?, from.tags()?.into());
-    let status = StatusCode::from_u16(from.number()?.try_into().ok()?).ok()?;
-    let mut headers = HeaderMap::new();
-    for _ in 0..from.number().filter(|count| *count <= MAX_HEADERS)? {
-        let (name, value) = (HeaderName::from_bytes(from.bytes()?), HeaderValue::from_bytes(from.bytes()?));
-        headers.try_append(name.ok()?, value.ok()?).ok()?;
+    EncodedValue::new(ttl, &metadata, &entry.content.body())
+}
+
+/// `locate` translates a cursor in the fleet's log to a position in this process, if it can.
+pub fn unpack(stored: &StoredValue, key: Key, locate: impl FnOnce(Cursor) -> Option<Position>) -> Option<Entry> {
+    let (metadata, body, clock) = stored.decode::<EntryMetadata>()?;
+    let EntryMetadata { began, status, moments, unsettled, is_null, compressible, .. } = metadata;
+    let position = locate(began)?;
+    if metadata.headers.len() > MAX_HEADERS {
+        return None;
     }
+    let mut headers = HeaderMap::new();
+    for (name, value) in metadata.headers {
+        headers.try_append(name.parse::<HeaderName>().ok()?, HeaderValue::from_bytes(value).ok()?).ok()?;
+    }
+    let [born, fresh_until, serve_stale_until, stale_if_error_until, keep_until] = moments.map(|at| clock.to_local(at));
+    let lifetime = Lifetime { born, fresh_until, serve_stale_until, stale_if_error_until, keep_until, unsettled };
     Some(Entry {
         key,
-        selector,
-        status,
-        content: EntryContent::new(&headers, from.bytes()?),
-        lifetime: life,
-        is_null: null,
+        selector: decode_selector(metadata.selector)?,
+        status: StatusCode::from_u16(status).ok()?,
+        content: EntryContent::new(&headers, body),
+        lifetime,
+        is_null,
         compressible,
-        tags,
+        tags: metadata.tags.into_iter().map(Tag).collect(),
         stamp: Stamp::new(position),
         compressed: Default::default(),
         compression_ordered: Default::default(),
     })
 }
 
-/// What a signpost says.
-pub fn directions(selector: &Selector) -> Vec<u8> {
-    let mut out = Writer::default();
-    out.flags([selector.by_credential]).number(selector.vary().len() as u64);
-    for name in selector.vary() {
-        out.bytes(name);
-    }
-    out.0
+/// The contents of a Vary index. They carry no version, so this format must not change.
+pub fn encode_selector(selector: &Selector) -> Vec<u8> {
+    let vary: Vec<&str> = selector.vary().iter().map(HeaderName::as_str).collect();
+    postcard::to_allocvec(&(selector.by_credential, vary)).unwrap_or_default()
 }
 
-pub fn selector(directions: &[u8]) -> Option<Selector> {
-    let mut from = Reader(directions);
-    let [by_credential] = from.flags()?;
-    Some(Selector::new(from.list(|from| HeaderName::from_bytes(from.bytes()?).ok())?, by_credential))
+pub fn decode_selector(bytes: &[u8]) -> Option<Selector> {
+    let (by_credential, vary): (bool, Vec<&str>) = postcard::from_bytes(bytes).ok()?;
+    let vary = vary.iter().map(|name| name.parse().ok()).collect::<Option<_>>()?;
+    Some(Selector::new(vary, by_credential))
 }
 
 #[cfg(test)]
@@ -91,7 +95,6 @@ mod tests {
 
     use super::*;
     use crate::base::time::Moment;
-    use crate::cache::tag::Tag;
     use crate::{headers, seeded};
 
     const SECOND: Duration = Duration::from_secs(1);
@@ -137,7 +140,7 @@ mod tests {
 
         #[test]
         fn junk_with_a_right_checksum_is_a_miss(junk: Vec<u8>) {
-            let stored = EncodedValue::new(SECOND, |out, _| out.0.extend(&junk)).aged(Duration::ZERO);
+            let stored = EncodedValue::new(SECOND, &(), &junk).aged(Duration::ZERO);
             prop_assert!(unpack(&stored, Key::default(), |_| Some(Position(0))).is_none());
         }
     }

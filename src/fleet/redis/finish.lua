@@ -1,4 +1,4 @@
--- Stores a value, if there is one, and ends the caller's lease. A caller with no token yields to any holder.
+-- Stores a value, if one is given, and ends the caller's lease. Without a token it stores only if nobody holds one.
 local value, lease = KEYS[1], KEYS[2]
 local token, bytes, life, open_for = ARGV[1], ARGV[2], ARGV[3], ARGV[4]
 
@@ -15,7 +15,7 @@ local refused = stored and stored.err
 if refused then redis.call('DEL', value) end
 if token ~= '' then
   redis.call('DEL', lease)
-  -- With nothing to show for their wait, the others all go at once.
+  -- No value was stored, so mark the lease open: all waiting instances then fetch for themselves.
   if refused or open_for ~= '0' then redis.call('SET', lease, 'open', 'PX', refused and '500' or open_for) end
 end
 return refused and stored or 1

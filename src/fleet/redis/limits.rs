@@ -12,7 +12,7 @@ static COUNT_INSTANCES: Script = Script::new(concat!(include_str!("clock.lua"), 
 const COUNTED_FOR_SECONDS: u32 = 5;
 
 impl Redis {
-    /// Zero if a token was taken, and otherwise the time until there is one.
+    /// Returns zero if a token was taken, and otherwise the time until the bucket has one.
     pub async fn take_token(&self, bucket: Key, rate: Rate) -> Result<Duration, Error> {
         let Some(cost) = rate.per.checked_div(rate.count) else { return Ok(rate.per) };
         let arguments = (cost.as_micros() as u64, rate.per.as_micros() as u64);

@@ -1,4 +1,4 @@
-//! One connection to one server. While it is down calls fail at once, so a hung server costs only the first few.
+//! A self-reconnecting connection to one server. While it is down, calls fail at once instead of timing out.
 
 use std::sync::atomic::{AtomicI64, Ordering};
 use std::sync::{Arc, OnceLock};
@@ -9,8 +9,7 @@ use tokio::runtime::Handle;
 use tokio::sync::{Notify, watch};
 use tokio::task::AbortHandle;
 
-use super::Error;
-use super::endpoint::{Endpoint, RedisConnection};
+use super::endpoint::{Endpoint, Error, RedisConnection, pause_safe_timeout};
 use crate::base::time::Moment;
 
 const RETRY: Duration = Duration::from_millis(200);
@@ -20,7 +19,7 @@ pub const BETWEEN_WARNINGS: Duration = Duration::from_secs(30);
 pub enum LinkKind {
     /// The log, locks, limits and the renewal of leases.
     Quick,
-    /// Small values, and the user's sets.
+    /// Small values, and the sets that gates load.
     Bulk,
     /// Values that are too large for a script.
     Large,
@@ -44,9 +43,9 @@ pub struct RedisLink {
 
 #[derive(Clone)]
 enum LinkState {
-    /// There is no reason yet to expect a failure, so calls wait.
+    /// No attempt has failed yet, so calls wait for the connection.
     Connecting,
-    /// With what wakes the task that replaces it.
+    /// Notifying the `Notify` makes `keep_connected` reconnect.
     Up(RedisConnection, Arc<Notify>),
     Down,
 }
@@ -78,7 +77,7 @@ impl Drop for RedisNode {
 }
 
 impl RedisLink {
-    /// `asking` follows a Cluster's ASK. A refusal is left to the caller to log.
+    /// With `asking`, ASKING is sent first, as a Cluster's ASK redirect requires. The caller logs any refusal.
     pub async fn send(&self, command: &Cmd, asking: bool) -> Result<Value, Error> {
         let (mut connection, broken) = self.connection().await.ok_or(Error::Unreachable)?;
         let sent = Moment::now();
@@ -106,17 +105,16 @@ impl RedisLink {
         match error.code() {
             None => {
                 self.hang_up(broken, LinkState::Connecting);
-                return Error::Unanswered;
+                Error::Unanswered
             }
-            // Its name may lead to the new primary by now.
+            // Reconnect, since the host name may resolve to the new primary by now.
             Some("READONLY") => {
                 self.warn("it is a replica, and seawall needs the primary");
                 self.hang_up(broken, LinkState::Down);
-                return Error::Unreachable;
+                Error::Unreachable
             }
-            Some(_) => {}
+            Some(_) => Error::Refused(error),
         }
-        Error::Refused(error)
     }
 
     async fn connection(&self) -> Option<(RedisConnection, Arc<Notify>)> {
@@ -131,7 +129,7 @@ impl RedisLink {
         Some((connection, broken))
     }
 
-    /// Ends a connection, unless another has replaced it already.
+    /// Closes the connection that `broken` belongs to, unless a newer one has replaced it.
     fn hang_up(&self, broken: &Arc<Notify>, next: LinkState) {
         self.state.send_if_modified(|state| {
             let current = matches!(state, LinkState::Up(_, held) if Arc::ptr_eq(held, broken));
@@ -171,15 +169,5 @@ impl RedisLink {
         if self.warned.try_update(Ordering::Relaxed, Ordering::Relaxed, is_due).is_ok() {
             tracing::warn!(server = %self.endpoint.address(), "a call to Redis failed: {cause}");
         }
-    }
-}
-
-/// A time limit in two halves. A process that was paused wakes to a timer that has run out, and the second half
-/// lets it read the answer that came meanwhile.
-pub async fn pause_safe_timeout<T>(limit: Duration, work: impl Future<Output = T>) -> Option<T> {
-    let mut work = std::pin::pin!(work);
-    match tokio::time::timeout(limit / 2, &mut work).await {
-        Ok(done) => Some(done),
-        Err(_) => tokio::time::timeout(limit / 2, work).await.ok(),
     }
 }

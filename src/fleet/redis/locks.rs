@@ -16,24 +16,24 @@ static TAKE: Script = Script::new(concat!(include_str!("clock.lua"), include_str
 static KEEP: Script = Script::new(concat!(include_str!("clock.lua"), include_str!("lock_keep.lua")));
 static RELEASE: Script = Script::new(include_str!("lock_release.lua"));
 
-/// A waiter that has not asked for this long loses its place.
+/// A waiter that has not polled for this long loses its place in the queue.
 const WAITER_TIMEOUT_MILLIS: u64 = 250;
-/// How long a lock's last token outlives its lease. After that the clock is past it, even on a server that is behind.
+/// How long a lock's last fencing token is kept after its lease. By then even a slow clock has passed the token.
 const TOKEN_RETENTION_MILLIS: u64 = 60_000;
 
 pub struct LockNodes {
     nodes: Vec<Redis>,
     highest_token: AtomicU64,
-    /// When the first of the questions was sent that no majority has answered.
+    /// Since when no majority of the nodes has answered.
     silent_since: Mutex<Option<Instant>>,
 }
 
-/// Names one write. Owners sort by their arrival, so every node favours the same waiter.
+/// Identifies one write. Owners sort by arrival time, so every node favours the same waiter.
 pub struct Owner(String);
 
 #[derive(Debug, PartialEq, Eq)]
 pub enum Attempt {
-    /// With a token above any that the lock has had.
+    /// Holds a fencing token that is higher than any earlier one for this lock.
     Taken(u64),
     Busy,
     Unreachable,
@@ -50,7 +50,9 @@ impl LockNodes {
     pub fn new(redis: &Redis, settings: &config::Redis) -> Result<LockNodes, String> {
         let mut nodes: Vec<_> =
             settings.lock_nodes.iter().map(|url| Redis::server(url, settings)).collect::<Result<_, _>>()?;
-        nodes.extend(nodes.is_empty().then(|| redis.clone()));
+        if nodes.is_empty() {
+            nodes.push(redis.clone());
+        }
         Ok(LockNodes { nodes, highest_token: AtomicU64::new(0), silent_since: Mutex::default() })
     }
 
@@ -72,13 +74,13 @@ impl LockNodes {
             self.highest_token.fetch_max(token, Relaxed);
             return Attempt::Taken(token);
         }
-        // A minority is of no use, and may be what another write lacks.
+        // Release a minority of grants, since they may keep another write from its majority.
         let granted = self.nodes.iter().zip(&answers).filter(|(_, answer)| matches!(answer, Ok(1..)));
         join_all(granted.map(|(node, _)| run(node, &RELEASE, name, &owner.0))).await;
         if self.is_majority(answers.iter().flatten().count()) { Attempt::Busy } else { Attempt::Unreachable }
     }
 
-    /// Whether a majority still names the owner. They then all know `token`, so the next majority goes above it.
+    /// Renews the lock, and returns whether a majority confirmed it. Those nodes record `token`, so the next is higher.
     pub async fn keep(&self, name: Key, owner: &Owner, lease: Duration, token: u64) -> bool {
         let answers = self.on_all(&KEEP, name, (&owner.0, millis(lease), TOKEN_RETENTION_MILLIS, token)).await;
         self.is_majority(answers.iter().filter(|answer| matches!(answer, Ok(1))).count())

@@ -1,18 +1,18 @@
 //! The invalidation log as a stream. One call both appends and reads.
 //!
-//! A restart, a restore or a failover can lose records, so each must begin a new epoch. Redis neither saves nor
-//! replicates its script cache, which makes that cache a sign of the process. The log's head names a random *witness*,
-//! and the script is loaded once, on one server, with the witness in its text. Every poll calls it by its hash, so any
-//! other process answers NOSCRIPT. The caller then loads it with a new witness, which begins an epoch.
+//! A restart, a restore or a failover can lose records, so each must begin a new epoch. They are detected through the
+//! script cache, which Redis neither saves nor replicates. The log's head holds a random value, the *witness*, and the
+//! script is loaded with that value in its text. Every poll calls the script by its hash, so any other Redis process
+//! answers NOSCRIPT. The caller then loads the script with a new witness, which begins an epoch.
 //!
-//! Where INFO gives a run id, that is compared too. It spares the epoch after SCRIPT FLUSH, and within a few seconds it
-//! catches a service that does copy its scripts.
+//! Where INFO gives a run id, that is compared too. It keeps the epoch after SCRIPT FLUSH, and within a few seconds it
+//! detects a failover on a service that does copy its scripts.
 
 use std::time::Duration;
 
 use redis::ToRedisArgs;
+use serde::{Deserialize, Serialize};
 
-use super::wire::{Reader, Writer};
 use super::{Error, Redis};
 use crate::base::time::Moment;
 use crate::cache::record::{Created, Record};
@@ -25,15 +25,17 @@ const SCRIPT: &str = concat!(include_str!("clock.lua"), include_str!("log.lua"))
 pub const RETAINED: usize = 20_000;
 /// The most records that one call carries, each way.
 pub const BATCH: usize = 500;
-/// It covers the form of a record, and how its tags are made.
+/// Raise this when the format of a record, or the way that tags are computed, changes.
 const VERSION: u8 = 2;
-/// How often an instance tells of its sync window, which the script remembers four times as long, and reads the run id.
+const SOFT: u8 = 1;
+const LOST_IDS: u8 = 2;
+/// How often an instance announces its sync window and reads the run id. log.lua remembers a window for 20 s.
 const ANNOUNCE_EVERY: Duration = Duration::from_secs(5);
-/// Each further try means that another instance has just replaced the witness.
+/// A call is repeated only when another instance has just replaced the witness.
 const MAX_TRIES: usize = 4;
 
-/// A place in the log, the same for every instance.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+/// A position in the fleet's log, the same for every instance.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Cursor {
     /// Changes whenever Redis may have lost records.
     pub epoch: u64,
@@ -44,7 +46,7 @@ pub struct Cursor {
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct LogRecord {
     pub record: Record,
-    /// It stands for records that were given up, and some of those named new rows.
+    /// This record replaces records that were dropped, and some of those named new rows.
     pub lost_ids: bool,
 }
 
@@ -53,34 +55,39 @@ pub struct LogPage {
     pub end: Cursor,
     /// The largest sync window in the fleet.
     pub window: Duration,
-    /// Each with its sequence number and its age. One that cannot be read stands for anything.
+    /// Each record with its sequence number and its age.
     pub lines: Vec<(u64, Duration, LogRecord)>,
 }
 
+/// A record's format in the stream: version, flags, settle in microseconds, tags, and for each created row its gate,
+/// whether its id is known, and the id's hash.
+type EncodedRecord<'a> = (u8, u8, u64, Vec<[u8; 8]>, Vec<(&'a str, bool, u64)>);
+
 impl LogRecord {
-    pub fn anything() -> LogRecord {
-        LogRecord { record: Record { settle: DEFAULT_SETTLE, ..Record::everything() }, lost_ids: true }
+    /// Invalidates every entry, in place of records that were dropped or cannot be decoded.
+    pub fn everything(lost_ids: bool) -> LogRecord {
+        LogRecord { record: Record { settle: DEFAULT_SETTLE, ..Record::everything() }, lost_ids }
     }
 
     fn encode(&self) -> Vec<u8> {
         let Record { tags, soft, settle, created } = &self.record;
-        let mut out = Writer::default();
-        out.byte(VERSION).flags([*soft, self.lost_ids]).duration(*settle).tags(tags).number(created.len() as u64);
-        for row in created {
-            out.bytes(&row.gate).flags([row.id_hash.is_some()]).number(row.id_hash.unwrap_or_default());
-        }
-        out.0
+        let flags = if *soft { SOFT } else { 0 } | if self.lost_ids { LOST_IDS } else { 0 };
+        let settle = settle.as_micros().try_into().unwrap_or(u64::MAX);
+        let tags = tags.iter().map(|tag| tag.0.to_le_bytes()).collect();
+        let created = created.iter().map(|row| (&*row.gate, row.id_hash.is_some(), row.id_hash.unwrap_or(0))).collect();
+        postcard::to_allocvec::<EncodedRecord>(&(VERSION, flags, settle, tags, created)).unwrap_or_default()
     }
 
     pub fn decode(bytes: &[u8]) -> Option<LogRecord> {
-        let mut from = Reader(bytes);
-        from.byte().filter(|version| *version == VERSION)?;
-        let ([soft, lost_ids], settle, tags): (_, _, Vec<Tag>) = (from.flags()?, from.duration()?, from.tags()?);
-        let created = from.list(|from| {
-            let (gate, [was_seen], id_hash) = (from.text()?, from.flags()?, from.number()?);
-            Some(Created { gate, id_hash: was_seen.then_some(id_hash) })
-        })?;
-        Some(LogRecord { record: Record { tags, soft, settle, created }, lost_ids })
+        let (VERSION, flags, settle, tags, created) = postcard::from_bytes::<EncodedRecord>(bytes).ok()? else {
+            return None;
+        };
+        let tags = tags.into_iter().map(|tag| Tag(u64::from_le_bytes(tag))).collect();
+        let row =
+            |(gate, is_known, hash): (&str, bool, _)| Created { gate: gate.into(), id_hash: is_known.then_some(hash) };
+        let created = created.into_iter().map(row).collect();
+        let record = Record { tags, soft: flags & SOFT != 0, settle: Duration::from_micros(settle), created };
+        Some(LogRecord { record, lost_ids: flags & LOST_IDS != 0 })
     }
 }
 
@@ -92,14 +99,14 @@ pub struct LogClient {
     clock: String,
     window: Duration,
     announced: Moment,
-    /// The head's field for the witness. Each version of the script has its own, or they would replace each other's.
+    /// The name of the witness's field in the head. Each version of the script has its own, so versions can coexist.
     witness_field: String,
-    /// Empty until the head names one.
+    /// Empty until a witness has been read from the head, or written to it.
     witness: Vec<u8>,
     script_hash: String,
     /// Kept after a refusal, so that retries do not fill the script cache.
     next_witness: u64,
-    /// The last record that was read, and its time stamp, which tells it from another with the same number.
+    /// The last record that was read, and its time stamp. The stamp reveals a log that was rolled back and regrew.
     last_read: (Cursor, Vec<u8>),
 }
 
@@ -123,7 +130,7 @@ impl LogClient {
         }
     }
 
-    /// Appends `lines`, and reads on from `seen`; in another epoch, from the start.
+    /// Appends `lines`, and reads the records after `seen`, or from the start if the epoch has changed.
     pub async fn exchange(&mut self, seen: Cursor, lines: &[LogRecord]) -> Result<LogPage, Error> {
         let began = Moment::now();
         let announces = began >= self.announced + ANNOUNCE_EVERY;
@@ -141,11 +148,8 @@ impl LogClient {
         let (epoch, last, window, records) = reply?;
         let mut lines = Vec::new();
         for (sequence, stamp, age, bytes) in records {
-            lines.push((
-                sequence,
-                Duration::from_millis(age),
-                LogRecord::decode(&bytes).unwrap_or_else(LogRecord::anything),
-            ));
+            let line = LogRecord::decode(&bytes).unwrap_or_else(|| LogRecord::everything(true));
+            lines.push((sequence, Duration::from_millis(age), line));
             self.last_read = (Cursor { epoch, sequence }, stamp);
         }
         Ok(LogPage { end: Cursor { epoch, sequence: last }, window: Duration::from_micros(window), lines })
@@ -178,12 +182,12 @@ impl LogClient {
         let run_id = if checks_run_id { self.redis.run_id(&self.head).await? } else { None };
         let arguments = (&self.witness_field, &self.witness, "", run_id.unwrap_or_default(), arguments);
         match self.redis.evaluate("EVALSHA", &self.script_hash, &self.keys(), arguments).await {
-            Err(error) if error.is_unknown_script() => Ok(None),
+            Err(error) if error.has_code("NOSCRIPT") => Ok(None),
             result => result,
         }
     }
 
-    /// `None` if another instance was first.
+    /// `None` if another instance replaced the witness first.
     async fn call_with_new_witness(&mut self, arguments: impl ToRedisArgs) -> Result<Option<ScriptReply>, Error> {
         let run_id = self.redis.run_id(&self.head).await?.unwrap_or_default();
         let new = self.next_witness.to_string().into_bytes();
@@ -200,8 +204,8 @@ impl LogClient {
 
     async fn named_witness(&self) -> Result<Vec<u8>, Error> {
         match self.redis.query(&self.head, redis::cmd("HGET").arg(&self.head).arg(&self.witness_field)).await {
-            // The script clears junk away.
-            Err(Error::Refused(error)) if error.code() == Some("WRONGTYPE") => Ok(Vec::new()),
+            // The script deletes a head of the wrong type.
+            Err(error) if error.has_code("WRONGTYPE") => Ok(Vec::new()),
             result => result.map(Option::unwrap_or_default),
         }
     }
@@ -230,6 +234,14 @@ mod tests {
 
     use super::*;
     use crate::seeded;
+
+    #[test]
+    fn the_format_of_a_record_is_fixed() {
+        let created = [Some(300), None].map(|id_hash| Created { gate: "/a".into(), id_hash }).into();
+        let record = Record { tags: vec![Tag(7)], soft: false, settle: Duration::from_micros(128), created };
+        let bytes = b"\x02\x02\x80\x01\x01\x07\0\0\0\0\0\0\0\x02\x02/a\x01\xac\x02\x02/a\0\0";
+        assert_eq!(LogRecord { record, lost_ids: true }.encode(), bytes);
+    }
 
     proptest! {
         #![proptest_config(seeded())]

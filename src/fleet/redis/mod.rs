@@ -1,4 +1,4 @@
-//! All Redis code and Lua. Redis is never trusted to answer: each call has a deadline, and each connection a breaker.
+//! All Redis commands and Lua scripts. Every call has a deadline, and fails at once while its connection is down.
 
 mod client;
 mod endpoint;
@@ -12,7 +12,7 @@ mod reader;
 pub mod store;
 mod tls;
 mod topology;
-mod value;
-mod wire;
+pub mod value;
 
-pub use client::{Error, Redis, Script};
+pub use client::{Redis, Script};
+pub use endpoint::Error;

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use super::client::{Error, Redis, Script};
+use super::{Error, Redis, Script};
 use crate::base::digest::Key;
 use crate::base::time::Moment;
 use crate::database::{LeaseRequest, LogPosition, ReaderLease, StreamProgress};

@@ -1,17 +1,17 @@
-//! Values that one instance makes for all. Under each key are the value, its lease and a signpost, and all expire.
+//! The values that instances share. Each cache key has a value, a lease and a Vary index in Redis, and all expire.
 //!
-//! Redis runs nothing else while a script copies a value, and the log would wait. So only small values pass through
-//! scripts. A large one has a key of its own, and travels by plain commands, few at a time and on another connection.
-//! The scripts see a pointer to it.
+//! Redis blocks while a script copies a value, which would delay the log. So only small values pass through scripts. A
+//! large value has a key of its own, and is sent with plain commands, a few at a time, on another connection. The
+//! scripts see only a pointer to it.
 
 use std::sync::Arc;
 use std::time::Duration;
 
 use tokio::sync::{OwnedSemaphorePermit, Semaphore, SemaphorePermit};
 
-use super::link::{LinkKind, pause_safe_timeout};
-pub use super::value::{EncodedValue, StoredValue};
-use super::value::{MAX_VALUE, millis, pointer_to};
+use super::endpoint::pause_safe_timeout;
+use super::link::LinkKind;
+use super::value::{EncodedValue, MAX_VALUE, StoredValue, millis, pointer_to};
 use super::{Error, Redis, Script};
 use crate::base::digest::Key;
 use crate::base::memory::{BUDGET, Reservation};
@@ -23,13 +23,13 @@ static RENEW: Script = Script::new(
     "if redis.call('GET', KEYS[1]) == ARGV[1] then return redis.call('PEXPIRE', KEYS[1], ARGV[2]) end return 0",
 );
 static PUT_VARY_INDEX: Script = Script::new(
-    "local life = math.max(ARGV[2], redis.call('PTTL', KEYS[1]))
-    return redis.call('SET', KEYS[1], ARGV[1], 'PX', string.format('%.0f', life))",
+    "local ttl = math.max(ARGV[2], redis.call('PTTL', KEYS[1]))
+    return redis.call('SET', KEYS[1], ARGV[1], 'PX', string.format('%.0f', ttl))",
 );
 static GET: Script =
     Script::new("return { redis.call('GETRANGE', KEYS[1], '0', ARGV[1]), redis.call('PTTL', KEYS[1]) }");
 
-/// How long nobody waits for a key whose holder had nothing to share: enough for every waiter to look once more.
+/// How long a lease stays open after its holder stored nothing: long enough for every waiter to poll once more.
 pub const OPEN_FOR: Duration = Duration::from_millis(500);
 /// The largest value that passes through a script. Scripts read no more than this, whatever a key holds.
 const MAX_SMALL: usize = 32 << 10;
@@ -37,7 +37,7 @@ const MAX_SMALL: usize = 32 << 10;
 const IN_TRANSIT: usize = 2 * MAX_VALUE;
 /// A value in transit is held this many times: in a command or a reply, and in the connection's buffer.
 const COPIES_IN_TRANSIT: usize = 2;
-/// The bytes that may wait to be sent, and what each write counts for besides its value.
+/// The bytes that may be queued for writing, and what each write counts for besides its value.
 const BACKLOG: usize = 16 << 20;
 const WRITE_OVERHEAD: usize = 4096;
 
@@ -52,12 +52,12 @@ pub struct RedisStore {
 
 pub enum ClaimResult {
     Value(StoredValue),
-    /// The key has variants, and this is how they are told apart.
+    /// The key has variants. Holds the encoded selector that tells them apart.
     VaryIndex(Vec<u8>),
     Won,
-    /// With the holder's token.
+    /// Another instance holds the lease. Holds its token.
     Held(String),
-    /// The last holder had nothing to share, or there is no room for the value, so nobody waits for anybody.
+    /// Fetch without a lease: the last holder stored nothing, or there is no memory for the value.
     Open,
 }
 
@@ -72,20 +72,19 @@ impl RedisStore {
         }
     }
 
-    /// Passes over the value whose id is `seen`, and over a signpost unless it `follows` them. It takes the lease for
-    /// the first of the `tokens` if it is free, or held by the second.
+    /// Returns the value unless its id is `seen`; else the Vary index, if asked; else tries to take the lease. `tokens`
+    /// are the caller's own, and that of a holder whom it may replace.
     pub async fn claim(
         &self,
         key: Key,
         seen: &[u8],
-        follows: bool,
+        follows_vary_index: bool,
         tokens: (&str, &str),
-        life: Duration,
+        ttl: Duration,
     ) -> Result<ClaimResult, Error> {
-        let [value, lease, vary_index] = ["value", "lease", "vary"].map(|kind| self.redis.key(kind, key));
-        let (asked, arguments) = (Moment::now(), (seen, follows, tokens, millis(life), MAX_SMALL - 1));
-        let (kind, bytes, left): (String, _, _) =
-            self.bulk.run(&CLAIM, &[&value, &lease, &vary_index], arguments).await?;
+        let [value, lease, index] = ["value", "lease", "vary"].map(|kind| self.redis.key(kind, key));
+        let (asked, arguments) = (Moment::now(), (seen, follows_vary_index, tokens, millis(ttl), MAX_SMALL - 1));
+        let (kind, bytes, left): (String, _, _) = self.bulk.run(&CLAIM, &[&value, &lease, &index], arguments).await?;
         Ok(match &*kind {
             "value" => self.receive(key, bytes, asked, left).await.map_or(ClaimResult::Open, ClaimResult::Value),
             "vary_index" => ClaimResult::VaryIndex(bytes),
@@ -106,28 +105,28 @@ impl RedisStore {
     }
 
     /// False if the lease has been lost.
-    pub async fn renew(&self, key: Key, token: &str, life: Duration) -> Result<bool, Error> {
-        self.redis.run(&RENEW, &[&self.redis.key("lease", key)], (token, millis(life))).await
+    pub async fn renew(&self, key: Key, token: &str, ttl: Duration) -> Result<bool, Error> {
+        self.redis.run(&RENEW, &[&self.redis.key("lease", key)], (token, millis(ttl))).await
     }
 
-    /// A place in the queue of parcels. A Redis that cannot keep up goes without some.
+    /// Reserves room in the write queue. `None` if Redis is not keeping up, and the value should be dropped.
     pub fn reserve(&self, value: &EncodedValue) -> Option<OwnedSemaphorePermit> {
         let bytes = u32::try_from(value.bytes().map_or(0, <[u8]>::len) + WRITE_OVERHEAD).ok()?;
         self.backlog.clone().try_acquire_many_owned(bytes).ok()
     }
 
-    /// Stores a value and ends the lease of `token`, unless another holds it. False if nothing was stored.
+    /// Stores a value and ends the lease of `token`, unless another instance holds it. False if nothing was stored.
     pub async fn put(&self, key: Key, token: Option<&str>, value: &EncodedValue) -> bool {
         if let Some(bytes) = value.bytes() {
             if bytes.len() <= MAX_SMALL {
                 if let Some(_room) = BUDGET.try_reserve(bytes.len() * COPIES_IN_TRANSIT) {
-                    return self.finish(key, token, bytes, value.life, Duration::ZERO).await;
+                    return self.finish(key, token, bytes, value.ttl, Duration::ZERO).await;
                 }
-            } else if self.send_large(key, bytes, value.life).await {
-                return self.finish(key, token, &pointer_to(bytes), value.life, Duration::ZERO).await;
+            } else if self.send_large(key, bytes, value.ttl).await {
+                return self.finish(key, token, &pointer_to(bytes), value.ttl, Duration::ZERO).await;
             }
         }
-        // The value that it was to replace is outdated, and those who wait must make their own.
+        // The old value is outdated, and the waiting instances must fetch for themselves.
         self.remove(key).await;
         if let Some(token) = token {
             self.release(key, token, OPEN_FOR).await;
@@ -135,14 +134,14 @@ impl RedisStore {
         false
     }
 
-    /// Ends a lease with no value. The key is then open for as long as is given.
+    /// Ends a lease without storing a value. For `open_for`, instances then fetch without waiting for each other.
     pub async fn release(&self, key: Key, token: &str, open_for: Duration) {
         self.finish(key, Some(token), &[], Duration::ZERO, open_for).await;
     }
 
-    /// A signpost lives as long as the last of its variants.
-    pub async fn put_vary_index(&self, key: Key, directions: &[u8], life: Duration) {
-        _ = self.bulk.run::<()>(&PUT_VARY_INDEX, &[&self.redis.key("vary", key)], (directions, millis(life))).await;
+    /// The index lives as long as its longest-lived variant.
+    pub async fn put_vary_index(&self, key: Key, selector: &[u8], ttl: Duration) {
+        _ = self.bulk.run::<()>(&PUT_VARY_INDEX, &[&self.redis.key("vary", key)], (selector, millis(ttl))).await;
     }
 
     pub async fn vary_index(&self, key: Key) -> Option<Vec<u8>> {
@@ -156,12 +155,12 @@ impl RedisStore {
         _ = self.bulk.query::<()>(&value, redis::cmd("DEL").arg(&value).arg(&large)).await;
     }
 
-    /// One step through a set of the user's own, which lies outside the namespace. The cursor 0 begins and ends it.
+    /// One SSCAN step over a set of the user's, outside the namespace. The first and the last cursor are 0.
     pub async fn scan(&self, set: &str, cursor: u64) -> Result<(u64, Vec<String>), Error> {
         self.bulk.query(set, redis::cmd("SSCAN").arg(set).arg(cursor).arg("COUNT").arg(2000)).await
     }
 
-    /// Takes what a script has read, and follows it if it is a pointer. `None` if there is no room or time for it.
+    /// Wraps the bytes that a script returned, following a pointer if need be. `None` without memory or time for that.
     async fn receive(&self, key: Key, bytes: Vec<u8>, asked: Moment, millis_left: i64) -> Option<StoredValue> {
         let stored = StoredValue::new(bytes, asked, millis_left)?;
         let Some(length) = stored.pointed_length() else { return Some(stored) };
@@ -174,11 +173,11 @@ impl RedisStore {
         }
     }
 
-    async fn send_large(&self, key: Key, bytes: &[u8], life: Duration) -> bool {
+    async fn send_large(&self, key: Key, bytes: &[u8], ttl: Duration) -> bool {
         let Some(_admission) = self.admit_large(bytes.len()).await else { return false };
         let large = self.redis.key("large", key);
         let mut command = redis::Cmd::with_capacity(5, large.len() + bytes.len() + 32);
-        command.arg("SET").arg(&large).arg(bytes).arg("PX").arg(millis(life));
+        command.arg("SET").arg(&large).arg(bytes).arg("PX").arg(millis(ttl));
         self.large.query::<()>(&large, &command).await.is_ok()
     }
 
@@ -188,10 +187,10 @@ impl RedisStore {
         Some((permit, BUDGET.try_reserve(length * COPIES_IN_TRANSIT)?))
     }
 
-    async fn finish(&self, key: Key, token: Option<&str>, bytes: &[u8], life: Duration, open_for: Duration) -> bool {
+    async fn finish(&self, key: Key, token: Option<&str>, bytes: &[u8], ttl: Duration, open_for: Duration) -> bool {
         let [value, lease] = ["value", "lease"].map(|kind| self.redis.key(kind, key));
         let token = token.unwrap_or_default();
-        let arguments = (token, bytes, millis(life), open_for.as_millis() as u64);
+        let arguments = (token, bytes, millis(ttl), open_for.as_millis() as u64);
         self.bulk.run(&FINISH, &[&value, &lease], arguments).await.unwrap_or(false)
     }
 }

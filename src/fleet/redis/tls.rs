@@ -18,7 +18,7 @@ use tokio_rustls::client::TlsStream;
 
 use crate::config;
 
-/// How rustls says that a certificate is for other names.
+/// The text of rustls's error for a certificate that lists other names.
 const WRONG_NAME: &str = "not valid for name";
 
 /// A part of an error's text, and the advice for it.
@@ -65,7 +65,7 @@ impl RedisTls {
         Ok(RedisTls { connector: Arc::new(config).into(), names })
     }
 
-    /// Clusters and Sentinels announce IP addresses. Such a server's certificate may be for a configured host instead.
+    /// Clusters and Sentinels announce IP addresses, so the certificate may instead name any configured host.
     pub async fn connect(&self, host: &str, port: u16) -> io::Result<TlsStream<TcpStream>> {
         let mut result = self.handshake(host, port, host).await;
         if host.parse::<IpAddr>().is_err() {

@@ -11,30 +11,29 @@ use redis::{FromRedisValue as _, Value};
 use tokio::runtime::Handle;
 use tokio::sync::{Notify, watch};
 
-use super::Error;
-use super::endpoint::{Endpoint, answer};
-use super::link::{BETWEEN_WARNINGS, RedisNode, pause_safe_timeout};
+use super::endpoint::{Endpoint, Error, answer, pause_safe_timeout};
+use super::link::{BETWEEN_WARNINGS, RedisNode};
 use super::tls::RedisTls;
 use crate::base::time::Moment;
 use crate::config::{self, RedisUrl};
 
-/// How often the servers are asked while calls fail.
+/// How often the topology is read again while calls fail.
 const RETRY: Duration = Duration::from_millis(250);
-/// How often they are asked while all is well. Sentinels announce a change, and Cluster nodes redirect.
+/// How often it is read otherwise. This can be rare, since Sentinels announce a change and Cluster nodes redirect.
 const RECHECK_SENTINEL: Duration = Duration::from_secs(5);
 const RECHECK_CLUSTER: Duration = Duration::from_secs(60);
-/// Sentinels that are set up afresh count from zero again, so a lower epoch is believed after this long.
+/// Sentinels that are set up afresh count epochs from zero again, so a lower epoch is accepted after this long.
 const LONGEST_LAG: Duration = Duration::from_secs(15);
 
-/// Ranges of slots by their last slot, in order.
+/// The last slot of each range, with the node that holds the range, in ascending order.
 type Holders = Vec<(u16, Arc<RedisNode>)>;
 
 pub struct Topology {
-    /// `None` until the first attempt to find them has ended.
+    /// `None` until the first attempt to read the topology has ended.
     holders: watch::Sender<Option<Holders>>,
     nodes: Mutex<HashMap<(String, u16), Weak<RedisNode>>>,
     /// The login, the database and the scheme of every server that holds data.
-    pattern: ConnectionInfo,
+    template: ConnectionInfo,
     tls: Option<Arc<RedisTls>>,
     pub timeout: Duration,
     pub is_cluster: bool,
@@ -42,12 +41,12 @@ pub struct Topology {
     runtime: Handle,
 }
 
-/// The latest failover that any Sentinel has told of, and when one last did.
+/// The highest config epoch that any Sentinel has reported, and when it was last reported.
 #[derive(Default)]
 struct LatestFailover(Option<(u64, Moment)>);
 
 impl LatestFailover {
-    /// For seconds after a failover, the other Sentinels still name the old master.
+    /// Whether a Sentinel with this epoch is up to date. For seconds after a failover, some still name the old master.
     fn admits(&mut self, epoch: u64, now: Moment) -> bool {
         let is_behind = self.0.is_some_and(|(newest, told)| epoch < newest && now < told + LONGEST_LAG);
         if !is_behind {
@@ -74,7 +73,7 @@ impl Topology {
         let topology = Arc::new(Topology {
             holders: watch::Sender::new(None),
             nodes: Mutex::default(),
-            pattern: first.clone().set_redis_settings(login),
+            template: first.clone().set_redis_settings(login),
             tls,
             timeout: settings.timeout,
             is_cluster: !settings.cluster.is_empty(),
@@ -82,8 +81,8 @@ impl Topology {
             runtime: Handle::current(),
         });
         let as_holder =
-            |seed: ConnectionInfo| topology.endpoint(topology.pattern.clone().set_addr(seed.addr().clone()));
-        // The database is the master's: a Sentinel has none.
+            |seed: ConnectionInfo| topology.endpoint(topology.template.clone().set_addr(seed.addr().clone()));
+        // The database number in the URL is meant for the master. A Sentinel has no databases.
         let as_sentinel = |seed: ConnectionInfo| {
             let login = seed.redis_settings().clone().set_db(0);
             topology.endpoint(seed.set_redis_settings(login))
@@ -126,7 +125,7 @@ impl Topology {
         Some(self.node(announced_host(host, &sender.endpoint)?, port.parse().ok()?))
     }
 
-    /// The servers may have changed places.
+    /// Asks for the topology to be read again, since it may have changed.
     pub fn recheck(&self) {
         self.recheck_wanted.notify_one();
     }
@@ -139,7 +138,7 @@ impl Topology {
         }
     }
 
-    /// Returns when calls fail, since this Sentinel may be cut off from the others and know no better.
+    /// Returns when calls to the master fail, so that the next Sentinel is asked: this one may be partitioned.
     async fn follow_sentinel(
         &self,
         sentinel: &Endpoint,
@@ -209,7 +208,7 @@ impl Topology {
         Ok(())
     }
 
-    /// Rests between two questions, once each seed has had its first turn.
+    /// Logs a failed attempt, and pauses before the next unless some seed has not been tried yet.
     async fn report(&self, result: Result<(), String>, asked: &Endpoint, tried_all: bool, warned: &mut Moment) {
         if let Err(cause) = &result
             && *warned + BETWEEN_WARNINGS <= Moment::now()
@@ -233,13 +232,13 @@ impl Topology {
         if let Some(node) = nodes.get(&(host.clone(), port)).and_then(Weak::upgrade) {
             return node;
         }
-        let address = match self.pattern.addr() {
+        let address = match self.template.addr() {
             ConnectionAddr::TcpTls { .. } => {
                 ConnectionAddr::TcpTls { host: host.clone(), port, insecure: false, tls_params: None }
             }
             _ => ConnectionAddr::Tcp(host.clone(), port),
         };
-        let node = self.new_node(self.endpoint(self.pattern.clone().set_addr(address)));
+        let node = self.new_node(self.endpoint(self.template.clone().set_addr(address)));
         nodes.insert((host, port), Arc::downgrade(&node));
         node
     }
@@ -253,14 +252,14 @@ impl Topology {
     }
 }
 
-/// As the Cluster specification has it: only what stands in the first braces counts, if anything does.
+/// The hash slot of a key, as in the Cluster specification: a hash tag in braces is hashed in place of the key.
 fn slot(key: &str) -> u16 {
     let group = key.split_once('{').and_then(|(_, rest)| rest.split_once('}')).map(|(group, _)| group);
     let counted = group.filter(|group| !group.is_empty()).unwrap_or(key);
     crc16::State::<crc16::XMODEM>::calculate(counted.as_bytes()) % 16_384
 }
 
-/// RESP3 tells of a closed connection at once, and lets one connection both subscribe and ask.
+/// Selects RESP3, which reports a closed connection at once and lets one connection both subscribe and query.
 fn parse(url: &RedisUrl) -> Result<ConnectionInfo, String> {
     let server = url.0.as_str().into_connection_info().map_err(|_| "a Redis URL is not valid")?;
     let login = server.redis_settings().clone().set_protocol(ProtocolVersion::RESP3).set_skip_set_lib_name();

@@ -7,8 +7,7 @@ use std::io::{self, BufRead as _, BufReader, Read};
 use serde::de::{self, DeserializeSeed, Deserializer, MapAccess, SeqAccess, Visitor};
 use serde_json::{Map, Value};
 
-use super::loaded_ids::LoadedIds;
-use super::page::SourcePage;
+use super::loaded_ids::{LoadedIds, SourcePage};
 use crate::config;
 use crate::json::{Document, JsonPath, JsonRule};
 

@@ -2,15 +2,11 @@
 
 use std::io::{BufRead, Read as _};
 
-use super::loaded_ids::LoadedIds;
-use super::page::SourcePage;
-use super::table::Layout;
+use super::loaded_ids::{LoadedIds, SourcePage};
+use super::table::{Layout, REMARKS, SEPARATORS, checked};
 use crate::gate::id::{Id, Shape};
 use crate::patterns::template::MAX_LENGTH;
 
-pub const SEPARATORS: [char; 4] = [',', ';', '\t', '|'];
-/// Comments, and the fences of a list pasted from Markdown.
-pub const REMARKS: [char; 2] = ['#', '`'];
 const MAX_HEADINGS: usize = 8;
 const MAX_TITLE_LINES: u64 = 20;
 
@@ -87,27 +83,4 @@ fn id_in(line: &[u8]) -> Result<&str, String> {
         }
         id => checked(id),
     }
-}
-
-/// A cell without spaces, a byte-order mark, or the quotes that a parser leaves after a space.
-pub fn trimmed(cell: &str) -> &str {
-    let cell = cell.trim_matches(|c: char| c.is_whitespace() || c == '\u{feff}');
-    let inside = |quote| cell.strip_prefix(quote)?.strip_suffix(quote);
-    inside('"').or_else(|| inside('\'')).map_or(cell, str::trim)
-}
-
-pub fn checked(id: &str) -> Result<&str, String> {
-    if id.len() > MAX_LENGTH {
-        return Err(format!("has an id longer than {MAX_LENGTH} bytes"));
-    }
-    if id.bytes().all(|byte| byte.is_ascii_alphanumeric()) {
-        return Ok(id);
-    }
-    if id.contains(char::is_control) {
-        return Err("has a control character; end lines with LF or CRLF".to_owned());
-    }
-    if (id.contains("E+") || id.contains("e+") || id.ends_with(".0")) && id.parse::<f64>().is_ok() {
-        return Err(format!("is `{id}`, a number that a spreadsheet has rewritten; export the column as text"));
-    }
-    Ok(id)
 }

@@ -4,8 +4,8 @@ mod column;
 mod json;
 mod lines;
 mod loaded_ids;
-mod page;
 mod paging;
+mod reader;
 mod table;
 #[cfg(test)]
 mod tests;
@@ -21,8 +21,9 @@ use tokio::sync::mpsc;
 use tokio::time::timeout;
 
 pub use self::loaded_ids::LoadedIds;
-use self::page::{PageReader, SourcePage};
+use self::loaded_ids::SourcePage;
 use self::paging::Paging;
+use self::reader::PageReader;
 use crate::base::time::Moment;
 use crate::config::{self, GateSource};
 use crate::database::Database;

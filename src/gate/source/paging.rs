@@ -6,7 +6,7 @@ use std::fmt::Display;
 use http::{HeaderMap, StatusCode, header};
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
 
-use super::page::SourcePage;
+use super::loaded_ids::SourcePage;
 use crate::base::digest::Key;
 use crate::message::target::{UNSENDABLE, resolve};
 

@@ -4,10 +4,12 @@ use std::io::Read;
 
 use csv::{ByteRecord, ReaderBuilder};
 
-use super::lines::{REMARKS, SEPARATORS, checked, trimmed};
-use super::loaded_ids::LoadedIds;
-use super::page::SourcePage;
+use super::loaded_ids::{LoadedIds, SourcePage};
+use crate::patterns::template::MAX_LENGTH;
 
+pub const SEPARATORS: [char; 4] = [',', ';', '\t', '|'];
+/// Comments, and the fences of a list pasted from Markdown.
+pub const REMARKS: [char; 2] = ['#', '`'];
 const MAX_ROW: u64 = 1 << 20;
 /// A row that is added at the end. The parser closes an open quote there in silence, and this row is then missing.
 const LAST_ROW: &[u8] = b"\n\0";
@@ -97,4 +99,27 @@ fn is_heading(cell: &str, name: &str) -> bool {
 
 fn parser<R: Read>(separator: u8, text: R) -> csv::Reader<R> {
     ReaderBuilder::new().delimiter(separator).has_headers(false).flexible(true).from_reader(text)
+}
+
+/// A cell without spaces, a byte-order mark, or the quotes that a parser leaves after a space.
+fn trimmed(cell: &str) -> &str {
+    let cell = cell.trim_matches(|c: char| c.is_whitespace() || c == '\u{feff}');
+    let inside = |quote| cell.strip_prefix(quote)?.strip_suffix(quote);
+    inside('"').or_else(|| inside('\'')).map_or(cell, str::trim)
+}
+
+pub fn checked(id: &str) -> Result<&str, String> {
+    if id.len() > MAX_LENGTH {
+        return Err(format!("has an id longer than {MAX_LENGTH} bytes"));
+    }
+    if id.bytes().all(|byte| byte.is_ascii_alphanumeric()) {
+        return Ok(id);
+    }
+    if id.contains(char::is_control) {
+        return Err("has a control character; end lines with LF or CRLF".to_owned());
+    }
+    if (id.contains("E+") || id.contains("e+") || id.ends_with(".0")) && id.parse::<f64>().is_ok() {
+        return Err(format!("is `{id}`, a number that a spreadsheet has rewritten; export the column as text"));
+    }
+    Ok(id)
 }

@@ -6,7 +6,7 @@ use flate2::bufread::MultiGzDecoder;
 
 use super::json::JsonFormat;
 use super::lines;
-use super::loaded_ids::LoadedIds;
+use super::loaded_ids::{LoadedIds, SourcePage};
 use crate::config;
 use crate::json::JsonRule;
 use crate::patterns::template::{Source, Template};
@@ -15,29 +15,6 @@ use crate::patterns::template::{Source, Template};
 const MAX_BYTES: u64 = 4 << 30;
 const GZIP: &[u8] = b"\x1f\x8b";
 const BYTE_ORDER_MARK: &[u8] = "\u{feff}".as_bytes();
-
-/// What paging needs to know of a page.
-#[derive(Clone, Debug, Default)]
-pub struct SourcePage {
-    pub rows: u64,
-    /// Its first line, if that is text that may be either an id or a heading.
-    pub first_word: Option<String>,
-    pub last_id: String,
-    /// The same for two pages with the same ids, in any order.
-    pub checksum: u64,
-    pub next: Option<String>,
-    /// It shows signs of being one page of several.
-    pub unfinished: bool,
-}
-
-impl SourcePage {
-    pub fn take(&mut self, id: &str, loaded_ids: &mut LoadedIds) -> Result<(), String> {
-        self.checksum = self.checksum.wrapping_add(loaded_ids.add(id)?.0);
-        self.rows += 1;
-        id.clone_into(&mut self.last_id);
-        Ok(())
-    }
-}
 
 pub struct PageReader {
     pub loaded_ids: LoadedIds,
