@@ -72,7 +72,7 @@ impl Stats {
             waiting: PULSE.waiting(Moment::now()),
             fills: proxy.admission.usage(),
             locks: proxy.locks.usage(),
-            instances: proxy.admission.instances(),
+            instances: proxy.admission.buckets.instances(),
             open_breakers: states.iter().filter(|(_, state)| state.breaker_open).map(|(route, _)| *route).collect(),
             states,
         }

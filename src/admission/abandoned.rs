@@ -1,5 +1,5 @@
-//! The writes in flight. Each runs on to its invalidation even if its client leaves, so the abandoned ones are bounded
-//! by holding back new writes.
+//! The writes in flight. A write runs on to its invalidation even if its client leaves, so the number of such abandoned
+//! writes is bounded by holding back new ones.
 
 use std::collections::HashMap;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
@@ -14,14 +14,14 @@ use crate::server::Peer;
 use crate::upstream::inspect::ROOM_WAIT;
 
 const MAX_ABANDONED: usize = 512;
-/// So that one HTTP/2 connection holds back no writes but its own.
+/// The limit for one connection, so that one HTTP/2 client cannot hold back the writes of others.
 const MAX_A_CONNECTION: usize = 128;
 
 #[derive(Default)]
 pub struct WritesInFlight {
     /// Each write holds a receiver until its invalidation is published.
     unpublished: watch::Sender<()>,
-    /// The abandoned writes.
+    /// The number of abandoned writes.
     count: AtomicUsize,
     by_connection: Mutex<HashMap<usize, usize>>,
     ended: Notify,
@@ -40,9 +40,9 @@ pub struct AbandonedWrite {
 }
 
 impl WritesInFlight {
-    /// Waits while there are too many. The write must hold a clone of `peer`.
+    /// Waits while there are too many abandoned writes. The write must hold a clone of `peer`.
     pub async fn admit(&'static self, peer: &Peer) -> Result<WritePermit, Problem> {
-        // Each connection makes the text of its address once, and all its requests share that.
+        // All requests of a connection share one copy of its address text, so that pointer identifies the connection.
         let connection = peer.address.as_ref().map(|address| address.as_bytes().as_ptr().addr());
         if self.is_full(connection) {
             Box::pin(self.wait(connection)).await?;
@@ -50,7 +50,7 @@ impl WritesInFlight {
         Ok(WritePermit { abandoned: self, connection })
     }
 
-    /// To be held from sending a write until its invalidation is published.
+    /// Hold the receiver from sending a write until its invalidation is published.
     pub fn begin(&self) -> watch::Receiver<()> {
         self.unpublished.subscribe()
     }

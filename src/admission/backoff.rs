@@ -12,7 +12,7 @@ const CAPACITY: usize = 32_768;
 const FIRST_PAUSE: Duration = Duration::from_secs(1);
 /// The longest pause is 4 s, which is how late a key can notice that the upstream is back.
 const MAX_DOUBLINGS: u32 = 2;
-/// A client that would wait for the fetch is given the stale copy unasked only after this many failures in a row.
+/// After this many failures in a row, clients get the stale copy during a pause, without a fetch.
 const CLIENT_TRIES: u32 = 10;
 
 pub struct Backoff(Cache<Key, Pause>);
@@ -20,12 +20,10 @@ pub struct Backoff(Cache<Key, Pause>);
 #[derive(Clone, Copy)]
 struct Pause {
     failures: u32,
-    /// Those of them that were followed by a pause.
+    /// How many times the pause has doubled.
     pauses: u32,
     until: Moment,
 }
-
-const NONE: Pause = Pause { failures: 0, pauses: 0, until: Moment::LONG_AGO };
 
 impl Default for Backoff {
     fn default() -> Backoff {
@@ -34,16 +32,18 @@ impl Default for Backoff {
 }
 
 impl Backoff {
-    /// Whether a refresh may begin. If so, no other does while this one may be queued.
+    /// Whether a refresh may begin. If so, other refreshes of the key are refused for as long as this one may be
+    /// queued.
     pub fn claim(&self, key: Key, now: Moment) -> bool {
         let pause = self.pause(key);
-        if now >= pause.until {
-            self.0.insert(key, Pause { until: now + QUEUE_WAIT, ..pause });
+        if now < pause.until {
+            return false;
         }
-        now >= pause.until
+        self.0.insert(key, Pause { until: now + QUEUE_WAIT, ..pause });
+        true
     }
 
-    /// Ends a claim that neither a failure nor a success has ended.
+    /// Undoes `claim` for a refresh that reported neither failure nor success.
     pub fn unclaim(&self, key: Key, claimed: Moment) {
         let pause = self.pause(key);
         if pause.until == claimed + QUEUE_WAIT {
@@ -56,7 +56,7 @@ impl Backoff {
         pause.failures >= CLIENT_TRIES && now < pause.until
     }
 
-    /// `chance`, from 0 to 1, draws the jitter.
+    /// `chance` is a random number from 0 to 1, for the jitter.
     pub fn failed(&self, key: Key, is_refresh: bool, now: Moment, chance: f64) {
         let mut pause = self.pause(key);
         pause.failures = pause.failures.saturating_add(1);
@@ -72,7 +72,7 @@ impl Backoff {
     }
 
     fn pause(&self, key: Key) -> Pause {
-        self.0.get(&key).unwrap_or(NONE)
+        self.0.get(&key).unwrap_or(Pause { failures: 0, pauses: 0, until: Moment::LONG_AGO })
     }
 }
 

@@ -11,16 +11,16 @@ use crate::base::time::Moment;
 
 /// Each newly failing URL adds one to the score, and each success takes one off.
 const OPENING_SCORE: u32 = 32;
-/// After this many newly failing URLs with no success between them, an error of a URL that never worked counts too.
+/// After this many newly failing URLs in a row, a 500 from a URL that never worked counts as a failure too.
 const CONVINCING_STREAK: u32 = 4;
 const PROBE_INTERVAL: Duration = Duration::from_secs(1);
-/// URLs that have already probed take turns of their own, so that the busiest cannot keep the others from probing.
+/// URLs that have already probed have a schedule of their own, so that busy URLs cannot keep others from probing.
 const REPEAT_INTERVAL: Duration = Duration::from_millis(500);
 const REPEAT_REST: Duration = Duration::from_secs(4);
 const PROBES_REMEMBERED: usize = 64;
 const WORDS: usize = 32;
-const WORKED_REMEMBERED: usize = 1024;
 
+#[derive(Default)]
 pub struct Breaker {
     open: AtomicBool,
     score: AtomicU32,
@@ -28,23 +28,10 @@ pub struct Breaker {
     streak: AtomicU32,
     /// A bit for each URL whose last fetch failed. URLs that share one count once.
     failing: [AtomicU64; WORDS],
-    /// The marks of URLs that have worked. Each takes the place of an earlier one.
-    worked: Box<[AtomicU32]>,
-    /// `Some` while it is open.
+    /// 32-bit hashes of URLs that have worked. A new one overwrites an older one in the same slot.
+    worked: Box<[[AtomicU32; WORDS]; WORDS]>,
+    /// `Some` while the breaker is open.
     probes: Mutex<Option<Probes>>,
-}
-
-impl Default for Breaker {
-    fn default() -> Breaker {
-        Breaker {
-            open: false.into(),
-            score: 0.into(),
-            streak: 0.into(),
-            failing: Default::default(),
-            worked: (0..WORKED_REMEMBERED).map(|_| 0.into()).collect(),
-            probes: Mutex::new(None),
-        }
-    }
 }
 
 struct Probes {
@@ -56,7 +43,7 @@ struct Probes {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum BreakerPass {
     Closed,
-    /// Its success closes the breaker.
+    /// A trial request through an open breaker. Its success closes the breaker.
     Probe,
 }
 
@@ -81,13 +68,13 @@ impl Breaker {
         }
     }
 
-    /// Whether an error that a junk URL could cause says anything of the route.
+    /// Whether a 500 from this URL counts against the route. A junk URL could cause one too.
     pub fn believes_an_error_of(&self, url: u64) -> bool {
         let (place, mark) = self.mark(url);
         place.load(Relaxed) == mark || self.streak.load(Relaxed) >= CONVINCING_STREAK
     }
 
-    /// True if this closed it.
+    /// Returns true if this success closed the breaker.
     pub fn succeeded(&self, url: u64, pass: BreakerPass) -> bool {
         let (place, mark) = self.mark(url);
         place.store(mark, Relaxed);
@@ -107,7 +94,7 @@ impl Breaker {
         probes.take().is_some()
     }
 
-    /// True if this opened it.
+    /// Returns true if this failure opened the breaker.
     pub fn failed(&self, url: u64, now: Moment) -> bool {
         let (word, bit) = self.bit(url);
         let is_news = !self.is_open() && word.fetch_or(bit, Relaxed) & bit == 0;
@@ -121,7 +108,8 @@ impl Breaker {
     }
 
     fn mark(&self, url: u64) -> (&AtomicU32, u32) {
-        (&self.worked[url as usize % WORKED_REMEMBERED], (url >> 32) as u32 | 1)
+        let marks = self.worked.as_flattened();
+        (&marks[url as usize % marks.len()], (url >> 32) as u32 | 1)
     }
 
     fn bit(&self, url: u64) -> (&AtomicU64, u64) {
@@ -137,7 +125,7 @@ impl Probes {
         }
     }
 
-    /// Turns come by the clock, so a probe that hangs delays no other.
+    /// Probes are scheduled by the clock, so one that hangs delays no other.
     fn take_turn(&mut self, url: u64, now: Moment) -> bool {
         if !self.is_turn_of(url, now) {
             return false;

@@ -14,14 +14,14 @@ use crate::base::time::Moment;
 use crate::config::Rate;
 use crate::fleet::redis::Redis;
 
-/// A bucket that is forgotten starts full again. Those in use outlast a flood of new keys.
+/// An evicted bucket starts full again. The cache keeps buckets that are in use through a flood of new keys.
 const MAX_BUCKETS: usize = 100_000;
 const COUNT_INTERVAL: Duration = Duration::from_secs(1);
 
 pub struct Buckets {
     local: Cache<Key, Arc<TokenBucket>>,
     redis: Option<Redis>,
-    /// Until when a fleet's bucket is known to be empty, so that a flood does not reach Redis either.
+    /// Until when each bucket in Redis is known to be empty, so that a flood does not reach Redis either.
     empty: Cache<Key, Moment>,
     instances: AtomicU32,
 }
@@ -63,7 +63,7 @@ impl Buckets {
         self.instances.load(Relaxed)
     }
 
-    /// Counts the instances, at any time that `is_needed`, so that the count is at hand when Redis goes away.
+    /// Counts the fleet's instances whenever `is_needed`, so that the count is known when Redis becomes unreachable.
     pub async fn keep_count(&self, is_needed: impl Fn() -> bool) {
         let Some(redis) = &self.redis else { return };
         let this = fastrand::u64(..);

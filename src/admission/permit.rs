@@ -10,20 +10,19 @@ use super::breaker::{Breaker, BreakerPass};
 use super::buckets::Buckets;
 use super::rate_limit::RateLimit;
 use super::refusal::Refusal;
-use super::slots::{RouteSlots, Slot, SlotUsage, Slots};
+use super::slots::{Priority, RouteSlots, Slot, SlotUsage, Slots};
 use crate::base::digest::Key;
 use crate::base::time::Moment;
 use crate::cache::storing::is_trouble;
 use crate::fleet::redis::Redis;
-use crate::json::Document;
 
 pub struct Admission {
     slots: Slots,
     backoff: Backoff,
-    buckets: Buckets,
+    pub buckets: Buckets,
 }
 
-/// What admission keeps for one route.
+/// One route's share of the slots, and its breaker.
 pub struct RouteLoad {
     label: &'static str,
     is_configured: bool,
@@ -42,19 +41,19 @@ pub struct PermitRequest<'a> {
     pub url: u64,
     /// The entry that the answer would replace.
     pub previous: Option<Key>,
-    /// That entry can answer in place of an error.
+    /// Whether the previous entry can answer in place of an error.
     pub has_stale_copy: bool,
 }
 
-/// A permit for one upstream request. `report` tells the breaker and the backoff what came of it.
+/// A permit for one upstream request. `report` gives its result to the breaker and the backoff.
 pub struct Permit<'a> {
     admission: &'a Admission,
     route: &'a RouteLoad,
     url: u64,
     previous: Option<Key>,
-    /// `None` where the breaker has no say.
+    /// `None` if the breaker does not apply to this request.
     pass: Option<BreakerPass>,
-    is_refresh: bool,
+    priority: Priority,
     _slot: Option<Slot>,
     pub issued: Moment,
 }
@@ -93,9 +92,8 @@ impl Admission {
         Admission { slots: Slots::new(max_fills), backoff: Backoff::default(), buckets: Buckets::new(redis) }
     }
 
-    /// For a client's read. `unwanted` resolves if nobody waits for the answer any longer.
-    ///
-    /// What the breaker would stop spends no token of the limit, and what the limit stops uses up no probe.
+    /// Admits a client's read. `unwanted` resolves once nobody waits for the answer. The breaker is consulted before
+    /// the rate limit, but a probe is taken after it, so a refusal by one costs nothing from the other.
     pub async fn acquire<'a, F: Future<Output = ()>>(
         &'static self,
         request: PermitRequest<'a>,
@@ -109,14 +107,14 @@ impl Admission {
             return Err(Refusal::Failing);
         }
         if let Some(limit) = request.limit {
-            Box::pin(self.charge_read(limit, request.head, request.body)).await?;
+            Box::pin(limit.charge_read(&self.buckets, request.head, request.body)).await?;
         }
         let mut slot = if takes_slot { self.slots.try_take(&route.groups.clients) } else { None };
         if takes_slot && slot.is_none() {
             slot = Some(Box::pin(self.queue(route, unwanted)).await?);
             now = Moment::now();
         }
-        self.issue(request, slot, false, now)
+        self.issue(request, slot, Priority::Client, now)
     }
 
     async fn queue<F: Future>(&'static self, route: &RouteLoad, unwanted: impl Fn() -> F) -> Result<Slot, Refusal> {
@@ -124,7 +122,7 @@ impl Admission {
             slot = self.take_slot(route) => slot,
             _ = unwanted() => return Err(Refusal::Unwanted),
         };
-        // Those who waited with it may have left since.
+        // The clients may have left at the moment that the slot came free.
         if unwanted().now_or_never().is_some() { Err(Refusal::Unwanted) } else { slot }
     }
 
@@ -132,7 +130,7 @@ impl Admission {
         self.slots.take(&route.groups.clients).await.ok_or(Refusal::Busy)
     }
 
-    /// Whether a refresh may begin. If so, no other of that entry does until `end_refresh`.
+    /// Whether a refresh may begin. If so, no other refresh of that entry begins until `end_refresh`.
     pub fn claim_refresh(&self, route: &RouteLoad, url: u64, key: Key, now: Moment) -> bool {
         route.breaker.would_admit(url, now) && self.backoff.claim(key, now)
     }
@@ -142,7 +140,7 @@ impl Admission {
     }
 
     pub fn acquire_for_refresh<'a>(&'a self, request: PermitRequest<'a>, slot: Slot) -> Result<Permit<'a>, Refusal> {
-        self.issue(request, Some(slot), true, Moment::now())
+        self.issue(request, Some(slot), Priority::Refresh, Moment::now())
     }
 
     pub fn end_refresh(&self, key: Key, claimed: Moment) {
@@ -153,7 +151,7 @@ impl Admission {
         &'a self,
         request: PermitRequest<'a>,
         slot: Option<Slot>,
-        is_refresh: bool,
+        priority: Priority,
         now: Moment,
     ) -> Result<Permit<'a>, Refusal> {
         let PermitRequest { route, url, previous, .. } = request;
@@ -161,20 +159,7 @@ impl Admission {
         if request.heeds_breaker() {
             pass = Some(route.breaker.admit(url, now).ok_or(Refusal::Failing)?);
         }
-        Ok(Permit { admission: self, route, url, previous, pass, is_refresh, _slot: slot, issued: now })
-    }
-
-    pub async fn charge_read(&self, limit: RateLimit<'_>, head: &Parts, body: &Bytes) -> Result<(), Refusal> {
-        limit.charge_read(&self.buckets, head, body).await
-    }
-
-    pub async fn charge_write(
-        &self,
-        limit: RateLimit<'_>,
-        head: &Parts,
-        body: Option<&Document>,
-    ) -> Result<(), Refusal> {
-        limit.charge(&self.buckets, head, body).await
+        Ok(Permit { admission: self, route, url, previous, pass, priority, _slot: slot, issued: now })
     }
 
     /// From now on, the other routes leave slots for this one.
@@ -184,15 +169,6 @@ impl Admission {
 
     pub fn remove_route(&self, route: &RouteLoad) {
         self.slots.withdraw(&route.groups);
-    }
-
-    /// Counts the instances that share the fleet's limits, at any time that `is_needed`.
-    pub async fn keep_counting_instances(&self, is_needed: impl Fn() -> bool) {
-        self.buckets.keep_count(is_needed).await;
-    }
-
-    pub fn instances(&self) -> u32 {
-        self.buckets.instances()
     }
 
     pub fn usage(&self) -> SlotUsage {
@@ -208,7 +184,7 @@ impl Permit<'_> {
         }
         match self.previous {
             Some(key) if upstream_result.is_trouble() => {
-                admission.backoff.failed(key, self.is_refresh, Moment::now(), fastrand::f64());
+                admission.backoff.failed(key, self.priority == Priority::Refresh, Moment::now(), fastrand::f64());
             }
             Some(key) => admission.backoff.succeeded(key),
             None => {}
@@ -235,7 +211,7 @@ impl UpstreamResult {
         }
     }
 
-    /// Whether the upstream works. `None` if this proves nothing.
+    /// Whether the upstream works. `None` if this result says nothing either way.
     fn shows_health(self, had_entry: bool, has_url_worked: impl FnOnce() -> bool) -> Option<bool> {
         match self {
             UpstreamResult::GaveAnEntry => Some(true),

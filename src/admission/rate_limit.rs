@@ -1,4 +1,4 @@
-//! Which buckets a request draws on.
+//! Charges a request to the token buckets of its rate limit.
 
 use bytes::Bytes;
 use http::Method;
@@ -16,11 +16,11 @@ use crate::patterns::path::Pattern;
 use crate::patterns::template::{PastLimits, Scope, Template};
 use crate::upstream::inspect::read_upload;
 
-/// A key with several values draws on a bucket for each, or one more header would be a way round the limit.
+/// A key with several values is charged once for each, or adding a header would evade the limit.
 const MAX_BUCKETS_A_REQUEST: usize = 100;
 const FORMATS: [&str; 10] = ["xml", "html", "csv", "txt", "js", "yaml", "rss", "atom", "pdf", "turbo_stream"];
 
-/// A limit, with the path and methods that tell it from the others on every instance.
+/// A rate limit, with the path and methods that identify it on every instance.
 #[derive(Clone, Copy)]
 pub struct RateLimit<'a> {
     pub settings: &'a config::Limit,
@@ -29,7 +29,7 @@ pub struct RateLimit<'a> {
 }
 
 impl RateLimit<'_> {
-    pub(super) async fn charge_read(self, buckets: &Buckets, head: &Parts, body: &Bytes) -> Result<(), Refusal> {
+    pub async fn charge_read(self, buckets: &Buckets, head: &Parts, body: &Bytes) -> Result<(), Refusal> {
         let mut document = None;
         if self.settings.reads_request() {
             let wanted = self.settings.key.iter().flat_map(Template::wanted_of_request).collect();
@@ -41,7 +41,7 @@ impl RateLimit<'_> {
         self.charge(buckets, head, document.as_ref()).await
     }
 
-    pub(super) async fn charge(self, buckets: &Buckets, head: &Parts, body: Option<&Document>) -> Result<(), Refusal> {
+    pub async fn charge(self, buckets: &Buckets, head: &Parts, body: Option<&Document>) -> Result<(), Refusal> {
         let rate = self.settings.rate;
         let mut name = Digest::default();
         name.part(self.path.as_str()).list(self.methods.iter().map(Method::as_str));

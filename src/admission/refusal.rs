@@ -10,11 +10,11 @@ use crate::message::problem::{Problem, Refuser};
 pub enum Refusal {
     /// No slot came free.
     Busy,
-    /// Its client left while it waited for a slot, and nobody else waits for its answer.
+    /// The client left while the request waited for a slot, and nobody else waits for the answer.
     Unwanted,
     /// The breaker is open, or this key keeps failing.
     Failing,
-    /// With the time until the caller's bucket has a token.
+    /// Holds the time until the caller's bucket has a token.
     Limited(Duration),
     /// The limit's key has too many values, or too long a one.
     BadLimitKey,

@@ -1,4 +1,4 @@
-//! The cap on fills: who may have a request at the upstream now, and who waits.
+//! The cap on concurrent fills: which requests may be at the upstream now, and which wait.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -12,18 +12,18 @@ use tokio::sync::oneshot;
 use tokio::time::Instant;
 
 pub const QUEUE_WAIT: Duration = Duration::from_secs(5);
-/// For each lane, so that one route cannot crowd another out of the queue.
+/// The limit is for each group, so that one route cannot crowd another out of the queue.
 const QUEUE_LENGTH: usize = 4096;
 /// One slot in this many is kept from the busiest route for the others.
 const RESERVE_SHARE: usize = 32;
 /// Refreshes may hold one slot in this many.
 const REFRESH_SHARE: usize = 4;
 /// How long a queue remembers that a waiter gave up.
-const QUIT_MEMORY: Duration = Duration::from_secs(1);
+const GIVE_UP_MEMORY: Duration = Duration::from_secs(1);
 
 pub struct Slots {
     max: usize,
-    /// The routes that may want a slot. With one, there is nobody to keep any for.
+    /// How many routes may want a slot. With only one, no slots are reserved.
     routes: AtomicUsize,
     state: Mutex<SlotState>,
 }
@@ -32,23 +32,31 @@ pub struct Slots {
 struct SlotState {
     held: usize,
     refreshing: usize,
-    /// Only those with waiters, none of whom fits.
+    /// A queue for each group that has waiters. None of these groups may take a slot at present.
     queues: Vec<SlotQueue>,
     arrivals: u64,
     shed: u64,
 }
 
-/// One route's claim on the slots.
+/// One route's two groups of requests.
 pub struct RouteSlots {
     pub clients: Arc<SlotGroup>,
     pub refreshes: Arc<SlotGroup>,
     enrolled: AtomicBool,
 }
 
+/// Clients get slots before background refreshes do.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Priority {
+    Client,
+    Refresh,
+}
+
+/// The requests of one route that have the same priority.
 pub struct SlotGroup {
     /// Changed only under the lock of `Slots`.
     held: AtomicUsize,
-    is_background: bool,
+    priority: Priority,
 }
 
 type QueuePosition = (Instant, u64);
@@ -60,7 +68,7 @@ struct SlotQueue {
     quit: Option<(Instant, Duration)>,
 }
 
-/// Dropping it gives up the slot, or the place in the queue if its turn has not come.
+/// Dropping this frees the slot, or leaves the queue if the slot has not been granted yet.
 pub struct Slot {
     slots: &'static Slots,
     group: Arc<SlotGroup>,
@@ -78,8 +86,12 @@ pub struct SlotUsage {
 
 impl Default for RouteSlots {
     fn default() -> RouteSlots {
-        let group = |is_background| Arc::new(SlotGroup { held: AtomicUsize::new(0), is_background });
-        RouteSlots { clients: group(false), refreshes: group(true), enrolled: AtomicBool::new(false) }
+        let group = |priority| Arc::new(SlotGroup { held: AtomicUsize::new(0), priority });
+        RouteSlots {
+            clients: group(Priority::Client),
+            refreshes: group(Priority::Refresh),
+            enrolled: AtomicBool::new(false),
+        }
     }
 }
 
@@ -95,7 +107,7 @@ impl Slots {
         }
     }
 
-    /// For a route that a reload has replaced. Its last requests do not enrol it again.
+    /// Removes a route that a reload has replaced. `enrolled` stays set, so its last requests do not enrol it again.
     pub fn withdraw(&self, groups: &RouteSlots) {
         if groups.enrolled.swap(true, Relaxed) {
             self.routes.fetch_sub(1, Relaxed);
@@ -106,12 +118,12 @@ impl Slots {
         self.grant(&mut self.state.lock(), group).then(|| Slot { slots: self, group: group.clone(), place: None })
     }
 
-    /// `None`: the queue is full, or the wait is over.
+    /// `None` if the queue is full, or the wait has timed out.
     pub async fn take(&'static self, group: &Arc<SlotGroup>) -> Option<Slot> {
-        let (call, turn) = oneshot::channel();
-        let mut slot = self.enqueue(group, call)?;
-        if slot.place.is_some() && tokio::time::timeout(QUEUE_WAIT, turn).await.is_err() {
-            self.state.lock().shed += u64::from(!group.is_background);
+        let (wake, woken) = oneshot::channel();
+        let mut slot = self.enqueue(group, wake)?;
+        if slot.place.is_some() && tokio::time::timeout(QUEUE_WAIT, woken).await.is_err() {
+            self.state.lock().shed += u64::from(group.priority == Priority::Client);
             return None;
         }
         slot.place = None;
@@ -120,12 +132,12 @@ impl Slots {
 
     pub fn usage(&self) -> SlotUsage {
         let state = self.state.lock();
-        let clients = state.queues.iter().filter(|queue| !queue.group.is_background);
+        let clients = state.queues.iter().filter(|queue| queue.group.priority == Priority::Client);
         let queued = clients.map(|queue| queue.waiters.len()).sum();
         SlotUsage { max: self.max, in_flight: state.held, refreshing: state.refreshing, queued, shed: state.shed }
     }
 
-    fn enqueue(&'static self, group: &Arc<SlotGroup>, call: oneshot::Sender<()>) -> Option<Slot> {
+    fn enqueue(&'static self, group: &Arc<SlotGroup>, wake: oneshot::Sender<()>) -> Option<Slot> {
         let state = &mut *self.state.lock();
         if self.grant(state, group) {
             return Some(Slot { slots: self, group: group.clone(), place: None });
@@ -136,26 +148,26 @@ impl Slots {
         });
         let waiters = &mut state.queues[index].waiters;
         if waiters.len() >= QUEUE_LENGTH {
-            state.shed += u64::from(!group.is_background);
+            state.shed += u64::from(group.priority == Priority::Client);
             return None;
         }
         state.arrivals += 1;
         let place = (Instant::now(), state.arrivals);
-        waiters.insert(place, call);
+        waiters.insert(place, wake);
         Some(Slot { slots: self, group: group.clone(), place: Some(place) })
     }
 
     fn fits(&self, state: &SlotState, group: &SlotGroup) -> bool {
         let is_contested = self.routes.load(Relaxed) > 1;
         let reserve = |size: usize| if is_contested { size.div_ceil(RESERVE_SHARE).min(size - 1) } else { 0 };
-        // A lane gets at most half of what is left of the reserve, so that a second slow route spares a third.
+        // A group gets at most half of the remaining reserve, so that two slow routes still leave slots for a third.
         let has_room = |size, taken| size - taken > reserve(size).min(group.held.load(Relaxed));
-        match group.is_background {
-            true => {
+        match group.priority {
+            Priority::Refresh => {
                 self.max - state.held > reserve(self.max)
                     && has_room(self.max.div_ceil(REFRESH_SHARE), state.refreshing)
             }
-            false => has_room(self.max, state.held),
+            Priority::Client => has_room(self.max, state.held),
         }
     }
 
@@ -163,7 +175,7 @@ impl Slots {
         let fits = self.fits(state, group);
         if fits {
             state.held += 1;
-            state.refreshing += usize::from(group.is_background);
+            state.refreshing += usize::from(group.priority == Priority::Refresh);
             group.held.store(group.held.load(Relaxed) + 1, Relaxed);
         }
         fits
@@ -171,23 +183,23 @@ impl Slots {
 
     fn release(&self, state: &mut SlotState, group: &SlotGroup) {
         state.held -= 1;
-        state.refreshing -= usize::from(group.is_background);
+        state.refreshing -= usize::from(group.priority == Priority::Refresh);
         group.held.store(group.held.load(Relaxed) - 1, Relaxed);
-        while let Some(index) = self.neediest(state) {
+        while let Some(index) = self.next_queue(state) {
             let group = state.queues[index].group.clone();
             self.grant(state, &group);
             let next = state.queues[index].next(Instant::now());
-            if let Some(call) = next.and_then(|place| state.leave(index, place)) {
-                _ = call.send(());
+            if let Some(wake) = next.and_then(|place| state.leave(index, place)) {
+                _ = wake.send(());
             }
         }
     }
 
     /// Clients before refreshes, then the route that holds the fewest, then the longest wait.
-    fn neediest(&self, state: &SlotState) -> Option<usize> {
+    fn next_queue(&self, state: &SlotState) -> Option<usize> {
         let fitting = state.queues.iter().enumerate().filter(|(_, queue)| self.fits(state, &queue.group));
         let rank = |SlotQueue { group, waiters, .. }: &SlotQueue| {
-            (group.is_background, group.held.load(Relaxed), waiters.keys().next().copied())
+            (group.priority, group.held.load(Relaxed), waiters.keys().next().copied())
         };
         fitting.min_by_key(|(_, queue)| rank(queue)).map(|(index, _)| index)
     }
@@ -199,20 +211,19 @@ impl SlotState {
     }
 
     fn leave(&mut self, index: usize, place: QueuePosition) -> Option<oneshot::Sender<()>> {
-        let call = self.queues[index].waiters.remove(&place);
+        let wake = self.queues[index].waiters.remove(&place);
         if self.queues[index].waiters.is_empty() {
             self.queues.swap_remove(index);
         }
-        call
+        wake
     }
 }
 
 impl SlotQueue {
-    /// The turn goes to the first who has half of its patience left, or else to the last. In a long queue the oldest
-    /// would leave before their answers came, and the upstream would work for nobody. Those who give up show how
-    /// patient the clients are.
+    /// Picks the oldest waiter that has used less than half of its expected wait, or else the newest. In a long queue
+    /// the oldest would give up before their answers came. The expected wait is that of the last client to give up.
     fn next(&self, now: Instant) -> Option<QueuePosition> {
-        let quit = self.quit.filter(|(when, _)| now - *when < QUIT_MEMORY);
+        let quit = self.quit.filter(|(when, _)| now - *when < GIVE_UP_MEMORY);
         let next = match now.checked_sub(quit.map_or(QUEUE_WAIT, |(_, patience)| patience) / 2) {
             Some(cutoff) => self.waiters.range((cutoff, 0)..).next().or(self.waiters.last_key_value()),
             None => self.waiters.first_key_value(),

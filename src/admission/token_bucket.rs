@@ -1,4 +1,4 @@
-//! A token bucket that holds one period of its rate. It may be overdrawn, and is then repaid from later seconds.
+//! A token bucket that holds one period's tokens. It can be overdrawn, and then refills from below zero.
 
 use std::sync::atomic::{AtomicI64, Ordering};
 use std::time::Duration;
@@ -8,38 +8,42 @@ use crate::config::Rate;
 
 pub struct TokenBucket {
     per: Duration,
-    /// The time that pays for one use. `None`: the rate is zero.
+    /// The time in which one token is earned. `None` if the rate is zero.
     cost: Option<Duration>,
-    /// The `Moment` at which every use so far is paid for.
-    paid: AtomicI64,
+    /// The `Moment` at which the bucket is full again.
+    full_at: AtomicI64,
 }
 
 impl TokenBucket {
     pub fn new(rate: Rate) -> TokenBucket {
-        TokenBucket { per: rate.per, cost: rate.per.checked_div(rate.count), paid: AtomicI64::new(Moment::LONG_AGO.0) }
+        TokenBucket {
+            per: rate.per,
+            cost: rate.per.checked_div(rate.count),
+            full_at: AtomicI64::new(Moment::LONG_AGO.0),
+        }
     }
 
     pub fn has_room(&self, now: Moment) -> bool {
-        self.cost.is_some_and(|cost| Moment(self.paid.load(Ordering::Relaxed)) + cost <= now + self.per)
+        self.cost.is_some_and(|cost| Moment(self.full_at.load(Ordering::Relaxed)) + cost <= now + self.per)
     }
 
-    /// Never overdraws. The error is the time until there is room.
+    /// Takes a token without overdrawing. The error is the time until there is one.
     pub fn try_spend(&self, now: Moment) -> Result<(), Duration> {
         let cost = self.cost.ok_or(self.per)?;
-        let after = |paid| Moment(paid).max(now) + cost;
-        let spend = |paid| (after(paid) <= now + self.per).then_some(after(paid).0);
-        let spent = self.paid.try_update(Ordering::Relaxed, Ordering::Relaxed, spend);
-        spent.map(drop).map_err(|paid| after(paid).since(now + self.per))
+        let after = |full_at| Moment(full_at).max(now) + cost;
+        let spend = |full_at| (after(full_at) <= now + self.per).then_some(after(full_at).0);
+        let spent = self.full_at.try_update(Ordering::Relaxed, Ordering::Relaxed, spend);
+        spent.map(drop).map_err(|full_at| after(full_at).since(now + self.per))
     }
 
-    /// Gives up what has been saved. A debt stays.
+    /// Empties the bucket. An overdraft stays.
     pub fn drain(&self, now: Moment) {
-        self.paid.fetch_max((now + self.per).0, Ordering::Relaxed);
+        self.full_at.fetch_max((now + self.per).0, Ordering::Relaxed);
     }
 
     pub fn spend(&self, now: Moment) {
         let cost = self.cost.unwrap_or_default();
-        self.paid.update(Ordering::Relaxed, Ordering::Relaxed, |paid| (Moment(paid).max(now) + cost).0);
+        self.full_at.update(Ordering::Relaxed, Ordering::Relaxed, |full_at| (Moment(full_at).max(now) + cost).0);
     }
 }
 

@@ -21,14 +21,14 @@ const MIN_LENGTH: usize = 512;
 const QUEUE: usize = 1024;
 
 pub fn is_compressible(status: StatusCode, headers: &HeaderMap, length: usize) -> bool {
-    // These vouch for the exact bytes.
-    const SEALS: [&str; 5] = ["content-digest", "repr-digest", "digest", "content-md5", "signature"];
+    // These headers cover the exact bytes, so compression would break them.
+    const INTEGRITY_HEADERS: [&str; 5] = ["content-digest", "repr-digest", "digest", "content-md5", "signature"];
     status == StatusCode::OK
         && length >= MIN_LENGTH
         && is_json(headers)
         && !is_encoded(headers)
         && !forbids_transforming(headers)
-        && !headers.keys().any(|name| SEALS.contains(&name.as_str()))
+        && !headers.keys().any(|name| INTEGRITY_HEADERS.contains(&name.as_str()))
 }
 
 pub struct Compressor {
@@ -44,7 +44,7 @@ impl Compressor {
                 let body = entry.content.body();
                 let room = BUDGET.try_reserve_spare(2 * body.len()).filter(|_| store.has_room(body.len()));
                 if room.is_none() {
-                    // A later hit orders it again.
+                    // A later hit queues the entry again.
                     entry.compression_ordered.store(false, Ordering::Relaxed);
                     continue;
                 }
@@ -56,7 +56,7 @@ impl Compressor {
         Ok(Compressor { orders })
     }
 
-    /// The body in that coding, if it is ready and smaller. The first call orders it.
+    /// The compressed body, if it is ready and smaller than the original. The first call queues the compression.
     pub fn body(&self, entry: &Arc<Entry>, coding: Coding) -> Option<Bytes> {
         if let Some(bodies) = entry.compressed.get() {
             return Some(bodies[coding as usize].clone()).filter(|body| !body.is_empty());

@@ -16,14 +16,14 @@ pub const PARTIAL_HEADERS: [HeaderName; 4] =
 /// Whether the client's copy is current. `field` reads a header of the response.
 pub fn is_not_modified<'a>(request: &HeaderMap, field: impl Fn(&HeaderName) -> Option<&'a [u8]>) -> bool {
     if request.contains_key(header::IF_NONE_MATCH) {
-        let opaque = |tag: &[u8]| plain_etag(tag.strip_prefix(b"W/").unwrap_or(tag)).into_owned();
+        let opaque = |tag: &[u8]| plain_etag(without_weak_prefix(tag)).into_owned();
         let current = field(&header::ETAG).map(opaque);
         return members(request, header::IF_NONE_MATCH).any(|tag| tag == b"*" || Some(opaque(tag)) == current);
     }
     let Some(since) = request.get(header::IF_MODIFIED_SINCE).and_then(|value| date(value.as_bytes())) else {
         return false;
     };
-    // RFC 9111 4.3.2: without `Last-Modified`, the `Date` stands in. But two versions can have the same.
+    // RFC 9111 4.3.2: without `Last-Modified`, `Date` is used. It must be earlier, since two versions can share a date.
     match field(&header::LAST_MODIFIED) {
         Some(modified) => date(modified).is_some_and(|at| at <= since),
         None => field(&header::DATE).and_then(date).is_some_and(|at| at < since),
@@ -59,19 +59,20 @@ pub fn portion<'a>(request: &HeaderMap, length: usize, field: impl Fn(&HeaderNam
     if wanted.start < length { Portion::Bytes(wanted) } else { Portion::Unsatisfiable }
 }
 
-/// A date does not say in which coding the client has the first part, and ranges are cut from the plain body.
+/// Whether `If-Range` may refer to a compressed body. A date does not say which coding the client has, and ranges are
+/// cut from the plain body.
 pub fn may_resume_a_coded_body(request: &HeaderMap) -> bool {
     request.get(header::IF_RANGE).is_some_and(|validator| !validator.as_bytes().ends_with(b"\""))
         && Coding::preferred(request).is_some()
 }
 
-/// A strong tag names exact bytes, so a compressed body needs its own. A weak one covers both.
+/// The ETag of a compressed body. A strong ETag names exact bytes, so it gets a suffix; a weak one stays as it is.
 pub fn coded_etag(etag: &HeaderValue, coding: Coding) -> Option<HeaderValue> {
     let open = etag.as_bytes().strip_suffix(b"\"").filter(|open| open.starts_with(b"\""))?;
     HeaderValue::from_bytes(&[open, etag_suffix(coding)].concat()).ok()
 }
 
-/// Gives the upstream back the tags that it issued, so that a client's `If-Match` still holds.
+/// Removes seawall's suffix from the ETags in a request, so that the upstream recognises them in `If-Match`.
 pub fn restore_etags(request: &mut HeaderMap) {
     const CONDITIONS: [HeaderName; 2] = [header::IF_MATCH, header::IF_NONE_MATCH];
     if !has_any(request, &CONDITIONS) {
@@ -87,6 +88,10 @@ pub fn restore_etags(request: &mut HeaderMap) {
     }
 }
 
+fn without_weak_prefix(tag: &[u8]) -> &[u8] {
+    tag.strip_prefix(b"W/").unwrap_or(tag)
+}
+
 fn plain_etag(tag: &[u8]) -> Cow<'_, [u8]> {
     let open = Coding::ALL.into_iter().find_map(|coding| tag.strip_suffix(etag_suffix(coding)));
     open.map_or(Cow::Borrowed(tag), |open| Cow::Owned([open, b"\""].concat()))
@@ -99,13 +104,10 @@ fn etag_suffix(coding: Coding) -> &'static [u8] {
     }
 }
 
-/// RFC 9111 4.3.4: a 304 speaks for a stored response only if its validator is that response's.
+/// RFC 9111 4.3.4: a 304 validates a stored response only if their validators match.
 pub fn confirms<'a>(not_modified: &HeaderMap, field: impl Fn(&HeaderName) -> Option<&'a [u8]>) -> bool {
-    fn opaque(tag: &[u8]) -> &[u8] {
-        tag.strip_prefix(b"W/").unwrap_or(tag)
-    }
     if let Some(tag) = not_modified.get(header::ETAG) {
-        return field(&header::ETAG).map(opaque) == Some(opaque(tag.as_bytes()));
+        return field(&header::ETAG).map(without_weak_prefix) == Some(without_weak_prefix(tag.as_bytes()));
     }
     match (not_modified.get(header::LAST_MODIFIED), field(&header::LAST_MODIFIED)) {
         (Some(modified), Some(stored)) => date(modified.as_bytes()) == date(stored),
@@ -113,12 +115,12 @@ pub fn confirms<'a>(not_modified: &HeaderMap, field: impl Fn(&HeaderName) -> Opt
     }
 }
 
-/// Brings stored headers up to date from a 304 (RFC 9111 3.2). What describes the stored bytes stays.
+/// Updates stored headers from a 304 (RFC 9111 3.2), except those that describe the stored bytes.
 pub fn update_from_not_modified(stored: &mut HeaderMap, not_modified: &HeaderMap) {
-    const OF_THE_BYTES: [&str; 6] =
+    const BODY_HEADERS: [&str; 6] =
         ["content-length", "content-encoding", "content-range", "content-md5", "content-digest", "etag"];
     stored.remove(header::DATE);
-    for name in not_modified.keys().filter(|name| !OF_THE_BYTES.contains(&name.as_str())) {
+    for name in not_modified.keys().filter(|name| !BODY_HEADERS.contains(&name.as_str())) {
         stored.remove(name);
         for value in not_modified.get_all(name) {
             stored.append(name, value.clone());

@@ -1,6 +1,6 @@
 //! An entry's headers and body, packed into one allocation of their own.
 //!
-//! A hit is mostly a wait for memory, so all that it sends lies side by side; and a copy pins no connection's buffer.
+//! A hit mostly waits for RAM, so all that it sends is contiguous. Copying also frees the connection's read buffer.
 
 use std::ops::Range;
 use std::sync::Arc;
@@ -14,7 +14,7 @@ macro_rules! names {
     ($($name:literal)*) => { [$(HeaderName::from_static($name)),*] };
 }
 
-/// Each of these is packed as its index. The order matters only to speed.
+/// These header names are packed as their index. Their order matters only to speed.
 static COMMON: [HeaderName; 34] = names! {
     "date" "content-type" "cache-control" "etag" "server" "vary" "last-modified" "expires" "content-encoding"
     "content-language" "accept-ranges" "allow" "link" "location" "pragma" "x-powered-by" "x-request-id" "x-runtime"
@@ -23,7 +23,7 @@ static COMMON: [HeaderName; 34] = names! {
     "x-permitted-cross-domain-policies" "strict-transport-security" "content-security-policy" "referrer-policy"
     "cross-origin-opener-policy" "cross-origin-resource-policy" "origin-agent-cluster"
 };
-/// In place of an index: the name follows, with its length.
+/// Marks a name that is not in `COMMON`. The name's length and text follow.
 const SPELLED_OUT: u8 = u8::MAX;
 
 const LENGTH: usize = size_of::<u32>();
@@ -80,9 +80,9 @@ impl EntryContent {
         &self.packed[self.body_start()..]
     }
 
-    /// Asked for together, these cache lines cost one wait for memory and not several.
+    /// Touches several CPU cache lines at once, so that their loads overlap.
     pub fn preload(&self) {
-        // Of a large one, only the headers: its body is often sent compressed.
+        // For large content, touch only the headers: the body is often sent from its compressed copy.
         let lines = if self.packed.len() <= 2048 { 32 } else { 4 };
         std::hint::black_box(self.packed.iter().step_by(64).take(lines).fold(0, |any, byte| any | byte));
     }
@@ -132,7 +132,7 @@ impl EntryContent {
     }
 }
 
-/// Its slices count their references on this thread, so workers that serve one hot key do not contend for them.
+/// A handle with a reference count of its own, so that workers that slice one hot entry do not contend for a counter.
 pub struct LocalContent<'a> {
     content: &'a EntryContent,
     shared: Bytes,

@@ -10,7 +10,8 @@ use crate::config;
 use crate::message::fields::{cookies, split_pair};
 use crate::patterns::wildcard::is_like;
 
-/// How the names of logins end, without their punctuation. A header's must say whose it is: an app may have a token too.
+/// Endings of the names of logins, without punctuation. A header's name must mention a user, since apps have tokens
+/// too.
 const SESSION_COOKIES: [&str; 5] = ["session", "sessionid", "sid", "token", "jwt"];
 const LOGIN_HEADERS: [&str; 8] =
     ["user", "userid", "usertoken", "authtoken", "session", "sessionid", "sessiontoken", "jwt"];
@@ -23,9 +24,9 @@ const MAX_LOGINS: usize = 8;
 enum Strength {
     /// A header that only looks like a credential.
     Likely,
-    /// Callers may share it, as they do an API key or a consent cookie. These count only together.
+    /// A credential that callers may share, such as an API key or a consent cookie. These count only all together.
     Shareable,
-    /// It is one caller's alone.
+    /// A credential that belongs to one caller.
     Login,
 }
 
@@ -43,7 +44,7 @@ pub struct KeyField<'a> {
 pub struct Credentials {
     /// `Authorization`, `Cookie` and `cache.credential_headers`.
     headers: Vec<HeaderName>,
-    /// Those of them whose names would not give them away.
+    /// The listed headers whose names do not look like credentials.
     unlikely_headers: Vec<HeaderName>,
     session_cookies: Vec<String>,
 }
@@ -76,8 +77,8 @@ impl Credentials {
         is_listed(name) || hidden_cookies(value).any(is_listed)
     }
 
-    /// A digest for each of a request's `Authorization` and listed session cookies. A 401 speaks of these, and
-    /// `Tag::of` each is on the entries that were stored for it.
+    /// A digest for each of a request's `Authorization` and listed session cookies. A 401 invalidates these logins: the
+    /// entries that were stored for one carry `Tag::of` its digest.
     pub fn logins(&self, request: &HeaderMap) -> Vec<Key> {
         let lines = request.get_all(header::AUTHORIZATION).iter();
         let authorization = lines.map(|line| digest(&header::AUTHORIZATION, b"", line.as_bytes()));
@@ -88,14 +89,14 @@ impl Credentials {
             .collect()
     }
 
-    /// The tags of an entry that is kept for these fields. Only the strongest count, since the others may be missing from
-    /// the caller's writes, or be sent by other callers too.
+    /// The credential tags of an entry that is keyed by these fields. Only the strongest credentials count, since the
+    /// others may be missing from the caller's writes, or be sent by other callers too.
     pub fn entry_tags(&self, fields: &[KeyField]) -> Vec<Tag> {
         let strongest = fields.iter().filter_map(|field| self.strength(field)).max();
         fields.iter().filter(|field| self.strength(field) == strongest).filter_map(|field| self.tag(field)).collect()
     }
 
-    /// The tags that end the entries of the caller with these fields, whatever it sends besides.
+    /// The tags by which a write invalidates its caller's entries, whatever other headers the caller sends.
     pub fn write_tags(&self, fields: &[KeyField]) -> Vec<Tag> {
         fields.iter().filter_map(|field| self.tag(field)).collect()
     }

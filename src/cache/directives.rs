@@ -24,7 +24,7 @@ pub struct Directives {
     pub s_maxage: Option<Duration>,
     pub stale_while_revalidate: Option<Duration>,
     pub stale_if_error: Option<Duration>,
-    /// They come from `CDN-Cache-Control`, which overrides `Expires` too.
+    /// The directives come from `CDN-Cache-Control`, which overrides `Expires` too.
     targeted: bool,
 }
 
@@ -46,7 +46,9 @@ impl Directives {
 
     /// RFC 9213 2.1: a field that is empty or does not parse counts as absent.
     fn targeted(response: &HeaderMap) -> Option<Directives> {
-        has_any(response, &[CDN_CACHE_CONTROL]).then_some(())?;
+        if !has_any(response, &[CDN_CACHE_CONTROL]) {
+            return None;
+        }
         let field = members(response, CDN_CACHE_CONTROL).collect::<Vec<_>>().join(&b',');
         let dictionary: Dictionary = sfv::Parser::new(&field).parse().ok()?;
         let mut directives = Directives { targeted: true, ..Directives::default() };
@@ -105,7 +107,7 @@ pub fn forbids_transforming(headers: &HeaderMap) -> bool {
 }
 
 pub fn date(value: &[u8]) -> Option<SystemTime> {
-    // All the responses of one second have the same.
+    // Remember the last date, since all responses within one second have the same `Date`.
     thread_local!(static LAST: Cell<([u8; 29], Option<SystemTime>)> = const { Cell::new(([0; 29], None)) });
     let parse = || parse_date(str::from_utf8(value).ok()?);
     let Ok(text) = value.try_into() else { return parse() };
@@ -132,7 +134,7 @@ fn parse_date(text: &str) -> Option<SystemTime> {
     spellings.find_map(|day| httpdate::parse_http_date(&format!("{day}{rest}")).ok())
 }
 
-/// A run of digits, saturating.
+/// Parses decimal digits, saturating at `u64::MAX`.
 pub fn number(digits: &[u8]) -> Option<u64> {
     let add = |sum: u64, digit: &u8| sum.saturating_mul(10).saturating_add(u64::from(digit - b'0'));
     (!digits.is_empty() && digits.iter().all(u8::is_ascii_digit)).then(|| digits.iter().fold(0, add))

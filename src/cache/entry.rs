@@ -21,9 +21,9 @@ pub struct Entry {
     pub status: StatusCode,
     pub content: EntryContent,
     pub lifetime: Lifetime,
-    /// It says that the row does not exist.
+    /// The response says that the row does not exist.
     pub is_null: bool,
-    /// seawall may compress it.
+    /// Whether seawall may compress the body.
     pub compressible: bool,
     pub tags: Tags,
     pub stamp: Stamp,
@@ -33,7 +33,7 @@ pub struct Entry {
 }
 
 impl Entry {
-    /// Reads enough fields to bring all of it from memory in one wait.
+    /// Touches each of the entry's CPU cache lines, so that their loads overlap.
     pub fn preload(&self) {
         std::hint::black_box((
             self.key.0[0],
@@ -45,13 +45,13 @@ impl Entry {
         ));
     }
 
-    /// The part of its weight that is counted for as long as any client holds it.
+    /// The bytes that count towards the memory budget for as long as any client holds the entry.
     pub fn charged(&self) -> usize {
         let compressed = self.compressed.get().into_iter().flat_map(|bodies| bodies.iter());
         self.content.charged() + compressed.map(|body| Charge::size_for(body.len())).sum::<usize>()
     }
 
-    /// The bytes of memory that it holds.
+    /// The bytes of memory that the entry holds.
     pub fn weight(&self) -> usize {
         let compressed =
             self.compressed.get().map_or(0, |bodies| bodies.iter().map(|b| b.len() + size_of_val(b)).sum());
@@ -63,10 +63,10 @@ impl Entry {
     }
 }
 
-/// What tells the answers for one base key apart. Only a response can say.
+/// The secondary key (RFC 9111 4.1): what tells the variants of one base key apart. It comes from a response.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Selector {
-    /// The request headers that `Vary` names and the base key lacks, sorted. One word, as most entries have none.
+    /// The headers that `Vary` names and the base key lacks, sorted. Behind a pointer, since most entries have none.
     vary: Option<Arc<Vec<HeaderName>>>,
     /// Each caller's credentials have an answer of their own.
     pub by_credential: bool,
@@ -88,22 +88,22 @@ impl Selector {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Lifetime {
-    /// When its age was zero.
+    /// When the entry's age was zero.
     pub born: Moment,
-    /// The end of its jittered lifetime.
+    /// The end of the freshness lifetime, after jitter.
     pub fresh_until: Moment,
-    /// Until then it is served while a refresh runs.
+    /// The end of stale-while-revalidate.
     pub serve_stale_until: Moment,
-    /// Until then it covers for errors.
+    /// The end of stale-if-error.
     pub stale_if_error_until: Moment,
-    /// Until then it is worth its memory, if only for its validators.
+    /// When the entry is evicted. Until then its validators are still useful.
     pub keep_until: Moment,
-    /// It was fetched just after a write, and may come from a lagging replica.
+    /// The entry was fetched just after a write, so it may come from a lagging replica.
     pub unsettled: bool,
 }
 
 impl Lifetime {
-    /// Over as soon as it begins.
+    /// A lifetime of zero length.
     pub fn spent(now: Moment) -> Lifetime {
         Lifetime {
             born: now,
@@ -120,12 +120,12 @@ impl Lifetime {
         self.born < self.serve_stale_until || self.unsettled
     }
 
-    /// The whole seconds until it stops being fresh; negative after that.
+    /// The whole seconds of freshness left; negative once the entry is stale.
     pub fn ttl(&self, now: Moment) -> i64 {
         self.fresh_until.0.saturating_sub(now.0).div_euclid(1_000_000)
     }
 
-    /// The same lifetime, ended in every way at `until`.
+    /// The same lifetime, with every period cut off at `until`, and marked as unsettled.
     pub fn unsettled(self, until: Moment) -> Lifetime {
         Lifetime {
             born: self.born,
@@ -138,7 +138,7 @@ impl Lifetime {
     }
 }
 
-/// The log position up to which no hard record names the entry. It starts where the entry's fetch began.
+/// The log position up to which the entry is known not to be invalidated. It starts where the entry's fetch began.
 #[derive(Debug)]
 pub struct Stamp(AtomicU64);
 
@@ -153,7 +153,8 @@ impl Stamp {
         (Position(both >> 1), both & 1 == 1)
     }
 
-    /// Whoever has judged the entry up to a later position has seen every soft record that an earlier judge saw.
+    /// The highest position wins, since a check up to a later position has seen every soft record that earlier ones
+    /// saw.
     pub fn advance(&self, position: Position, softened: bool) {
         self.0.fetch_max(position.0 << 1 | u64::from(softened), Ordering::Release);
     }

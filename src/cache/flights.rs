@@ -1,4 +1,4 @@
-//! Single-flight: one request fetches a key, and the others wait for what it lands.
+//! Single-flight: one request, the leader, fetches a key, and the others wait for its result.
 
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, Weak};
@@ -9,7 +9,7 @@ use tokio::sync::SetOnce;
 use super::record::Position;
 use crate::base::digest::Key;
 
-/// A flight outlives its client, so the limit on connections does not bound them.
+/// Flights outlive their clients, so the limit on connections does not bound their number.
 const MAX_FLIGHTS: usize = 20_000;
 
 pub struct Flights<T> {
@@ -21,18 +21,17 @@ pub struct Flight<T> {
     /// Where the invalidation log stood before its fetch began.
     pub position: Position,
     result: SetOnce<Option<T>>,
-    /// The outdated flight whose place it took.
+    /// The outdated flight that this one replaced.
     replaced: Weak<Flight<T>>,
 }
 
 pub enum Joined<T: 'static> {
     Leader(Leader<T>),
     Waiter(Arc<Flight<T>>),
-    /// The table is full.
     TableFull,
 }
 
-/// The right to fetch a key. Dropping it wakes every waiter, with nothing.
+/// The right to fetch a key. Dropping it wakes every waiter without a result.
 pub struct Leader<T: 'static> {
     flights: &'static Flights<T>,
     key: Key,
@@ -46,8 +45,8 @@ impl<T> Default for Flights<T> {
 }
 
 impl<T> Flights<T> {
-    /// A flight that `is_outdated` is not worth waiting for, so a new one takes its place. Under constant writes
-    /// that would mean a fetch for every write, so the new one cannot be replaced until the old one has result.
+    /// A flight that `is_outdated` is replaced by a new one. The new flight cannot itself be replaced until the old one
+    /// has ended, or constant writes would cause a fetch for every write.
     pub fn join(&'static self, key: Key, position: Position, is_outdated: impl FnOnce(Position) -> bool) -> Joined<T> {
         let slot = self.table.entry(key);
         let replaced = match &slot {
@@ -91,7 +90,7 @@ impl<T> Leader<T> {
         self.end(Some(result));
     }
 
-    /// Whether anybody follows the flight. The table and the leader hold it too.
+    /// Whether any request waits for the flight. The table and the leader hold references too.
     pub fn is_awaited(&self) -> bool {
         let is_listed = self.flights.table.get(&self.key).is_some_and(|held| Arc::ptr_eq(&held, &self.flight));
         Arc::strong_count(&self.flight) > 1 + usize::from(is_listed)

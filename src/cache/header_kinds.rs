@@ -11,7 +11,7 @@ pub enum HeaderKind {
     Neutral,
     /// Changes what the request means, so it is in every key.
     Rewriting,
-    /// By its name, it may identify a caller. A wrong guess must cost no more than a hit.
+    /// The name suggests that the header identifies a caller. A wrong guess may cost a hit, but never a wrong answer.
     Credential,
     Other,
 }
@@ -30,7 +30,7 @@ const CREDENTIAL_HINTS: &[&str] = &[
 static HAS_HINT: LazyLock<AhoCorasick> =
     LazyLock::new(|| AhoCorasick::new(CREDENTIAL_HINTS).expect("a few short words"));
 
-/// It chooses between forms of one answer, and says nothing of the caller.
+/// Whether the header only chooses a representation, and says nothing about the caller.
 pub fn is_negotiating(name: &HeaderName) -> bool {
     matches!(name.as_str(), "accept" | "accept-language")
 }

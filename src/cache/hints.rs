@@ -1,4 +1,4 @@
-//! What the last answer for a key was like, when no entry is there to tell.
+//! Remembers whether the last response for a key could be stored, like Varnish's hit-for-miss objects.
 //!
 //! Every miss reads and writes one, so a hint is a single word in a table without locks. A lost or mistaken hint costs
 //! a wait or a fetch, and never gives a wrong answer.
@@ -27,7 +27,7 @@ pub enum Hint {
 
 pub struct Hints(Box<[Set]>);
 
-/// One cache line. When it is full, the hint that was given longest ago makes way.
+/// One CPU cache line of hints. When it is full, the oldest hint is replaced.
 #[derive(Default)]
 #[repr(align(64))]
 struct Set([AtomicU64; 8]);
@@ -57,7 +57,7 @@ impl Word {
         reason.map_or(Hint::Storable, |index| Hint::Unstorable(Reason::ALL[index]))
     }
 
-    /// In ticks. It is negative for a hint that is newer than `now`.
+    /// The age in ticks; negative for a hint that is newer than `now`.
     fn age(self, now: Moment) -> i32 {
         let spare = u32::BITS - TICK_BITS;
         (tick(now).wrapping_sub(self.0 as u32) << spare).cast_signed() >> spare
@@ -95,7 +95,7 @@ impl Hints {
         let staleness = |word: Word| if word.0 == 0 { u32::MAX } else { word.age(now).unsigned_abs() };
         let own = places.iter().find(|place| Word::at(place).is_for(key));
         let place = own.or_else(|| places.iter().max_by_key(|place| staleness(Word::at(place))));
-        // A busy key writes once a tick, so that workers seldom take the line from each other.
+        // Write only on a change, at most once a tick, so that workers seldom contend for the CPU cache line.
         if let Some(place) = place.filter(|place| Word::at(place) != new) {
             place.store(new.0, Relaxed);
         }

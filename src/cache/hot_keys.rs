@@ -10,26 +10,26 @@ use super::entry::{Entry, Lifetime};
 use crate::base::time::Moment;
 use crate::message::target::without_session;
 
-/// Each thread counts one hit in this time, for all since the last. The others touch nothing that is shared.
+/// Each thread samples one hit in this interval, weighted by the hits since. Other hits touch no shared memory.
 const SAMPLE_INTERVAL: Duration = Duration::from_millis(1);
 /// The most hits that one sample stands for, so that a burst does not make the key that follows it hot.
 const MAX_WEIGHT: u64 = 1000;
 const COUNTERS: usize = 256;
 const HALF_LIFE: Duration = Duration::from_secs(10);
-/// From this many samples a key is refreshed ahead of expiry.
+/// A key with this many samples is refreshed ahead of expiry.
 const HOT: u64 = 32;
-/// From this many it is listed.
+/// A key with this many samples is listed by the admin API.
 const WARM: u64 = 4;
 const SHORTEST_LEAD: Duration = Duration::from_millis(200);
 const LISTED: usize = 20;
 const MAX_PATH: usize = 200;
 
 #[derive(Default)]
-pub struct HotKeys(Mutex<Table>);
+pub struct HotKeys(Mutex<CounterTable>);
 
 #[derive(Default)]
-struct Table {
-    /// Apart from their counters, so that a search reads little memory.
+struct CounterTable {
+    /// Kept apart from the counters, so that a search reads little memory.
     keys: Vec<u64>,
     counters: Vec<KeyCounter>,
     /// The number of half-lives that the counts have been through.
@@ -37,7 +37,7 @@ struct Table {
 }
 
 struct KeyCounter {
-    /// With what it took over from the key before it.
+    /// The samples, plus the rank inherited from the key that this one evicted.
     rank: u64,
     samples: u64,
     hits: u64,
@@ -47,39 +47,40 @@ struct KeyCounter {
 
 #[derive(Debug, Serialize)]
 pub struct HotKey {
-    /// Without its query, which may hold secrets.
+    /// The path without its query, which may hold secrets.
     pub path: String,
     /// Recent hits: the count halves every ten seconds.
     pub hits: u64,
     pub refreshed_ahead: bool,
 }
 
-/// When one key that is in demand is to be refreshed.
+/// Decides when a key is refreshed ahead of its expiry.
 #[derive(Default)]
 pub struct Schedule {
     /// The expiry of its present entry, and the time for the refresh.
     plan: Option<(Moment, Moment)>,
-    /// The expiry that it was last refreshed ahead of.
-    forestalled: Option<Moment>,
+    /// The last expiry that a refresh was started for.
+    refreshed_for: Option<Moment>,
 }
 
 impl Schedule {
-    /// The lead is a share of the entry's own jittered lifetime, so entries that were filled together stay as far apart
-    /// as jitter put them. A write's `settle` is waited out.
+    /// When to refresh. The lead is a share of the jittered lifetime, so entries that were filled together stay spread
+    /// out. An unsettled entry is not refreshed early.
     pub fn time(&mut self, lifetime: &Lifetime, now: Moment) -> Moment {
         let (expiry, left) = (lifetime.fresh_until, lifetime.fresh_until.since(now));
         let lead = if lifetime.unsettled { Duration::ZERO } else { (left / 10).max(SHORTEST_LEAD.min(left / 4)) };
         let (_, time) = self.plan.filter(|(planned, _)| *planned == expiry).unwrap_or((expiry, expiry - lead));
         self.plan = Some((expiry, time));
-        // Once for each expiry: an upstream that is itself a cache would keep sending the same old copy.
-        self.forestalled.map_or(time, |forestalled| time.max(forestalled).min(expiry))
+        // Refresh early only once for each expiry: an upstream that is itself a cache would keep sending the same old
+        // copy.
+        self.refreshed_for.map_or(time, |refreshed_for| time.max(refreshed_for).min(expiry))
     }
 
-    /// Whether that time has come. If so, the caller is taken to refresh it.
+    /// Whether the refresh is due. If so, the caller must start it.
     pub fn begins(&mut self, lifetime: &Lifetime, now: Moment) -> bool {
         let is_due = now >= self.time(lifetime, now);
         if is_due {
-            self.forestalled = Some(lifetime.fresh_until);
+            self.refreshed_for = Some(lifetime.fresh_until);
         }
         is_due
     }
@@ -120,7 +121,7 @@ impl HotKeys {
     }
 }
 
-impl Table {
+impl CounterTable {
     fn count(&mut self, key: u64, path: &str, weight: u64, lifetime: &Lifetime, now: Moment) -> bool {
         self.decay(now);
         let index = self.keys.iter().position(|held| *held == key).unwrap_or_else(|| self.admit(key, path));
@@ -189,7 +190,7 @@ mod tests {
     #[test]
     fn a_hot_key_is_due_once_near_its_expiry_unless_a_write_cut_its_life() {
         let due = |lifetime: Lifetime, step| {
-            let mut table = Table::default();
+            let mut table = CounterTable::default();
             (0..5000).step_by(step).filter(|millis| table.count(1, "/", 1, &lifetime, at(*millis))).collect::<Vec<_>>()
         };
         assert_eq!(due(lifetime(5), 10), [4500]);

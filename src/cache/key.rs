@@ -1,4 +1,4 @@
-//! Which requests count as the same. docs/privacy.md gives the rules.
+//! Cache keys: which requests count as the same. docs/privacy.md gives the rules.
 
 use http::request::Parts;
 use http::{HeaderMap, HeaderName, Method, header};
@@ -32,9 +32,9 @@ pub struct KeyRules {
 enum Breadth {
     /// The upstream states the lifetime, so it also states what the answer depends on.
     AsStated,
-    /// All that are not neutral.
+    /// Every header that is not neutral.
     Private,
-    /// The same, apart from `Referer` and the known credentials.
+    /// Every header that is not neutral, except `Referer` and the known credentials.
     Shared,
     /// As `Private`, apart from the known credentials. The caller's group takes their place.
     Group,
@@ -43,13 +43,13 @@ enum Breadth {
 /// Whom an entry is for, on a route with `shared_by`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Audience {
-    /// No check had a say: the route has no `shared_by`, or the caller no credentials.
+    /// No check applies: the route has no `shared_by`, or the caller has no credentials.
     Unchecked,
     /// One caller, who is in no group.
     Ungrouped,
     /// One caller, for as long as it is in this group.
     Member(Key),
-    /// The same, and what it fetches is compared with the fetches of the group's other members.
+    /// Like `Member`, and the caller's responses are compared with those of the group's other members.
     OnTrial(Key),
     /// Everybody in this group.
     Group(Key),
@@ -62,7 +62,7 @@ pub struct RequestKey {
     pub credentials: Option<Key>,
     pub caller: Caller,
     pub audience: Audience,
-    /// The cookies that a fill sends, where a response's `Vary: Cookie` must not split on the others.
+    /// A digest of the cookies that a fill sends, so that `Vary: Cookie` ignores those that it leaves out.
     sent_cookies: Option<Key>,
 }
 
@@ -80,7 +80,7 @@ impl KeyRules {
                 _ => Breadth::AsStated,
             },
             vary: route.vary.clone(),
-            // What a fill goes without is in no key anyway, and must still mark its caller as logged in.
+            // An omitted header is in no key anyway, and must still mark its caller as logged in.
             ignore_headers: route.ignore_headers.iter().filter(|name| !omissions.has_header(name)).cloned().collect(),
             omissions,
             credentials: Credentials::new(cache),
@@ -92,7 +92,7 @@ impl KeyRules {
         KeyRules { breadth: Breadth::Group, ..KeyRules::new(route, cache) }
     }
 
-    /// Carried by every entry that is stored under these settings.
+    /// The tag of every entry that is stored under these settings.
     pub fn tag(&self) -> Tag {
         self.settings
     }
@@ -173,7 +173,7 @@ impl KeyRules {
         }
     }
 
-    /// What the base key holds, and the credentials, ordered by header name.
+    /// The fields that the base key holds, and the credentials, ordered by header name.
     pub fn fields<'a>(&self, request: &'a HeaderMap) -> Fields<'a> {
         let mut fields = Fields::new();
         let mut cookies_taken = false;
@@ -233,7 +233,7 @@ impl KeyRules {
         selector.vary().iter().chain(&self.vary).any(|name| name == header)
     }
 
-    /// What a response adds to the key. `None` if its `Vary` names something that is no header.
+    /// The secondary key that a response asks for. `None` if its `Vary` names something that is not a header.
     pub fn selector(&self, response: &HeaderMap, by_credential: bool) -> Option<Selector> {
         let named = members(response, header::VARY).map(|name| HeaderName::from_bytes(name).ok());
         let mut vary: Vec<HeaderName> = named.collect::<Option<_>>()?;
@@ -265,7 +265,7 @@ impl RequestKey {
         RequestKey { base, credentials: None, caller, audience, sent_cookies: None }
     }
 
-    /// A key apart from this one, and from those within any other `scope`.
+    /// A key that differs from this one, and for each `scope`.
     pub fn within(&self, scope: Key) -> RequestKey {
         RequestKey { base: Digest::default().part(self.base.0).part(scope.0).finish(), ..*self }
     }
@@ -281,7 +281,8 @@ impl RequestKey {
         }
     }
 
-    /// What callers with credentials are told says little about the others, so each group has its own hint.
+    /// The key of this request's hint. Callers with and without credentials get different responses, so each has its
+    /// own.
     pub fn of_hint(&self) -> Key {
         if self.caller.has_credentials { Key::of(self.base.0) } else { self.base }
     }

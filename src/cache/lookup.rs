@@ -1,4 +1,4 @@
-//! What the memory holds for a request.
+//! The result of looking a request up in memory.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -28,7 +28,7 @@ pub struct Miss {
     pub previous: Option<Arc<Entry>>,
     /// Something has been stored under the base key.
     pub is_known: bool,
-    /// `previous` could be served, but a write may have gone unheard. So may one since any fetch that is under way.
+    /// `previous` is usable, but a write may have been missed, also since the start of any fetch that is under way.
     pub is_outage_check: bool,
 }
 
@@ -44,7 +44,7 @@ impl Miss {
     }
 }
 
-/// Why writes may go unheard. The default is that none do.
+/// The outages during which this instance may miss writes. The default is none.
 #[derive(Clone, Copy, Default)]
 pub struct Outage {
     /// The greatest age of an entry, while Redis is out of reach.
@@ -55,7 +55,7 @@ pub struct Outage {
 /// The database's stream is down or behind.
 #[derive(Clone, Copy)]
 pub struct StreamOutage {
-    /// Every change before this has been heard of.
+    /// Every change before this moment has been applied.
     pub since: Moment,
     pub ttl: Duration,
 }

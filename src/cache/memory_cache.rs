@@ -1,4 +1,4 @@
-//! The cache in this process: its entries, the writes that end them, and what is known of keys without an entry.
+//! The cache in this process: the store, the tag table that invalidates it, and the hints for keys without an entry.
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -58,12 +58,12 @@ impl MemoryCache {
         self.judge(self.store.get(key.base, |selector| key.narrow(selector, request)), now, outage)
     }
 
-    /// What the store holds, usable or not. It does not count as a use.
+    /// What the store holds, usable or not, without counting it as used.
     pub fn peek(&self, key: &RequestKey, request: &HeaderMap) -> StoreLookup {
         self.store.peek(key.base, |selector| key.narrow(selector, request))
     }
 
-    /// Serving, shadow mode and `explain` all go by this.
+    /// Classifies an entry as fresh, stale or a miss. Serving, shadow mode and `explain` all use this.
     pub fn judge(&self, found: StoreLookup, now: Moment, outage: Outage) -> Lookup {
         let StoreLookup { key, is_known, .. } = found;
         let miss = |cause, previous| Lookup::Miss(Miss { key, cause, previous, is_known, is_outage_check: false });
@@ -75,8 +75,9 @@ impl MemoryCache {
             if now < lifetime.fresh_until {
                 return Lookup::Fresh(entry);
             }
-            let is_in_overtime = || now < lifetime.stale_if_error_until && self.timely_refreshes.is_running(entry.key);
-            if now < lifetime.serve_stale_until || is_in_overtime() {
+            let is_being_refreshed =
+                || now < lifetime.stale_if_error_until && self.timely_refreshes.is_running(entry.key);
+            if now < lifetime.serve_stale_until || is_being_refreshed() {
                 return Lookup::Stale(entry);
             }
         }
@@ -120,7 +121,7 @@ impl MemoryCache {
         self.store.has_room(length)
     }
 
-    /// Room for the copy of a body that an entry is made of.
+    /// Reserves memory for copying a body into an entry.
     pub fn reserve(&self, length: usize) -> Result<Reservation, Reason> {
         if length > BUDGET.large_limit() / 2 {
             return Err(Reason::TooLarge);
@@ -180,7 +181,7 @@ impl MemoryCache {
         self.hot_keys.hottest(Moment::now())
     }
 
-    /// Drops dead entries now and then, and restamps the others so that the tag table can forget old writes.
+    /// Periodically drops dead entries, and restamps the others so that the tag table can forget old writes.
     pub async fn keep_sweeping(&'static self) {
         let mut pause = SHORTEST_SWEEP_PAUSE;
         loop {

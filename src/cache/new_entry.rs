@@ -1,4 +1,4 @@
-//! From a complete response to an entry: whom it fits, which writes end it, and how long it lives.
+//! Makes an entry from a complete response: its variant, its tags and its lifetime.
 
 use std::sync::atomic::AtomicBool;
 use std::time::SystemTime;
@@ -39,7 +39,7 @@ pub struct Description {
 }
 
 impl EntryMaker<'_> {
-    /// `head` is left with the entry's headers, and those that are for this caller alone.
+    /// Leaves `head` with the entry's headers, plus those that only this caller may see.
     pub fn make(&self, head: &mut Parts, body: &[u8], description: Description, now: Moment) -> Result<Entry, Reason> {
         let Description { storable, is_null, mut tag_names, database_tags } = description;
         let request = &self.request.head.headers;
@@ -72,7 +72,7 @@ impl EntryMaker<'_> {
         Ok(entry)
     }
 
-    /// A server error in the form of an entry, for those who wait on its fetch. It is never stored.
+    /// Wraps a server error as an entry, for the requests that wait for its fetch. It is never stored.
     pub fn make_error(&self, head: &Parts, body: &[u8]) -> Option<Entry> {
         let selector = self.key_rules.selector(&head.headers, true)?;
         let _room = self.cache.reserve(body.len()).ok()?;
@@ -100,7 +100,7 @@ impl EntryMaker<'_> {
     }
 }
 
-/// An entry for a bearer JWT ends with it.
+/// Cuts the lifetime off where the request's bearer JWT expires.
 fn within_login(lifetime: Lifetime, request: &HeaderMap, now: Moment) -> Result<Lifetime, Reason> {
     match time_left_of_login(request, SystemTime::now()) {
         None => Ok(lifetime),
@@ -109,7 +109,7 @@ fn within_login(lifetime: Lifetime, request: &HeaderMap, now: Moment) -> Result<
     }
 }
 
-/// Leaves the headers that every hit sends, so that a hit parses none.
+/// Puts the headers in the form that every hit sends, so that a hit need not edit them.
 fn prepare_for_reuse(headers: &mut HeaderMap, compressible: bool) {
     headers.remove(header::CONTENT_LENGTH);
     if has_any(headers, &[header::AGE]) {

@@ -1,4 +1,4 @@
-//! What a route leaves out of its fills. Its keys leave out the same, so no stored answer can depend on any of it.
+//! The headers, cookies and parameters that a route removes from both its fills and its keys.
 
 use http::request::Parts;
 use http::{HeaderMap, HeaderName, HeaderValue, Uri, header};
@@ -59,13 +59,13 @@ impl Omissions {
         request.keys().any(|name| name != header::REFERER && self.has_header(name))
     }
 
-    /// Whether it goes without something that the upstream may need to grant access, such as a signed parameter.
+    /// Whether the fill lacks something that the upstream may need to grant access, such as a signed parameter.
     pub fn may_drop_access(&self, request: &Parts) -> bool {
         request.headers.keys().any(|name| self.has_header(name))
             || request.uri.query().is_some_and(|query| query.split('&').any(|pair| self.has_parameter(pair)))
     }
 
-    /// Makes a request into its fill.
+    /// Removes the omitted headers, cookies and parameters from a request.
     pub fn apply(&self, request: &mut Parts) {
         for name in &self.headers {
             request.headers.remove(name);

@@ -1,4 +1,4 @@
-//! What became of a request. One value feeds `Cache-Status` (RFC 9211), logs and metrics.
+//! The outcome of a request. One value feeds `Cache-Status` (RFC 9211), logs and metrics.
 
 use bytes::{BufMut as _, BytesMut};
 use http::StatusCode;
@@ -7,6 +7,23 @@ use super::entry::Entry;
 use crate::base::time::Moment;
 use crate::message::coding::Unreadable;
 use crate::message::problem::Refuser;
+
+/// Declares an enum with the name that users see for each variant, and `ALL`, its variants in order.
+macro_rules! named_enum {
+    ($(#[$doc:meta])* pub enum $type:ident { $($(#[$variant_doc:meta])* $variant:ident = $name:literal,)* }) => {
+        $(#[$doc])*
+        #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+        pub enum $type { $($(#[$variant_doc])* $variant,)* }
+
+        impl $type {
+            pub const ALL: [$type; [$($name),*].len()] = [$($type::$variant),*];
+
+            pub fn name(self) -> &'static str {
+                match self { $($type::$variant => $name,)* }
+            }
+        }
+    };
+}
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Outcome {
@@ -23,25 +40,26 @@ pub enum Outcome {
     },
     /// A write was forwarded.
     Written,
-    /// seawall answered by itself. Without a refuser, the request was at fault.
+    /// seawall refused the request. `None` means that the request itself was invalid.
     Refused(Option<Refuser>),
 }
 
-/// Why a request went to the upstream.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Cause {
-    UriMiss,
-    VaryMiss,
-    Stale,
-    Method,
-    Bypass,
+named_enum! {
+    /// Why a request went to the upstream.
+    pub enum Cause {
+        UriMiss = "uri-miss",
+        VaryMiss = "vary-miss",
+        Stale = "stale",
+        Method = "method",
+        Bypass = "bypass",
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Fate {
     Passed,
     Stored,
-    /// It took the answer to another request's fetch.
+    /// The request was answered from another request's fetch.
     Collapsed,
 }
 
@@ -55,96 +73,70 @@ pub enum Detail {
     NotStored(Reason),
 }
 
-/// Why a response was not stored.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Reason {
-    NoLifetime,
-    NoStore,
-    NoCache,
-    Private,
-    Expired,
-    Authorization,
-    SetCookie,
-    /// A header of the response carries a token or a session.
-    Token,
-    /// The bearer token has expired.
-    LoginExpired,
-    VaryStar,
-    Status,
-    LoginRequired,
-    ErrorWhen,
-    /// A GraphQL result has `errors`, or no `data`.
-    GraphqlErrors,
-    TooLarge,
-    /// The memory budget is used up for now.
-    NoRoom,
-    Stream,
-    /// The body went to its caller as it came. It is stored if it ends well.
-    Slow,
-    Unreadable,
-    TooManyTags,
-    Invalidated,
-    /// The request was a HEAD, a conditional or a range, so the answer lacks the whole body.
-    Partial,
-    /// The answer depends on what no key holds: a body, an upgrade, a precondition, the peer's address or how
-    /// the upstream reads its path.
-    Request,
-    Disabled,
-    /// A fresh check did not confirm the group that the answer was fetched for.
-    Unconfirmed,
+named_enum! {
+    /// Why a response was not stored.
+    pub enum Reason {
+        NoLifetime = "no-lifetime",
+        NoStore = "no-store",
+        NoCache = "no-cache",
+        Private = "private",
+        Expired = "expired",
+        Authorization = "authorization",
+        SetCookie = "set-cookie",
+        /// A header of the response carries a token or a session.
+        Token = "token",
+        /// The bearer token has expired.
+        LoginExpired = "login-expired",
+        VaryStar = "vary-star",
+        Status = "status",
+        LoginRequired = "login-required",
+        ErrorWhen = "error-when",
+        /// A GraphQL result has `errors`, or no `data`.
+        GraphqlErrors = "graphql-errors",
+        TooLarge = "too-large",
+        /// The memory budget is used up for now.
+        NoRoom = "no-room",
+        Stream = "stream",
+        /// The body was relayed as it arrived. It is stored later if it completes.
+        Slow = "slow-body",
+        Unreadable = "unreadable",
+        TooManyTags = "too-many-tags",
+        Invalidated = "invalidated",
+        /// The request was a HEAD, a conditional or a range, so the answer lacks the whole body.
+        Partial = "partial",
+        /// The answer depends on what no key holds: a body, an upgrade, a precondition, the peer's address or how
+        /// the upstream reads its path.
+        Request = "request",
+        Disabled = "ttl-zero",
+        /// A fresh check did not confirm the group that the answer was fetched for.
+        Unconfirmed = "group-unconfirmed",
+    }
 }
 
-/// What a request is counted and logged as. docs/monitoring.md describes each.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Class {
-    Hit,
-    Stale,
-    Redis,
-    Collapsed,
-    Miss,
-    Uncached,
-    Covered,
-    Pass,
-    Write,
-    Shadow,
-    Gate,
-    Limit,
-    Breaker,
-    Overload,
-    Lock,
-    Refused,
-    Abandoned,
+named_enum! {
+    /// What a request is counted and logged as. docs/monitoring.md describes each.
+    pub enum Class {
+        Hit = "hit",
+        Stale = "stale",
+        Redis = "redis",
+        Collapsed = "collapsed",
+        Miss = "miss",
+        Uncached = "uncached",
+        Covered = "covered",
+        Pass = "pass",
+        Write = "write",
+        Shadow = "shadow",
+        Gate = "gate",
+        Limit = "limit",
+        Breaker = "breaker",
+        Overload = "overload",
+        Lock = "lock",
+        Refused = "refused",
+        Abandoned = "abandoned",
+    }
 }
 
 impl Class {
-    #[rustfmt::skip]
-    pub const ALL: [Class; 17] = { use Class::*; [
-        Hit, Stale, Redis, Collapsed, Miss, Uncached, Covered, Pass, Write, Shadow,
-        Gate, Limit, Breaker, Overload, Lock, Refused, Abandoned,
-    ] };
-
-    pub fn name(self) -> &'static str {
-        match self {
-            Class::Hit => "hit",
-            Class::Stale => "stale",
-            Class::Redis => "redis",
-            Class::Collapsed => "collapsed",
-            Class::Miss => "miss",
-            Class::Uncached => "uncached",
-            Class::Covered => "covered",
-            Class::Pass => "pass",
-            Class::Write => "write",
-            Class::Shadow => "shadow",
-            Class::Gate => "gate",
-            Class::Limit => "limit",
-            Class::Breaker => "breaker",
-            Class::Overload => "overload",
-            Class::Lock => "lock",
-            Class::Refused => "refused",
-            Class::Abandoned => "abandoned",
-        }
-    }
-
     pub fn is_hit(self) -> bool {
         matches!(self, Class::Hit | Class::Stale | Class::Redis)
     }
@@ -159,43 +151,6 @@ impl Class {
 }
 
 impl Reason {
-    #[rustfmt::skip]
-    pub const ALL: [Reason; 25] = { use Reason::*; [
-        NoLifetime, NoStore, NoCache, Private, Expired, Authorization, SetCookie, Token, LoginExpired, VaryStar, Status,
-        LoginRequired, ErrorWhen, GraphqlErrors, TooLarge, NoRoom, Stream, Slow, Unreadable, TooManyTags, Invalidated, Partial,
-        Request, Disabled, Unconfirmed,
-    ] };
-
-    pub fn name(self) -> &'static str {
-        match self {
-            Reason::NoLifetime => "no-lifetime",
-            Reason::NoStore => "no-store",
-            Reason::NoCache => "no-cache",
-            Reason::Private => "private",
-            Reason::Expired => "expired",
-            Reason::Authorization => "authorization",
-            Reason::SetCookie => "set-cookie",
-            Reason::Token => "token",
-            Reason::LoginExpired => "login-expired",
-            Reason::VaryStar => "vary-star",
-            Reason::Status => "status",
-            Reason::LoginRequired => "login-required",
-            Reason::ErrorWhen => "error-when",
-            Reason::GraphqlErrors => "graphql-errors",
-            Reason::TooLarge => "too-large",
-            Reason::NoRoom => "no-room",
-            Reason::Stream => "stream",
-            Reason::Slow => "slow-body",
-            Reason::Unreadable => "unreadable",
-            Reason::TooManyTags => "too-many-tags",
-            Reason::Invalidated => "invalidated",
-            Reason::Partial => "partial",
-            Reason::Request => "request",
-            Reason::Disabled => "ttl-zero",
-            Reason::Unconfirmed => "group-unconfirmed",
-        }
-    }
-
     /// What would get such a response stored, where that is the same for every endpoint.
     pub fn fix(self) -> Option<&'static str> {
         Some(match self {
@@ -217,18 +172,6 @@ impl Reason {
 impl From<Unreadable> for Reason {
     fn from(why: Unreadable) -> Reason {
         if matches!(why, Unreadable::NoRoom(_)) { Reason::NoRoom } else { Reason::Unreadable }
-    }
-}
-
-impl Cause {
-    pub fn name(self) -> &'static str {
-        match self {
-            Cause::UriMiss => "uri-miss",
-            Cause::VaryMiss => "vary-miss",
-            Cause::Stale => "stale",
-            Cause::Method => "method",
-            Cause::Bypass => "bypass",
-        }
     }
 }
 

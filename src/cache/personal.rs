@@ -1,4 +1,4 @@
-//! What belongs to one caller or one moment, and so to no stored answer: tokens, quotas and expired logins.
+//! Data that belongs to one caller, and must not be stored: tokens, rate-limit headers and expired logins.
 
 use std::sync::LazyLock;
 use std::time::{Duration, SystemTime};

@@ -1,4 +1,4 @@
-//! One line of the invalidation log.
+//! One record of the invalidation log.
 
 use std::time::Duration;
 
@@ -11,9 +11,9 @@ pub struct Position(pub u64);
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Record {
     pub tags: Vec<Tag>,
-    /// A soft record leaves entries able to cover for errors.
+    /// After a soft record, entries can still answer in place of errors.
     pub soft: bool,
-    /// What is fetched this soon after the record may come from a lagging replica.
+    /// A fetch that begins within this time after the record may read a lagging replica.
     pub settle: Duration,
     pub created: Vec<Created>,
 }
@@ -29,7 +29,7 @@ impl Record {
 pub struct Created {
     /// The path pattern of the gate's route.
     pub gate: String,
-    /// A digest of its id, since the id may be a credential. `None`: a row was made, but its id could not be seen.
+    /// A hash of the row's id, since the id may be a credential. `None` if the id is unknown.
     pub id_hash: Option<u64>,
 }
 
@@ -37,7 +37,8 @@ impl Created {
     /// In place of an id's hash: a row whose id could not be seen may yet be made.
     pub const DEFERRED: u64 = 0;
 
-    /// No row: it says that the record's writer had the gate or the rules with this digest. No route has an empty pattern.
+    /// A seal is not a row. It says that the record's writer had the gate, or the write rules, with this digest. It is
+    /// marked by an empty pattern, which no route has.
     pub fn seal(digest: u64) -> Created {
         Created { gate: String::new(), id_hash: Some(digest) }
     }

@@ -1,4 +1,4 @@
-//! The refreshes that began while their entry could still be served. Such an entry answers until its refresh ends.
+//! The refreshes that began while their entry could still be served. Such an entry is served until its refresh ends.
 
 use dashmap::DashSet;
 
@@ -15,7 +15,7 @@ pub struct TimelyRefresh {
 }
 
 impl TimelyRefreshes {
-    /// `None` if the key has one already.
+    /// `None` if the key is being refreshed already.
     pub fn begin(&'static self, key: Key) -> Option<TimelyRefresh> {
         self.0.insert(key).then(|| TimelyRefresh { table: self, key })
     }

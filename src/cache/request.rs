@@ -41,7 +41,7 @@ impl CacheRequest {
         self.key.narrow(&entry.selector, &self.head.headers) == entry.key
     }
 
-    /// The tags that the request's entry has from its path alone. `/items/7.csv` has those of `/items/7` too.
+    /// The tags that the request's entry gets from its path. `/items/7.csv` gets those of `/items/7` too.
     pub fn path_tags(&self, is_null: bool) -> impl Iterator<Item = Tag> {
         let (lineage, stem) = self.places.get_or_init(|| {
             let path = fold_path(self.head.uri.path());

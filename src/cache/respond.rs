@@ -1,4 +1,4 @@
-//! From an entry to the response that one request gets.
+//! Builds the response to one request from an entry.
 
 use std::cell::RefCell;
 use std::ops::Range;
@@ -24,7 +24,7 @@ use crate::message::fields::{CACHE_STATUS, has_any};
 const NOT_IN_304: [HeaderName; 4] =
     [header::CONTENT_TYPE, header::CONTENT_LENGTH, header::CONTENT_ENCODING, header::CONTENT_LANGUAGE];
 
-/// Says what became of a request. seawall's own refusals have `Proxy-Status` instead.
+/// Adds `Cache-Status`. seawall's own refusals have `Proxy-Status` instead.
 pub fn add_cache_status(response: &mut HeaderMap, outcome: Outcome) {
     if let Outcome::Refused(_) = outcome {
         return;
@@ -52,9 +52,9 @@ pub struct Representation<'a> {
 
 /// The header table that a response is built in.
 pub enum HeaderSource {
-    /// The entry was packed from it.
+    /// The headers that the entry was made from.
     Ready(HeaderMap),
-    /// It only lends its memory.
+    /// A map that is cleared and reused, to save an allocation.
     Spare(HeaderMap),
 }
 
@@ -119,8 +119,9 @@ impl<'a> Representation<'a> {
         let (status, body) = match form {
             Form::Whole => (entry.status, body),
             Form::HeadOnly => {
-                headers
-                    .extend((entry.status != StatusCode::NO_CONTENT).then(|| (header::CONTENT_LENGTH, length.into())));
+                if entry.status != StatusCode::NO_CONTENT {
+                    headers.insert(header::CONTENT_LENGTH, length.into());
+                }
                 (entry.status, Bytes::new())
             }
             Form::NotModified => (not_modified(&mut headers), Bytes::new()),
@@ -129,7 +130,7 @@ impl<'a> Representation<'a> {
                 (StatusCode::PARTIAL_CONTENT, body.slice(range))
             }
             Form::Unsatisfiable => {
-                // The entry's lifetime is not this refusal's.
+                // The 416 must not be cached with the entry's lifetime.
                 for name in NOT_IN_304.into_iter().chain([header::CACHE_CONTROL, header::EXPIRES]) {
                     headers.remove(name);
                 }
@@ -143,7 +144,7 @@ impl<'a> Representation<'a> {
     }
 }
 
-/// Fits a whole response that was not stored to a request that was a HEAD or a conditional.
+/// Adapts a whole response that was not stored to a HEAD or a conditional request.
 pub fn tailored(mut response: Response<Body>, request: &Parts) -> Response<Body> {
     let field = |name: &HeaderName| response.headers().get(name).map(HeaderValue::as_bytes);
     let is_plain_read = matches!(request.method, Method::GET | Method::HEAD);

@@ -1,6 +1,6 @@
 //! The memory store: bounded in bytes, and resistant to scans.
 //!
-//! A base key holds either its one entry or a signpost that says how its variants are told apart.
+//! A base key holds either its only entry, or a Vary index that says how its variants are told apart.
 
 use std::collections::VecDeque;
 use std::sync::Arc;
@@ -16,11 +16,11 @@ use crate::base::digest::Key;
 use crate::base::memory::{BUDGET, Reservation, SMALL};
 use crate::base::time::Moment;
 
-/// Nulls have this share of the memory to themselves, so a flood of them cannot push out the working set.
+/// One part in this many of the memory is for nulls only, so that a flood of them cannot evict the working set.
 const NULL_SHARE: usize = 10;
-/// The most variants that `Vary` may make of one key. The oldest gives way.
+/// The most variants that `Vary` may make of one key. The oldest is evicted.
 pub const MAX_VARIANTS: usize = 128;
-/// What the table and the allocator spend on each item.
+/// The bytes that the table and the allocator spend on each item.
 const OVERHEAD: usize = 192;
 const TYPICAL_WEIGHT: usize = 2048;
 
@@ -34,7 +34,7 @@ pub struct Store {
 pub struct StoreUsage {
     pub bytes: u64,
     pub limit: usize,
-    /// Signposts count too.
+    /// Includes the Vary indexes.
     pub entries: usize,
 }
 
@@ -54,7 +54,7 @@ impl WeightedItem {
     }
 }
 
-/// Only the slot that the cache holds is in the store.
+/// A clone is not in the store, so its bytes do not count as stored.
 impl Clone for WeightedItem {
     fn clone(&self) -> WeightedItem {
         WeightedItem { item: self.item.clone(), weight: self.weight, stay: Stay::default() }
@@ -62,13 +62,13 @@ impl Clone for WeightedItem {
 }
 
 enum Item {
-    /// The entry's content is named here too, so that the two can be fetched from memory side by side.
+    /// The item also points to the entry's content, so that a hit can load both from RAM at once.
     Entry(Arc<Entry>, EntryContent),
     VaryIndex(Arc<VaryIndex>),
 }
 
-/// The cache hands out clones, so this is a hit's first touch of an entry. Counting a reference stalls all later loads,
-/// so they come first.
+/// `quick_cache` returns clones, so a hit first touches its entry here. The preloads come first, because an atomic
+/// reference count stalls later loads.
 impl Clone for Item {
     fn clone(&self) -> Item {
         match self {
@@ -96,8 +96,8 @@ struct Variants {
 struct ItemWeighter;
 
 impl Weighter<Key, WeightedItem> for ItemWeighter {
-    fn weight(&self, _: &Key, slot: &WeightedItem) -> u64 {
-        slot.weight as u64
+    fn weight(&self, _: &Key, stored: &WeightedItem) -> u64 {
+        stored.weight as u64
     }
 }
 
@@ -122,7 +122,7 @@ impl Item {
 }
 
 pub struct StoreLookup {
-    /// The narrowest key is_known for the request.
+    /// The narrowest key known for the request.
     pub key: Key,
     pub entry: Option<Arc<Entry>>,
     /// Something has been stored under the base key.
@@ -142,7 +142,7 @@ impl Store {
 
     /// As `get`, but what it finds does not count as used.
     pub fn peek(&self, base: Key, narrow: impl FnOnce(&Selector) -> Key) -> StoreLookup {
-        find(base, narrow, |key| self.rows.peek(&key).or_else(|| self.nulls.peek(&key)).map(|slot| slot.item))
+        find(base, narrow, |key| self.rows.peek(&key).or_else(|| self.nulls.peek(&key)).map(|stored| stored.item))
     }
 
     pub fn usage(&self) -> StoreUsage {
@@ -152,34 +152,34 @@ impl Store {
 
     /// Whether a new entry with a body of this length may be made.
     ///
-    /// An entry that has left the store lives on while clients read it. Such entries may fill the store's free space,
-    /// and then a part of the budget. Large ones are the first to be turned away.
+    /// An evicted entry lives on while clients read it. Such entries may fill the store's free space, and then a part
+    /// of the budget. Large new entries are refused first.
     pub fn has_room(&self, length: usize) -> bool {
         self.overflow() <= if length <= SMALL { BUDGET.limit() / 2 } else { BUDGET.limit() / 8 }
     }
 
-    /// Room for the copy of a body that an entry is made of, to be held until the entry is inserted.
+    /// Reserves memory for copying a body into an entry. Hold it until the entry is inserted.
     pub fn reserve(&self, length: usize) -> Option<Reservation> {
         if !self.has_room(length) {
             return None;
         }
-        // A worker makes one copy at a time, so small ones need no count.
+        // A worker makes one copy at a time, so small copies need not be counted.
         if length <= SMALL { Some(BUDGET.empty()) } else { BUDGET.try_reserve(length) }
     }
 
-    /// Charges the budget with what all entries, in the store or not, hold beyond its limit.
+    /// Charges the budget with the bytes that all entries, evicted or not, hold beyond the store's limit.
     pub fn overflow(&self) -> usize {
         charge::overflow(|| self.limit.saturating_sub(self.usage().bytes as usize))
     }
 
     /// False if the entry is too large for the memory. A `personal` variant does not count towards `MAX_VARIANTS`.
     pub fn insert(&self, base: Key, entry: &Arc<Entry>, personal: bool) -> bool {
-        let slot = WeightedItem::of(entry);
+        let stored = WeightedItem::of(entry);
         // The cache would drop an item near one shard's budget without saying so.
-        if slot.weight as u64 > self.partitions(entry.is_null).0.shard_capacity() / 4 * 3 {
+        if stored.weight as u64 > self.partitions(entry.is_null).0.shard_capacity() / 4 * 3 {
             return false;
         }
-        self.put(entry.key, slot, entry.is_null);
+        self.put(entry.key, stored, entry.is_null);
         self.overflow();
         if entry.key != base {
             self.index_variant(base, entry, personal);
@@ -189,36 +189,37 @@ impl Store {
 
     /// Removes the entry, unless a newer one has taken its place.
     pub fn remove(&self, entry: &Arc<Entry>) {
-        self.partitions(entry.is_null).0.remove_if(&entry.key, |slot| slot.item.is(entry));
+        self.partitions(entry.is_null).0.remove_if(&entry.key, |stored| stored.item.is(entry));
     }
 
-    /// Drops the entries that `is_dead` names, and the signposts to nothing. It holds no lock for long.
+    /// Drops the entries that `is_dead` selects, and the Vary indexes whose variants have all expired. No lock is held
+    /// long.
     pub fn sweep(&self, now: Moment, is_dead: impl Fn(&Entry) -> bool) {
-        let is_spent = |slot: &WeightedItem| match &slot.item {
+        let is_spent = |stored: &WeightedItem| match &stored.item {
             Item::Entry(entry, _) => is_dead(entry),
             Item::VaryIndex(vary_index) => vary_index.variants.lock().keep_until <= now,
         };
         for partition in [&self.rows, &self.nulls] {
-            for (key, _) in partition.iter().filter(|(_, slot)| is_spent(slot)) {
+            for (key, _) in partition.iter().filter(|(_, stored)| is_spent(stored)) {
                 partition.remove_if(&key, is_spent);
             }
         }
     }
 
     pub(super) fn reweigh(&self, entry: &Arc<Entry>) {
-        self.partitions(entry.is_null).0.entry(&entry.key, Some(Duration::ZERO), |_, slot| {
-            if slot.item.is(entry) {
-                (slot.weight, slot.stay) = (entry.weight() + OVERHEAD, Stay::of(entry.charged()));
+        self.partitions(entry.is_null).0.entry(&entry.key, Some(Duration::ZERO), |_, stored| {
+            if stored.item.is(entry) {
+                (stored.weight, stored.stay) = (entry.weight() + OVERHEAD, Stay::of(entry.charged()));
             }
             EntryAction::Retain(())
         });
     }
 
-    /// Makes the base key lead to a variant.
+    /// Adds a variant to the Vary index under its base key.
     fn index_variant(&self, base: Key, entry: &Entry, personal: bool) {
         let keep_until = entry.lifetime.keep_until;
-        // A signpost among the nulls would not last through a flood, so a row needs one of its own.
-        let held = if entry.is_null { self.item(base) } else { self.rows.get(&base).map(|slot| slot.item) };
+        // An index among the nulls would be evicted in a flood, so a variant that is no null needs one among the rows.
+        let held = if entry.is_null { self.item(base) } else { self.rows.get(&base).map(|stored| stored.item) };
         let vary_index = match held.filter(|item| *item.selector() == entry.selector) {
             Some(Item::Entry(..)) => return,
             Some(Item::VaryIndex(vary_index)) => vary_index,
@@ -226,11 +227,8 @@ impl Store {
                 let variants = Mutex::new(Variants { counted: VecDeque::new(), keep_until });
                 let vary_index = Arc::new(VaryIndex { selector: entry.selector.clone(), variants });
                 let weight = size_of::<VaryIndex>() + entry.selector.weight() + OVERHEAD;
-                self.put(
-                    base,
-                    WeightedItem { item: Item::VaryIndex(vary_index.clone()), weight, stay: Stay::default() },
-                    entry.is_null,
-                );
+                let item = Item::VaryIndex(vary_index.clone());
+                self.put(base, WeightedItem { item, weight, stay: Stay::default() }, entry.is_null);
                 vary_index
             }
         };
@@ -248,12 +246,12 @@ impl Store {
     }
 
     fn item(&self, key: Key) -> Option<Item> {
-        self.rows.get(&key).or_else(|| self.nulls.get(&key)).map(|slot| slot.item)
+        self.rows.get(&key).or_else(|| self.nulls.get(&key)).map(|stored| stored.item)
     }
 
-    fn put(&self, key: Key, slot: WeightedItem, null: bool) {
+    fn put(&self, key: Key, stored: WeightedItem, null: bool) {
         let (own, other) = self.partitions(null);
-        own.insert(key, slot);
+        own.insert(key, stored);
         other.remove(&key);
     }
 

@@ -22,7 +22,7 @@ const VALIDATOR_GRACE: Duration = Duration::from_secs(60);
 pub struct Caller {
     pub has_credentials: bool,
     pub has_authorization: bool,
-    /// Some of its credentials are in the base key.
+    /// Some of the caller's credentials are in the base key.
     pub is_in_key: bool,
 }
 
@@ -31,7 +31,7 @@ pub struct Caller {
 pub struct ResponseHead<'a> {
     pub status: StatusCode,
     pub headers: &'a HeaderMap,
-    /// It says that the row does not exist.
+    /// The response says that the row does not exist.
     pub is_null: bool,
     pub now: Moment,
     pub wall_clock: SystemTime,
@@ -48,7 +48,7 @@ pub struct Storable {
     pub is_own_lifetime: bool,
 }
 
-/// `chance`, from 0 to 1, draws the jitter.
+/// `chance` is a random number from 0 to 1, for the jitter.
 pub fn judge(route: &Route, caller: Caller, head: &ResponseHead, chance: f64) -> Result<Storable, Reason> {
     let ResponseHead { status, headers, now, .. } = *head;
     if route.ttl == Some(Duration::ZERO) {
@@ -62,7 +62,7 @@ pub fn judge(route: &Route, caller: Caller, head: &ResponseHead, chance: f64) ->
 
     let age = initial_age(headers, head.wall_clock, head.delay);
     let stated = if forced { None } else { directives.lifetime(headers, head.wall_clock) };
-    // RFC 9111 5.2.2.4: with a lifetime and a tag it is worth keeping, to be validated on every use.
+    // RFC 9111 5.2.2.4: a `no-cache` response with a lifetime and an ETag is kept, to be validated on every use.
     if directives.no_cache && !(stated > Some(age) && status == StatusCode::OK && headers.contains_key(header::ETAG)) {
         return Err(Reason::NoCache);
     }
@@ -94,7 +94,7 @@ pub fn judge(route: &Route, caller: Caller, head: &ResponseHead, chance: f64) ->
     }
     let personal = caller.is_in_key || (by_credential && caller.has_credentials);
     let (stale_while_revalidate, stale_if_error) = stale_windows(route, &directives, personal, head.is_null);
-    // An answer that expired on its way is still the one that its waiters need, so the fetch's time does not count here.
+    // Compare with `sent`: a response that expired during its fetch is still needed by the requests that wait for it.
     if expires + stale_while_revalidate.max(directives.stale_if_error.unwrap_or_default()) <= sent {
         return Err(Reason::Expired);
     }
@@ -114,12 +114,12 @@ pub fn judge(route: &Route, caller: Caller, head: &ResponseHead, chance: f64) ->
     Ok(Storable { lifetime, by_credential, is_own_lifetime })
 }
 
-/// The same lifetime, of no use to anybody after `end`.
+/// The same lifetime, with every period cut off at `end`.
 pub fn ended_at(lifetime: Lifetime, end: Moment) -> Lifetime {
     Lifetime { unsettled: lifetime.unsettled, ..lifetime.unsettled(end) }
 }
 
-/// The statuses that a stale copy covers for.
+/// The statuses that stale-if-error replaces with a stale copy.
 pub fn is_trouble(status: StatusCode) -> bool {
     matches!(status.as_u16(), 429 | 500 | 502 | 503 | 504)
 }
@@ -133,7 +133,7 @@ pub fn is_null(status: StatusCode) -> bool {
     matches!(status, StatusCode::NOT_FOUND | StatusCode::GONE)
 }
 
-/// Whether those who wait on a fetch may be given its server error, though it is not stored.
+/// Whether a server error, which is not stored, may be given to the requests that wait for its fetch.
 pub fn may_share_error(route: &Route, status: StatusCode, headers: &HeaderMap) -> bool {
     status.is_server_error() && !Directives::of(headers).private && check_sharing(route, headers, true).is_ok()
 }
@@ -155,7 +155,7 @@ fn check_status(route: &Route, status: StatusCode) -> Result<(), Reason> {
         206 | 304 => Err(Reason::Partial),
         302 | 303 | 307 | 401 | 403 if route.shared => Err(Reason::LoginRequired),
         500.. if route.ttl.is_some() => Err(Reason::Status),
-        // These answer something that no key holds; RFC 6585 forbids storing the last four.
+        // These depend on something that no key holds; RFC 6585 forbids storing the last four.
         100..=199 | 407 | 408 | 412 | 416 | 428 | 429 | 431 | 511 => Err(Reason::Status),
         _ => Ok(()),
     }
@@ -171,7 +171,7 @@ fn check_permission(directives: &Directives, status: StatusCode) -> Result<(), R
     }
 }
 
-/// What not even `force_ttl` overrides.
+/// The reasons against storing that not even `force_ttl` overrides.
 fn check_sharing(route: &Route, headers: &HeaderMap, is_own_lifetime: bool) -> Result<(), Reason> {
     if is_event_stream(headers) || has_any(headers, &[header::TRAILER]) {
         Err(Reason::Stream)
@@ -186,7 +186,7 @@ fn check_sharing(route: &Route, headers: &HeaderMap, is_own_lifetime: bool) -> R
     }
 }
 
-/// How long past its lifetime an entry is served during a refresh, and how long it covers for errors.
+/// The stale-while-revalidate and stale-if-error windows.
 fn stale_windows(route: &Route, directives: &Directives, personal: bool, is_null: bool) -> (Duration, Duration) {
     if directives.must_revalidate {
         return (Duration::ZERO, Duration::ZERO);

@@ -1,11 +1,11 @@
-//! What ties an entry to the writes that end it. Paths, prefixes and credentials are tags too.
+//! Tags link an entry to the writes that invalidate it. Paths, path prefixes and credentials are tags too.
 
 use std::borrow::Cow;
 
 use crate::base::digest::{Digest, Key};
 use crate::patterns::fold::{fold, respelled_number};
 
-/// Paths that agree this far count as one, which bounds the tags of any URL.
+/// Paths that share this many segments count as one, which bounds the number of tags for a URL.
 const MAX_DEPTH: usize = 32;
 const MAX_FAMILIES: usize = 5;
 const CREDENTIAL_BIT: u64 = 1 << 63;
@@ -14,7 +14,7 @@ const CREDENTIAL_BIT: u64 = 1 << 63;
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub struct Tag(pub u64);
 
-/// A usual entry's tags lie within it, so that judging it waits for no more memory.
+/// A typical entry's tags are stored inline, so that checking them follows no pointer.
 pub type Tags = smallvec::SmallVec<[Tag; 5]>;
 
 impl Tag {
@@ -40,7 +40,8 @@ impl Tag {
         Tag::of(Digest::default().part("family").part(prefix).finish())
     }
 
-    /// Any other tag ends an entry by itself. Its credentials end it only together, since callers may share one.
+    /// Any other tag invalidates an entry by itself. Credential tags do so only all together, since callers may share
+    /// one.
     pub fn credential(digest: Key) -> Tag {
         Tag(digest.short() | CREDENTIAL_BIT)
     }
@@ -50,9 +51,9 @@ impl Tag {
     }
 }
 
-/// The beginnings by which a folded tag can be invalidated when its end is unknown, the shortest first: nothing, its
-/// first word, and what stands before each colon or underscore, up to a word that begins with a digit and so is likely an
-/// id. For `v1:order:7`: ``, `v1:` and `v1:order:`.
+/// The prefixes by which a folded tag can be invalidated when its end is unknown, the shortest first: the empty one,
+/// its first word, and the text up to each colon or underscore. They stop at a word that begins with a digit, which is
+/// likely an id. For `v1:order:7`: ``, `v1:` and `v1:order:`.
 pub fn families(name: &str) -> impl Iterator<Item = &str> {
     let words = name.split_inclusive(|c: char| !c.is_alphanumeric());
     let ends = words.take_while(|word| !word.starts_with(char::is_numeric)).scan(0, |end, word| {

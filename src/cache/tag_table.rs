@@ -25,22 +25,22 @@ use crate::base::time::Moment;
 const SLOTS: usize = 1 << 14;
 /// How far past its capacity a generation may grow while the entries are being restamped.
 const OVERFLOW: usize = 4;
-/// After a write of unknown outcome, the commit may come at any time; each fetch is trusted for this long.
+/// A write with an unknown outcome may commit at any time, so each fetch after it is fresh for only this long.
 const UNSURE_LIFETIME: Duration = Duration::from_secs(1);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Validity {
     Valid,
-    /// It must be refetched, and covers only for errors.
+    /// The entry must be refetched, but can still answer in place of an error.
     Soft,
     Invalid,
 }
 
 pub struct TagTable {
     head: AtomicU64,
-    /// The latest position of any tag that falls in each slot. Hits consult these and take no lock.
+    /// For each hash slot, the latest position of any tag in it. Hits read these without a lock.
     slots: Box<[AtomicU64]>,
-    /// When the last settle of any tag ends.
+    /// When the last settle time of any tag ends.
     settled_at: AtomicI64,
     generations: RwLock<Generations>,
     capacity: usize,
@@ -51,7 +51,7 @@ pub struct TagTable {
 struct Generations {
     current: HashMap<Tag, Mark>,
     older: HashMap<Tag, Mark>,
-    /// The latest of everything in `current`, in `older`, and in the generations that were dropped.
+    /// The newest marks in `current`, in `older`, and in the generations that were dropped.
     all_current: Mark,
     all_older: Mark,
     forgotten: Mark,
@@ -81,7 +81,7 @@ impl Mark {
         }
     }
 
-    /// No record that named both tags is later than this.
+    /// An upper bound on the records that named both tags.
     fn common(self, other: Mark) -> Mark {
         Mark {
             hard: self.hard.min(other.hard),
@@ -107,7 +107,7 @@ impl Generations {
         any.merged(credentials.unwrap_or_default())
     }
 
-    /// Whatever was forgotten may have named any tag.
+    /// Starts from `forgotten`, since a dropped generation may have named any tag.
     fn mark(&self, tag: Tag) -> Mark {
         let marks = [self.current.get(&tag), self.older.get(&tag)];
         marks.into_iter().flatten().fold(self.forgotten, |latest, mark| latest.merged(*mark))
@@ -143,9 +143,10 @@ impl TagTable {
         let mut generations = self.generations.write();
         let position = Position(self.position().0 + 1);
         let ends = if record.settle.is_zero() { Moment::LONG_AGO } else { now + record.settle };
-        let mark = match record.soft {
-            true => Mark { soft: position, unsure_until: ends, ..Mark::default() },
-            false => Mark { hard: position, settles: ends, ..Mark::default() },
+        let mark = if record.soft {
+            Mark { soft: position, unsure_until: ends, ..Mark::default() }
+        } else {
+            Mark { hard: position, settles: ends, ..Mark::default() }
         };
         if generations.current.len() >= self.capacity * OVERFLOW {
             generations.rotate();
@@ -156,7 +157,7 @@ impl TagTable {
         }
         generations.all_current = generations.all_current.merged(mark);
         self.settled_at.fetch_max(ends.0, Ordering::Relaxed);
-        // Last, so that whoever sees this position sees the slots too.
+        // Stored last, so that a thread that sees this position also sees the slots.
         self.head.store(position.0, Ordering::Release);
         if generations.current.len() >= self.capacity {
             self.crowded.notify_one();
@@ -164,7 +165,7 @@ impl TagTable {
         position
     }
 
-    /// Judges an entry, and moves its stamp up to the present unless it is invalid.
+    /// Checks an entry's tags, and advances its stamp to the present unless the entry is invalid.
     pub fn check(&self, tags: &[Tag], stamp: &Stamp) -> Validity {
         let head = self.position();
         let (stamped, mut softened) = stamp.read();
@@ -192,7 +193,8 @@ impl TagTable {
         }
         let latest = self.generations.read().latest(with_all(tags));
         if began < latest.unsure_until {
-            // Such a write often means that the upstream is failing, which is when a copy is needed to cover for it.
+            // Keep stale-if-error: such a write often means that the upstream is failing, which is when a stale copy is
+            // needed.
             let Lifetime { stale_if_error_until, keep_until, .. } = lifetime;
             lifetime = Lifetime {
                 stale_if_error_until,
@@ -213,8 +215,8 @@ impl TagTable {
         }
     }
 
-    /// Runs `restamp`, which must `check` every entry, and then drops the older generation if room is needed.
-    /// In that order, forgetting expires nothing that nobody wrote to.
+    /// Runs `restamp`, which must `check` every entry, and then drops the older generation if space is needed. In that
+    /// order, dropping it invalidates no entry that was not written to.
     pub fn tidy(&self, restamp: impl FnOnce()) {
         let crowded = self.is_crowded();
         restamp();

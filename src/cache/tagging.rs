@@ -18,7 +18,7 @@ const PLAIN_TAG_HEADERS: [HeaderName; 4] = [
     HeaderName::from_static("xkey"),
 ];
 
-/// The place of a target, however it is spelled.
+/// The path node of a target, however the target is spelled.
 pub fn node_at(target: &str) -> PathNode {
     PathNode::of(&fold_path(target))
 }
@@ -59,13 +59,13 @@ pub fn of_names(names: &[String]) -> Result<Vec<Tag>, Reason> {
     Ok(folded.iter().map(|name| Tag::named(name)).chain(prefixes.into_iter().map(Tag::family)).collect())
 }
 
-/// Covers everything that a rule's templates can name, in any write.
+/// Tags that match everything that a rule's templates can name, in any write.
 pub fn all_named_by(rule: &config::Write) -> impl Iterator<Item = Tag> {
     let changed = rule.invalidates.iter().map(|template| any_value_of(template, PathNode::subtree));
     changed.chain(rule.creates.iter().map(|template| any_value_of(template, PathNode::nulls)))
 }
 
-/// Covers everything that a template could name. For a path, `beneath` picks the tag of its fixed part.
+/// A tag that matches everything that a template could name. For a path, `beneath` picks the tag of its fixed part.
 pub fn any_value_of(template: &Template, beneath: fn(PathNode) -> Tag) -> Tag {
     match template.prefix() {
         // What a bare placeholder finds may be any path.

@@ -25,7 +25,7 @@ pub(super) const MAX_CHECKS: usize = 32;
 const MAX_WAITERS: usize = 10_000;
 /// Checks beyond `verify`, to learn the CORS headers for an origin that is new in the middle of a flood.
 const NEW_ORIGINS: Rate = Rate { count: 4, per: Duration::from_secs(4) };
-/// The budget where `verify` is zero. It is only for values that no list can rule out, such as `search` among numbers.
+/// The budget when `verify` is zero, only for values that the source cannot rule out, such as `search` among numbers.
 pub(super) const UNLISTABLE: Rate = Rate { count: 4, per: Duration::from_secs(2) };
 
 pub struct Gate {
@@ -33,7 +33,7 @@ pub struct Gate {
     pub(super) settings: config::Gate,
     pub(super) error_when: Option<JsonRule>,
     pub(super) state: RwLock<GateState>,
-    /// The source has every row, and every create is seen. Only then is there anything to doubt.
+    /// The source lists every row and every create is seen, so the gate may answer 404 while it trusts its filter.
     pub(super) is_complete: bool,
     pub(super) verify_budget: VerifyBudget,
     /// For ambiguous paths, so that a flood of plain ids refuses nobody who asks for `7;v=2`.
@@ -49,11 +49,11 @@ pub struct Gate {
     pub(super) fleet: OnceLock<&'static Fleet>,
     /// For a `table:` source, which is complete only while the stream is up.
     pub(super) database: OnceLock<&'static Database>,
-    /// Instances share a load if they agree on this.
+    /// Instances share a filter only if their fingerprints are equal.
     pub(super) fingerprint: Key,
 }
 
-/// Under one lock, so that nobody pairs an old filter with the trust that its successor earned.
+/// These share a lock, so that a request never judges with an old filter and the trust of a newer one.
 pub(super) struct GateState {
     pub(super) known: KnownIds,
     pub(super) trust: Trust,
@@ -61,16 +61,16 @@ pub(super) struct GateState {
     pub(super) shared: u64,
 }
 
-/// From `Misfit` on these are suspects, and each is less surely absent than the one before.
+/// The variants from `Misfit` on are suspects, ordered from the most to the least certainly absent.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Verdict {
     NotLoaded,
     Present,
-    /// It fails `pattern`.
+    /// The id does not match `pattern`.
     Misfit,
-    /// The source does not list it.
+    /// The source does not list the id.
     Suspect,
-    /// It is unlike every loaded id, as `search` is among numbers, so it may be no id at all.
+    /// The value is unlike every loaded id, such as `search` among numbers, so it may not be an id at all.
     OtherShape,
     /// Its path names a known id in one reading and an unknown one in another, as `/shops/7;8` does.
     Ambiguous,
@@ -92,7 +92,7 @@ pub struct Health {
     pub failed_loads: u32,
 }
 
-/// What the database has to tell a route's gate, if that has a `table:` source.
+/// Describes a gate with a `table:` source to the database reader, which reports its new rows.
 pub fn feed_for(route: &config::Route) -> Option<GateFeed> {
     let settings = route.gate.as_ref()?;
     let pattern = settings.pattern.as_ref().map(|pattern| pattern.0.clone());
@@ -132,7 +132,7 @@ impl Gate {
         }))
     }
 
-    /// `id` is as the request spells it. Nothing is changed.
+    /// Judges an id as the request spells it, without side effects.
     pub fn verdict(&self, id: &str) -> Verdict {
         let id = self.read(id);
         self.judge(&self.state.read().known, &id)
@@ -142,7 +142,7 @@ impl Gate {
         self.judge_request(&self.state.read().known, readings).0
     }
 
-    /// The database's stream tells it of every new row, so writes need not.
+    /// Whether the gate learns new rows from the database's stream, and so not from writes.
     pub fn follows_table(&self) -> bool {
         self.settings.table().is_some()
     }
@@ -160,20 +160,20 @@ impl Gate {
     /// Whether a value is of a kind that the source lists. Among numbers, `new` and `bulk` are not.
     pub fn could_list(&self, id: &str) -> bool {
         let (id, known) = (self.read(id), &self.state.read().known);
-        id.fits.unwrap_or_else(|| known.shapes().cover(id.shape))
+        id.fits.unwrap_or_else(|| known.shapes().include(id.shape))
     }
 
-    /// Takes the CORS headers from a null of the upstream's.
+    /// Remembers the CORS headers of a null response from the upstream, for the gate's own replies.
     pub fn saw_null(&self, request: &HeaderMap, response: &HeaderMap) {
         self.replies.observe(request, response, Moment::now());
     }
 
-    /// What `learn` has to be told of an id, here or on another instance.
+    /// The hashes to pass to `learn` for an id, on this instance or another.
     pub fn id_hashes(&self, id: &str) -> Vec<u64> {
         self.read(id).id_hashes().map(|id_hash| id_hash.0).collect()
     }
 
-    /// Takes over what a gate with other settings knew of rows that its source may not list yet.
+    /// After a reload, takes over the old gate's learned ids, which the source may not list yet.
     pub fn inherit(&self, old: &Gate) {
         let (old, mut state) = (old.state.read(), self.state.write());
         state.known.inherit(&old.known);
@@ -197,15 +197,15 @@ impl Gate {
         }
     }
 
-    /// Stops the gate saying "not found" until a load that begins after now has succeeded.
-    pub fn distrust(&self, why: DistrustReason) {
+    /// Stops the gate answering 404 until a later load has succeeded. Logs and metrics call this "in doubt".
+    pub fn distrust(&self, reason: DistrustReason) {
         if !self.is_complete {
             return;
         }
-        let is_new = self.state.write().trust.distrust(why, Moment::now());
+        let is_new = self.state.write().trust.distrust(reason, Moment::now());
         // A table's gate is in doubt at every start, until its first load.
         if is_new && (!self.follows_table() || self.state.read().known.is_loaded()) {
-            let why = match why {
+            let reason = match reason {
                 DistrustReason::UnseenCreate if self.follows_table() => {
                     "the database may have rows that its stream did not list"
                 }
@@ -223,7 +223,7 @@ impl Gate {
                 DistrustReason::RedisOutage => "ids that other instances created may not have reached this one",
                 DistrustReason::WriterLacksGate => "a write went through an instance that does not have this gate",
             };
-            tracing::warn!(route = self.route, "the gate is in doubt, and answers a flood with 429 for now: {why}");
+            tracing::warn!(route = self.route, "the gate is in doubt, and answers a flood with 429 for now: {reason}");
         }
         self.wake.send_replace(());
     }
@@ -250,13 +250,13 @@ impl Gate {
             _ if known.contains(id) => Verdict::Present,
             Some(true) if !listed => Verdict::Present,
             Some(false) => Verdict::Misfit,
-            None if !known.shapes().cover(id.shape) => Verdict::OtherShape,
+            None if !known.shapes().include(id.shape) => Verdict::OtherShape,
             _ => Verdict::Suspect,
         }
     }
 
-    /// A request passes if its first reading does, which is the closest to what was sent. The number stands for its ids
-    /// among those that were refused.
+    /// A request passes if its first reading does, which is the closest to what was sent. Also returns a hash of its
+    /// ids, by which a retry is recognised.
     pub(super) fn judge_request(&self, known: &KnownIds, readings: &[Reading]) -> (Verdict, u64) {
         let (mut verdict, mut suspect) = (Verdict::NotLoaded, 0u64);
         for (index, reading) in readings.iter().enumerate() {

@@ -1,4 +1,4 @@
-//! One look at the upstream for a suspect.
+//! Decides whether a request for an unknown id is refused, or sent to the upstream as a check.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -16,43 +16,43 @@ use crate::message::body::Body;
 const MAX_WAIT: Duration = Duration::from_secs(10);
 
 pub enum GateDecision {
-    /// The id is no suspect.
+    /// The id is known, or the gate has not loaded yet.
     Pass,
-    /// Ask the upstream, and tell the check what it said.
+    /// Ask the upstream, and report its answer to the `Check`.
     Verify(Check),
     Refuse(Response<Body>),
-    /// Every check is taken: call `Gate::wait`.
+    /// Too many checks are under way: call `Gate::wait`.
     Wait,
 }
 
-/// Leave to ask the upstream. However it ends, it spends the budget unless it is told otherwise.
+/// A permit to ask the upstream about a suspect. Dropping it spends the budget, unless `unused` or `present` says not
+/// to.
 pub struct Check {
     gate: Arc<Gate>,
     readings: Vec<Reading>,
     /// The verdict when the check began, which decides whose budget it spends.
     verdict: Verdict,
     owed: Option<CheckKind>,
-    _turn: OwnedSemaphorePermit,
+    _permit: OwnedSemaphorePermit,
 }
 
 impl Gate {
-    /// Decides what becomes of a request.
     pub fn admit(self: &Arc<Self>, readings: &[Reading], request: &HeaderMap) -> GateDecision {
         self.decide(readings, request, Moment::now(), || self.checks.clone().try_acquire_owned().ok())
     }
 
-    /// Queues for a check, and never returns `Wait`. A waiter that no longer needs its turn hands it to the next.
+    /// Queues for a check, and never returns `Wait`. A waiter whose id has become known passes its permit on.
     pub async fn wait(self: &Arc<Self>, readings: &[Reading], request: &HeaderMap) -> GateDecision {
-        let turn = match self.waiters.try_acquire() {
+        let permit = match self.waiters.try_acquire() {
             Ok(_place) => tokio::time::timeout(MAX_WAIT, self.checks.clone().acquire_owned()).await.ok(),
             Err(_) => None,
         };
         let now = Moment::now();
-        match self.decide(readings, request, now, || turn?.ok()) {
+        match self.decide(readings, request, now, || permit?.ok()) {
             GateDecision::Wait => {
                 let (verdict, suspect) = self.judge_request(&self.state.read().known, readings);
                 self.budget_for(verdict).refuse(suspect, now);
-                GateDecision::Refuse(self.replies.unsure(request, now))
+                GateDecision::Refuse(self.replies.send(&self.replies.unsure, request, now))
             }
             decided => decided,
         }
@@ -63,9 +63,9 @@ impl Gate {
         readings: &[Reading],
         request: &HeaderMap,
         now: Moment,
-        turn: impl FnOnce() -> Option<OwnedSemaphorePermit>,
+        permit: impl FnOnce() -> Option<OwnedSemaphorePermit>,
     ) -> GateDecision {
-        // Judged afresh after a wait: a load may have brought the id and ended a doubt.
+        // This runs again after a wait, since a load may have added the id or restored trust.
         let state = self.state.read();
         let (verdict, suspect) = self.judge_request(&state.known, readings);
         let is_absent = match verdict {
@@ -78,33 +78,30 @@ impl Gate {
 
         let verifies = self.settings.verify.count > 0;
         if verifies || verdict >= Verdict::OtherShape {
-            let verify = |claim, turn| {
+            let verify = |kind, _permit| {
                 GateDecision::Verify(Check {
                     gate: self.clone(),
                     readings: readings.to_vec(),
                     verdict,
-                    owed: Some(claim),
-                    _turn: turn,
+                    owed: Some(kind),
+                    _permit,
                 })
             };
-            if let Some(claim) = self.budget_for(verdict).claim(suspect, now) {
-                return turn().map_or(GateDecision::Wait, |turn| verify(claim, turn));
+            if let Some(kind) = self.budget_for(verdict).claim(suspect, now) {
+                return permit().map_or(GateDecision::Wait, |permit| verify(kind, permit));
             }
             if verifies
                 && self.replies.is_new_origin(request, now)
                 && self.new_origins.has_room(now)
-                && let Some(turn) = turn()
+                && let Some(permit) = permit()
             {
                 self.new_origins.spend(now);
-                return verify(CheckKind::First, turn);
+                return verify(CheckKind::First, permit);
             }
             self.budget_for(verdict).refuse(suspect, now);
         }
-        GateDecision::Refuse(if is_absent {
-            self.replies.absent(request, now)
-        } else {
-            self.replies.unsure(request, now)
-        })
+        let reply = if is_absent { &self.replies.absent } else { &self.replies.unsure };
+        GateDecision::Refuse(self.replies.send(reply, request, now))
     }
 }
 
@@ -119,7 +116,7 @@ impl Check {
         match self.gate.verdict_on(&self.readings) {
             // The answer may be for a known id, with the unknown one only there to get past the gate.
             Verdict::Several => return,
-            // A create or a load has overtaken the check.
+            // A create or a load added the id during the check.
             Verdict::Present | Verdict::NotLoaded => {}
             // The answer may be for the known id, so it proves nothing of the other.
             Verdict::Ambiguous => {}
@@ -140,8 +137,8 @@ impl Check {
 
 impl Drop for Check {
     fn drop(&mut self) {
-        if let Some(claim) = self.owed {
-            self.gate.budget_for(self.verdict).spend(claim, Moment::now());
+        if let Some(kind) = self.owed {
+            self.gate.budget_for(self.verdict).spend(kind, Moment::now());
         }
     }
 }

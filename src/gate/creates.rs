@@ -1,4 +1,4 @@
-//! Finds the new rows in a write, for the gates to learn and for their nulls to end. docs/gate.md has the rules.
+//! Finds the rows that a write created, so that gates learn their ids and their nulls are invalidated.
 
 use http::{HeaderMap, Method, Uri};
 
@@ -8,9 +8,9 @@ use crate::cache::record::{Created, Record};
 use crate::cache::tagging::node_at;
 use crate::message::target::escaped;
 
-/// What a write that was not refused says about the rows that it may have made.
+/// The evidence about new rows in a write that the upstream did not refuse.
 pub struct Creation<'a> {
-    /// The method that the upstream takes it for.
+    /// The method after any override header.
     pub method: &'a Method,
     pub uri: &'a Uri,
     pub headers: &'a HeaderMap,
@@ -25,7 +25,7 @@ pub struct Creation<'a> {
     pub ids: &'a [String],
 }
 
-/// What a write rule's `creates` came to.
+/// The result of expanding a write rule's `creates`.
 #[derive(Clone, Copy)]
 pub enum Declared<'a> {
     NoRule,
@@ -35,7 +35,7 @@ pub enum Declared<'a> {
 }
 
 impl Creation<'_> {
-    /// Adds the new rows to a record, and doubt for each gate that may have a row that the write does not name.
+    /// Adds the new rows to a record. A gate that may have a row with an unknown id is marked to be distrusted.
     pub fn add_to(&self, record: &mut Record, gates: &[GatedRoute]) {
         for path in self.declared_paths() {
             add_row(record, gates, path, self.headers);
@@ -64,7 +64,7 @@ impl Creation<'_> {
         }
     }
 
-    /// Learning a value that is no id only lets its requests through, so the gate learns whatever may be one.
+    /// Adds every value that may be an id. A wrong guess is harmless: it only lets that value's requests through.
     fn teach(&self, record: &mut Record, gated: &GatedRoute) {
         for location in self.locations {
             gated.ids_within(location, self.headers).iter().for_each(|id| learn(record, gated, id));
@@ -126,7 +126,7 @@ impl Creation<'_> {
     }
 }
 
-/// A new row is known to be at `target`.
+/// Adds the new row at `target` to a record.
 pub fn add_row(record: &mut Record, gates: &[GatedRoute], target: &str, headers: &HeaderMap) {
     record.tags.push(node_at(target).nulls());
     for gated in gates {

@@ -1,4 +1,4 @@
-//! Where a gate's ids stand in a write's path and in its response.
+//! Finds a gate's ids in the path of a write and in its response.
 
 use std::sync::Arc;
 
@@ -26,7 +26,7 @@ pub struct GatedRoute {
     pub(super) id_is_in_path: bool,
     /// The members of a response that are likely to hold the id, beside `id` itself.
     id_names: Vec<String>,
-    /// The same on every instance that finds the same ids in a write.
+    /// A digest of the settings that say where ids are. Log records carry it to show that their writer has this gate.
     pub seal: u64,
 }
 
@@ -127,7 +127,7 @@ impl GatedRoute {
         path.len() == self.row_length || (is_open && path.len() > self.row_length)
     }
 
-    /// A write to a row can change its slug, but not its number.
+    /// Whether the path is a row with a number or UUID as its id. A write can change a slug, but not such an id.
     fn is_numbered_row(&self, path: &str) -> bool {
         let ids = self.ids_at(path, &HeaderMap::new());
         !ids.is_empty() && !ids.iter().any(|id| is_text(id))

@@ -1,4 +1,4 @@
-//! An id as the gate sees it: digests of its folded forms, and its shape.
+//! An id as the gate sees it: hashes of its normalised forms, and its shape.
 
 use std::borrow::Cow;
 use std::hash::{Hash, Hasher};
@@ -37,7 +37,7 @@ impl Shapes {
     }
 
     /// Where ids are free text, any value could be one.
-    pub fn cover(self, shape: Shape) -> bool {
+    pub fn include(self, shape: Shape) -> bool {
         self.0 & (shape as u8 | Shape::Text as u8) != 0
     }
 }
@@ -59,7 +59,7 @@ pub fn is_text(id: &str) -> bool {
 
 impl Id {
     pub fn read(text: &str, pattern: Option<&Regex>) -> Id {
-        // The commonest id is its own folded form, which matters ten million times over in a load.
+        // A plain number needs no folding. Skipping that matters in a load of ten million ids.
         let plain = is_digits(text) && !text.starts_with('0');
         let folded = if plain { Cow::Borrowed(text) } else { Cow::Owned(canonical(text)) };
         let shape = match &*folded {
@@ -101,11 +101,11 @@ fn is_digits(text: &str) -> bool {
     !text.is_empty() && text.bytes().all(|byte| byte.is_ascii_digit())
 }
 
-/// Judged before folding, which drops a UUID's dashes and some of its zeros.
+/// Call this before folding, which drops a UUID's dashes and some of its zeros.
 fn is_uuid(text: &str) -> bool {
-    matches!(text.len(), 32 | 36) && text.bytes().filter(u8::is_ascii_hexdigit).count() == 32 && {
-        text.bytes().all(|byte| byte.is_ascii_hexdigit() || byte == b'-')
-    }
+    matches!(text.len(), 32 | 36)
+        && text.bytes().filter(u8::is_ascii_hexdigit).count() == 32
+        && text.bytes().all(|byte| byte.is_ascii_hexdigit() || byte == b'-')
 }
 
 #[cfg(test)]

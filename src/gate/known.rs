@@ -5,12 +5,12 @@ use foldhash::HashMap;
 
 use super::id::{Id, IdHash, Shapes};
 
-/// Learned ids that no load has listed yet. This many fill a table of 9 MiB.
+/// The most learned ids that no load has listed yet. They take 9 MiB.
 pub const MAX_LEARNED: usize = 450_000;
 /// A very small filter misses its false positive rate.
 const MIN_CAPACITY: usize = 1000;
 
-/// One load. It is never added to, so it cannot overfill.
+/// The Bloom filter of one load. Nothing is added later, so its false positive rate holds.
 pub struct Filter {
     bloom: Bloom<IdHash>,
     shapes: Shapes,
@@ -18,7 +18,7 @@ pub struct Filter {
 
 impl Filter {
     pub fn build(id_hashes: impl Iterator<Item = IdHash>, shapes: Shapes, rate: f64) -> Result<Filter, String> {
-        // Two filters are asked, so each gets half of the rate.
+        // The latest and the previous filter are both consulted, so each gets half of the rate.
         let mut bloom = Bloom::new_for_fp_rate(id_hashes.size_hint().0.max(MIN_CAPACITY), rate / 2.0)?;
         id_hashes.for_each(|id_hash| bloom.set(&id_hash));
         Ok(Filter { bloom, shapes })
@@ -39,16 +39,16 @@ pub struct KnownIds {
     latest: Option<Filter>,
     /// Pages shift under deletes, so one load can miss a row that was there all along.
     previous: Option<Filter>,
-    /// Each with the number of loads that had ended when it was learned.
+    /// Each id with the number of loads that had ended when it was learned.
     learned: HashMap<IdHash, u64>,
     loads: u64,
 }
 
-/// What is left for learned ids.
+/// How much space is left for learned ids.
 #[derive(Debug, PartialEq, Eq)]
 pub enum SpaceLeft {
     Plenty,
-    /// A load should take them into the filter.
+    /// An early load should move the learned ids into the filter.
     Low,
     /// The id was not kept.
     None,
@@ -68,7 +68,7 @@ impl KnownIds {
         self.latest.as_ref().map(|filter| filter.shapes).unwrap_or_default()
     }
 
-    /// Keeps the id even if a filter claims it: that may be a false positive, which the next filter will not repeat.
+    /// Keeps the id even if a filter contains it, since that may be a false positive that the next filter lacks.
     pub fn learn(&mut self, id_hash: IdHash) -> SpaceLeft {
         if self.learned.len() >= MAX_LEARNED {
             return SpaceLeft::None;
@@ -85,14 +85,15 @@ impl KnownIds {
         self.learned.keys().copied().collect()
     }
 
-    /// Swaps in a load, which holds the learned ids in `listed`. Returns the retired filter, to be freed outside locks.
+    /// Installs a new filter, which contains the learned ids in `listed`. Returns the old one, to be freed outside
+    /// locks.
     pub fn install(&mut self, filter: Filter, listed: &[IdHash]) -> Option<Filter> {
         self.loads += 1;
         for id_hash in listed {
             self.learned.remove(id_hash);
         }
-        // The rest stay while there is room, since a source can lag by any time. One load may have been under way when
-        // an id was learned, so it takes three to know that two have missed it.
+        // Unlisted ids stay while there is space, since a source can lag by any time. Otherwise they go after three
+        // loads: one may have been under way when the id was learned, and two more have missed it.
         if self.is_crowded() {
             self.learned.retain(|_, since| self.loads - *since < 3);
         }

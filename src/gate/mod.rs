@@ -1,4 +1,4 @@
-//! The Bloom gate: it answers a flood of ids that do not exist, and never invents a 404. docs/gate.md has the rules.
+//! The Bloom gate answers floods of ids that do not exist, and never a real id with 404. docs/gate.md has the rules.
 
 mod bloom_gate;
 mod check;

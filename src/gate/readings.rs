@@ -2,8 +2,8 @@
 
 use crate::patterns::fold::{fold_path, splits_one_way, without_extension};
 
-/// The ids that a request names, in one way to read its path. There is one, unless a parameter or header is repeated.
-/// None stands for more than can be read.
+/// The ids in a request under one way of splitting its path. There are several if a parameter or header is repeated. An
+/// empty list means that there are too many to read.
 pub type Reading = Vec<String>;
 
 /// The segments of a path: as sent, without `;parameters`, and decoded with dot segments resolved; then each of

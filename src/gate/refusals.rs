@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicU32, Ordering};
 
 use foldhash::quality::RandomState;
 
-/// 4 MiB. A suspect is all but sure to outlast 400,000 later ones.
+/// The table takes 4 MiB, and almost always remembers a suspect through 400,000 later ones.
 const BUCKETS: usize = 1 << 16;
 
 /// One cache line of fingerprints, the latest first. Zero is an empty slot.
@@ -16,9 +16,9 @@ struct Bucket([AtomicU32; 16]);
 
 #[derive(Default)]
 pub struct Refusals {
-    /// Made at the first refusal, which most gates never see.
+    /// Allocated at the first refusal, which most gates never have.
     buckets: OnceLock<Box<[Bucket]>>,
-    /// Seeded, so that nobody can choose ids that push out a given one.
+    /// Randomly seeded, so that a client cannot choose ids that evict a given one.
     hasher: RandomState,
 }
 

@@ -14,15 +14,11 @@ use crate::message::problem::{Problem, Refuser};
 const MAX_RETRY_AFTER: Duration = Duration::from_secs(60);
 
 pub struct Replies {
-    absent: Prepared,
-    unsure: Prepared,
+    /// The 404, for an id that certainly does not exist.
+    pub absent: Response<Bytes>,
+    /// The 429, for an unknown id that the budget cannot check.
+    pub unsure: Response<Bytes>,
     grants: Grants,
-}
-
-struct Prepared {
-    status: StatusCode,
-    headers: HeaderMap,
-    body: Bytes,
 }
 
 impl Replies {
@@ -32,19 +28,11 @@ impl Replies {
             Some(reply) => reply.in_place_of(absent, StatusCode::NOT_FOUND),
             None => absent.response(),
         };
-        // By then the budget has room for a retry.
+        // After this wait the budget has room for a retry.
         let wait = verify.per.checked_div(verify.count).unwrap_or_default().min(MAX_RETRY_AFTER);
         let unsure =
             Problem::own(StatusCode::TOO_MANY_REQUESTS, Refuser::Gate, "Too many unknown ids.").retry_after(wait);
-        Replies { absent: absent.into(), unsure: unsure.response().into(), grants: Grants::default() }
-    }
-
-    pub fn absent(&self, request: &HeaderMap, now: Moment) -> Response<Body> {
-        self.send(&self.absent, request, now)
-    }
-
-    pub fn unsure(&self, request: &HeaderMap, now: Moment) -> Response<Body> {
-        self.send(&self.unsure, request, now)
+        Replies { absent: cloneable(absent), unsure: cloneable(unsure.response()), grants: Grants::default() }
     }
 
     pub fn is_new_origin(&self, request: &HeaderMap, now: Moment) -> bool {
@@ -55,18 +43,13 @@ impl Replies {
         self.grants.learn(Asker::of(request), null, now);
     }
 
-    fn send(&self, prepared: &Prepared, request: &HeaderMap, now: Moment) -> Response<Body> {
-        let mut response = Response::new(Body::Whole(prepared.body.clone()));
-        *response.status_mut() = prepared.status;
-        *response.headers_mut() = prepared.headers.clone();
+    pub fn send(&self, reply: &Response<Bytes>, request: &HeaderMap, now: Moment) -> Response<Body> {
+        let mut response = reply.clone().map(Body::Whole);
         self.grants.apply(Asker::of(request), response.headers_mut(), now);
         response
     }
 }
 
-impl From<Response<Body>> for Prepared {
-    fn from(response: Response<Body>) -> Prepared {
-        let (head, body) = response.into_parts();
-        Prepared { status: head.status, headers: head.headers, body: body.whole().unwrap_or_default() }
-    }
+fn cloneable(response: Response<Body>) -> Response<Bytes> {
+    response.map(|body| body.whole().unwrap_or_default())
 }

@@ -1,10 +1,10 @@
 //! The gate's part in a read that the cache cannot answer.
 
-use std::ops::Deref;
 use std::sync::Arc;
 
 use http::request::Parts;
 use http::{HeaderMap, Response};
+use smallvec::SmallVec;
 
 use super::bloom_gate::{Gate, Verdict};
 use super::check::{Check, GateDecision};
@@ -22,24 +22,10 @@ pub struct Suspect {
     decision: GateDecision,
 }
 
-/// Most paths have one reading, which needs no list.
-enum Readings {
-    One(Reading),
-    Many(Vec<Reading>),
-}
+/// Most paths have one reading, which needs no allocation.
+type Readings = SmallVec<[Reading; 1]>;
 
-impl Deref for Readings {
-    type Target = [Reading];
-
-    fn deref(&self) -> &[Reading] {
-        match self {
-            Readings::One(reading) => std::slice::from_ref(reading),
-            Readings::Many(readings) => readings,
-        }
-    }
-}
-
-/// An error is the gate's own reply.
+/// `None` if the request may pass. An error is the gate's own reply.
 pub fn screen(gated: &GatedRoute, request: &Parts) -> Result<Option<Box<Suspect>>, Box<Response<Body>>> {
     let Some(readings) = ids_of(gated, request) else { return Ok(None) };
     match gated.gate.admit(&readings, &request.headers) {
@@ -49,7 +35,7 @@ pub fn screen(gated: &GatedRoute, request: &Parts) -> Result<Option<Box<Suspect>
     }
 }
 
-/// What the gate makes of a request. Unlike `screen`, it takes no check.
+/// The gate's verdict on a request. Unlike `screen`, this starts no check.
 pub fn verdict(gated: &GatedRoute, request: &Parts) -> Option<Verdict> {
     ids_of(gated, request).map(|readings| gated.gate.verdict_on(&readings))
 }
@@ -65,15 +51,15 @@ fn ids_of(gated: &GatedRoute, request: &Parts) -> Option<Readings> {
             Err(PastLimits) => Some(Reading::new()),
         };
     if splits_one_way(path) {
-        return read(pattern.capture(&segments(path).collect::<Vec<_>>())).map(Readings::One);
+        return read(pattern.capture(&segments(path).collect::<Vec<_>>())).map(|reading| [reading].into());
     }
     let matching = splits(path).into_iter().filter(|split| matches(pattern, split));
     let readings: Vec<Reading> = matching.map(|split| read(pattern.capture(&split))).collect::<Option<_>>()?;
-    (!readings.is_empty()).then_some(Readings::Many(readings))
+    (!readings.is_empty()).then_some(readings.into())
 }
 
 impl Suspect {
-    /// Waits for its turn. `None` if the id has become known meanwhile; an error is the gate's own reply.
+    /// Waits for a permit to check. `None` if the id has become known meanwhile; an error is the gate's own reply.
     pub async fn begin_check(self, request: &HeaderMap) -> Result<Option<Check>, Response<Body>> {
         let decision = match self.decision {
             GateDecision::Wait => self.gate.wait(&self.readings, request).await,

@@ -1,16 +1,16 @@
-//! Whether the filter can be believed, and when to load it next. Time is an argument.
+//! Whether the filter can be trusted, and when to load it next. No I/O or clock.
 
 use std::time::Duration;
 
 use crate::base::time::Moment;
 use crate::config::DEFAULT_SETTLE;
 
-/// This many failed loads in a row are a reason for doubt.
+/// After this many failed loads in a row, the filter is distrusted.
 const MAX_FAILURES: u32 = 3;
 /// The pause before an early load starts here, and doubles while one early load follows another.
 const MIN_PAUSE: Duration = Duration::from_millis(500);
 const MAX_PAUSE: Duration = Duration::from_secs(30);
-/// A source that has been sharply smaller for this long has really shrunk.
+/// A source that has been less than half its size for this long is accepted as having really shrunk.
 const SHRUNK_FOR_GOOD: Duration = Duration::from_secs(3600);
 /// An app may write its file of ids this long before the create is answered.
 const WRITE_TO_ANSWER: Duration = Duration::from_secs(5);
@@ -22,7 +22,7 @@ const LONGEST_DEFERRAL: Duration = Duration::from_secs(300);
 pub enum DistrustReason {
     ProvedWrong,
     UnseenCreate,
-    /// The same, but the write was answered 202.
+    /// Like `UnseenCreate`, but the write was answered 202, so the row may appear later.
     DeferredCreate,
     TooManyLearned,
     RowsMoved,
@@ -32,7 +32,7 @@ pub enum DistrustReason {
     WriterLacksGate,
 }
 
-/// What is known of a load, besides its ids.
+/// The facts about a load, apart from its ids.
 #[derive(Clone, Copy)]
 pub struct Load {
     pub ids: usize,
@@ -50,13 +50,13 @@ pub struct Trust {
     settle: Duration,
     /// The source cannot list too few ids by mistake.
     is_exact: bool,
-    /// The latest reason for doubt that no load has answered.
+    /// When the filter was last distrusted, until a later load restores trust.
     distrusted: Option<Moment>,
-    /// The latest create whose id is in no table. Reading an old file again does not find it.
+    /// When a create last happened whose id the gate lacks. Only a file that was rewritten since can list it.
     lost: Option<Moment>,
     /// Until when a row may yet appear, after a create that was only accepted.
     deferred: Option<Moment>,
-    /// Since when a load is wanted ahead of its time.
+    /// When an early load was first requested.
     wanted: Option<Moment>,
     failures: u32,
     pause: Duration,
@@ -71,7 +71,7 @@ impl Trust {
         Trust { reload, settle: DEFAULT_SETTLE, pause: MIN_PAUSE, ..Trust::default() }
     }
 
-    /// A table is read on the primary, and its stream keeps the gate current, so only doubt calls for a load.
+    /// A table is read on the primary and its stream keeps the gate current, so it is reloaded only when distrusted.
     pub fn of_table() -> Trust {
         Trust { reload: Duration::MAX, pause: MIN_PAUSE, is_exact: true, ..Trust::default() }
     }
@@ -85,12 +85,12 @@ impl Trust {
         self.failures
     }
 
-    /// True if there was no doubt before.
+    /// Returns true if the filter was trusted until now.
     pub fn distrust(&mut self, why: DistrustReason, now: Moment) -> bool {
         let is_new = !self.is_distrusted();
         self.request_early_load(now);
         self.distrusted = Some(now);
-        // Before the first load, a stranger's write is from the log's past, and the file may well be younger.
+        // Before the first load, such a write comes from the log's history, and the file may well be newer than it.
         let is_news = why == DistrustReason::WriterLacksGate && self.last.is_some();
         if is_news || matches!(why, DistrustReason::UnseenCreate | DistrustReason::TooManyLearned) {
             self.lost = Some(now);
@@ -123,7 +123,7 @@ impl Trust {
         wanted.max(rested).min(ended + self.reload)
     }
 
-    /// Whether another instance's load can stand for the one that is due here.
+    /// Whether another instance's load can replace the one that is due here.
     pub fn would_do(&self, began: Moment, ended: Moment, now: Moment) -> bool {
         let is_later = self.last.is_none_or(|(last, took)| self.failures > 0 || began > last - took);
         is_later && now < ended + self.reload && self.wanted.is_none_or(|wanted| wanted + self.settle <= began)

@@ -1,4 +1,4 @@
-//! Shares out the `verify` budget. A flood names each id once and a real client retries, so retries come first.
+//! The `verify` budget. A flood names each id once while a real client retries, so retries have priority.
 
 use std::sync::atomic::{AtomicI64, Ordering};
 use std::time::Duration;
@@ -16,12 +16,12 @@ pub enum CheckKind {
 
 pub struct VerifyBudget {
     period: Duration,
-    /// Every check that finds no row is paid from this, but only a first claim needs room in it.
+    /// Every check that finds no row is charged here, but only a first request needs a token.
     all: TokenBucket,
-    /// The same rate, counting retries alone. What they take, first claims go without.
+    /// The same rate, for retries only. Since retries are also charged to `all`, they displace first requests.
     retries: TokenBucket,
     refusals: Refusals,
-    /// A `Moment`, kept to within half a period so that a flood seldom writes it.
+    /// A `Moment`, updated at most twice a period so that a flood seldom writes it.
     last_refusal: AtomicI64,
 }
 
@@ -36,7 +36,7 @@ impl VerifyBudget {
         }
     }
 
-    /// `None` if there is no room to check this suspect.
+    /// `None` if the budget has no room to check this suspect.
     pub fn claim(&self, suspect: u64, now: Moment) -> Option<CheckKind> {
         if self.refusals.contains(suspect) && self.retries.has_room(now) {
             return Some(CheckKind::Retry);
@@ -54,7 +54,7 @@ impl VerifyBudget {
     pub fn refuse(&self, suspect: u64, now: Moment) {
         let quiet = now.since(Moment(self.last_refusal.load(Ordering::Relaxed)));
         if quiet > self.period * 2 {
-            // A flood begins, and has had the burst that the quiet time saved up.
+            // A flood is starting and has already used one full burst, so its retries get no second one.
             self.retries.drain(now);
         }
         if quiet > self.period / 2 {

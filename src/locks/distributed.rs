@@ -1,4 +1,4 @@
-//! The fleet's side of a write's locks: waiting for them in Redis, and renewing them while the upstream works.
+//! A write's locks in Redis: waits for them, and renews them while the upstream works.
 
 use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
@@ -15,15 +15,15 @@ use crate::base::time::jittered;
 use crate::fleet::redis::locks::{Attempt, LockNodes, Owner};
 
 /// How long an instance that dies or is paused keeps its locks.
-const LEASE: Duration = Duration::from_secs(3);
+const LEASE_TTL: Duration = Duration::from_secs(3);
 const RENEWAL: Duration = Duration::from_secs(1);
-/// A write sits out a reconnection, but not an outage.
+/// How long a write waits for an unreachable Redis: enough for a reconnection, but not for an outage.
 const OUTAGE_GRACE: Duration = Duration::from_millis(300);
 const LONGEST_POLL: Duration = Duration::from_millis(20);
 
-/// Dropping it releases whatever it holds, in the background.
+/// Dropping this releases its locks in the background.
 pub struct FleetLock {
-    tenure: Arc<LockLease>,
+    lease: Arc<LockLease>,
     renewal: AbortHandle,
     released: bool,
 }
@@ -32,45 +32,45 @@ struct LockLease {
     nodes: &'static LockNodes,
     names: Vec<Key>,
     owner: Owner,
-    /// Zero until it holds every name.
+    /// The fencing token. Zero until every lock is held.
     token: AtomicU64,
 }
 
 pub struct Unreachable;
 
 impl FleetLock {
-    /// `names` are sorted. It waits for as long as it is polled.
+    /// `names` must be sorted. This has no timeout of its own.
     pub async fn take(nodes: &'static LockNodes, names: Vec<Key>, arrived: Instant) -> Result<FleetLock, Unreachable> {
         let owner = Owner::arrived(arrived.elapsed());
-        let tenure = Arc::new(LockLease { nodes, names, owner, token: AtomicU64::new(0) });
-        let lock = FleetLock { renewal: tokio::spawn(tenure.clone().renew()).abort_handle(), tenure, released: false };
-        let tenure = &lock.tenure;
+        let lease = Arc::new(LockLease { nodes, names, owner, token: AtomicU64::new(0) });
+        let lock = FleetLock { renewal: tokio::spawn(lease.clone().renew()).abort_handle(), lease, released: false };
+        let lease = &lock.lease;
         loop {
             let mut token = 0;
-            for &name in &tenure.names {
-                token = token.max(tenure.wait_for(name, arrived).await?);
+            for &name in &lease.names {
+                token = token.max(lease.wait_for(name, arrived).await?);
             }
-            // The token is the highest of several, so each lock on each node has yet to learn it.
-            if (nodes.is_single() && tenure.names.len() == 1) || tenure.keep(LEASE, token).await {
-                tenure.token.store(token, Relaxed);
+            // With several locks or nodes the token is the highest of several, so `keep` must record it on each.
+            if (nodes.is_single() && lease.names.len() == 1) || lease.keep(LEASE_TTL, token).await {
+                lease.token.store(token, Relaxed);
                 return Ok(lock);
             }
-            tenure.release().await;
+            lease.release().await;
         }
     }
 
     pub fn token(&self) -> u64 {
-        self.tenure.token.load(Relaxed)
+        self.lease.token.load(Relaxed)
     }
 
-    /// Makes it last that long even if this instance does not.
+    /// Makes the locks last for `time`, even if this instance dies.
     pub async fn extend(&self, time: Duration) {
-        self.tenure.keep(time, self.token()).await;
+        self.lease.keep(time, self.token()).await;
     }
 
     pub async fn release(mut self) {
         self.renewal.abort();
-        self.tenure.release().await;
+        self.lease.release().await;
         self.released = true;
     }
 }
@@ -79,8 +79,8 @@ impl Drop for FleetLock {
     fn drop(&mut self) {
         self.renewal.abort();
         if let (false, Ok(runtime)) = (self.released, Handle::try_current()) {
-            let tenure = self.tenure.clone();
-            runtime.spawn(async move { tenure.release().await });
+            let lease = self.lease.clone();
+            runtime.spawn(async move { lease.release().await });
         }
     }
 }
@@ -89,12 +89,12 @@ impl LockLease {
     async fn wait_for(&self, name: Key, arrived: Instant) -> Result<u64, Unreachable> {
         let began = Instant::now();
         loop {
-            match self.nodes.take(name, &self.owner, LEASE).await {
+            match self.nodes.take(name, &self.owner, LEASE_TTL).await {
                 Attempt::Taken(token) => return Ok(token),
                 Attempt::Unreachable if arrived.elapsed().min(self.nodes.outage()) > OUTAGE_GRACE => {
                     return Err(Unreachable);
                 }
-                // A share of the wait so far, so that a handover is late by little beside the write before it.
+                // Pause for a share of the wait so far, so that polling adds little to it.
                 _ => sleep(jittered(LONGEST_POLL.min(began.elapsed() / 16))).await,
             }
         }
@@ -107,15 +107,16 @@ impl LockLease {
             beat.tick().await;
             let token = self.token.load(Relaxed);
             // One hung node must not hold up the next renewal on the others.
-            let kept = tokio::time::timeout(RENEWAL, self.keep(LEASE, token)).await;
-            if token != 0 && kept == Ok(false) && !std::mem::replace(&mut warned, true) {
+            let kept = tokio::time::timeout(RENEWAL, self.keep(LEASE_TTL, token)).await;
+            if token != 0 && kept == Ok(false) && !warned {
+                warned = true;
                 tracing::warn!(token, "a write's lock could not be renewed, so another write may overlap with it");
             }
         }
     }
 
-    async fn keep(&self, lease: Duration, token: u64) -> bool {
-        let kept = join_all(self.names.iter().map(|&name| self.nodes.keep(name, &self.owner, lease, token))).await;
+    async fn keep(&self, ttl: Duration, token: u64) -> bool {
+        let kept = join_all(self.names.iter().map(|&name| self.nodes.keep(name, &self.owner, ttl, token))).await;
         !kept.contains(&false)
     }
 

@@ -13,7 +13,7 @@ use tokio::sync::OwnedMutexGuard;
 
 use crate::base::digest::Key;
 
-const MAX_CLAIMS_ON_ONE: usize = 10_000;
+const MAX_USERS_OF_A_LOCK: usize = 10_000;
 const MAX_NAMES: usize = 100_000;
 
 #[derive(Default)]
@@ -25,16 +25,16 @@ pub struct LocalLocks {
 #[derive(Default)]
 struct LockQueue {
     /// Tokio's mutex is fair.
-    turn: Arc<tokio::sync::Mutex<()>>,
+    mutex: Arc<tokio::sync::Mutex<()>>,
     /// The holder and the waiters.
-    claims: usize,
+    users: usize,
 }
 
-/// Dropping it gives up the lock, or the place in its queue.
+/// Dropping this releases the lock, or leaves its queue.
 pub struct LocalLock {
     locks: &'static LocalLocks,
     name: Key,
-    turn: Option<OwnedMutexGuard<()>>,
+    guard: Option<OwnedMutexGuard<()>>,
 }
 
 #[derive(Debug, PartialEq, Eq, Serialize)]
@@ -44,18 +44,18 @@ pub struct LockUsage {
 }
 
 impl LocalLocks {
-    /// `names` are sorted, so no two writes can wait for each other. `None`: too many wait already.
+    /// `names` must be sorted, which rules out deadlock. `None` if too many writes are waiting already.
     pub async fn take(&'static self, names: &[Key]) -> Option<Vec<LocalLock>> {
-        let mut claims = Vec::with_capacity(names.len());
+        let mut held = Vec::with_capacity(names.len());
         for &name in names {
-            let (mut claim, turn) = self.claim(name)?;
-            claim.turn = Some(turn.lock_owned().await);
-            claims.push(claim);
+            let (mut lock, mutex) = self.enqueue(name)?;
+            lock.guard = Some(mutex.lock_owned().await);
+            held.push(lock);
         }
-        Some(claims)
+        Some(held)
     }
 
-    /// The time in microseconds, so that tokens go on rising after a restart.
+    /// A fencing token: the time in microseconds, so that tokens keep rising after a restart.
     pub fn next_token(&self) -> u64 {
         let now = SystemTime::UNIX_EPOCH.elapsed().map_or(0, |since| since.as_micros() as u64);
         let after = |last: u64| now.max(last + 1);
@@ -64,26 +64,26 @@ impl LocalLocks {
 
     pub fn usage(&self) -> LockUsage {
         let table = self.table.lock();
-        LockUsage { held: table.len(), waiting: table.values().map(|queue| queue.claims - 1).sum() }
+        LockUsage { held: table.len(), waiting: table.values().map(|queue| queue.users - 1).sum() }
     }
 
-    fn claim(&'static self, name: Key) -> Option<(LocalLock, Arc<tokio::sync::Mutex<()>>)> {
+    fn enqueue(&'static self, name: Key) -> Option<(LocalLock, Arc<tokio::sync::Mutex<()>>)> {
         let mut table = self.table.lock();
-        if table.get(&name).map_or(table.len() >= MAX_NAMES, |queue| queue.claims >= MAX_CLAIMS_ON_ONE) {
+        if table.get(&name).map_or(table.len() >= MAX_NAMES, |queue| queue.users >= MAX_USERS_OF_A_LOCK) {
             return None;
         }
         let queue = table.entry(name).or_default();
-        queue.claims += 1;
-        Some((LocalLock { locks: self, name, turn: None }, queue.turn.clone()))
+        queue.users += 1;
+        Some((LocalLock { locks: self, name, guard: None }, queue.mutex.clone()))
     }
 }
 
 impl Drop for LocalLock {
     fn drop(&mut self) {
-        self.turn = None;
+        self.guard = None;
         if let Entry::Occupied(mut queue) = self.locks.table.lock().entry(self.name) {
-            queue.get_mut().claims -= 1;
-            if queue.get().claims == 0 {
+            queue.get_mut().users -= 1;
+            if queue.get().users == 0 {
                 queue.remove();
             }
         }

@@ -20,7 +20,7 @@ use crate::upstream::Failure;
 
 const FENCING_TOKEN: HeaderName = HeaderName::from_static("seawall-fencing-token");
 const MAX_LOCKS_A_WRITE: usize = 100;
-/// Even a write that is not to wait needs the time to ask Redis.
+/// The shortest wait in a fleet: even with `lock_wait = 0`, a write needs time to ask Redis.
 const ONE_TRY: Duration = Duration::from_millis(100);
 
 const BUSY: &str = "Other writes held the lock for too long. This one was not sent.";
@@ -31,7 +31,7 @@ pub struct LockGuard {
     token: u64,
     hold: Duration,
     fleet: Option<FleetLock>,
-    _claims: Vec<LocalLock>,
+    _local: Vec<LocalLock>,
 }
 
 pub struct WriteLocks {
@@ -66,13 +66,13 @@ impl WriteLocks {
         names.dedup();
         let arrived = Instant::now();
         let taking = async {
-            let claims = self.local.take(&names).await.ok_or(BUSY)?;
+            let local = self.local.take(&names).await.ok_or(BUSY)?;
             let fleet = match &self.nodes {
                 Some(nodes) => Some(FleetLock::take(nodes, names, arrived).await.map_err(|Unreachable| NO_REDIS)?),
                 None => None,
             };
             let token = fleet.as_ref().map_or_else(|| self.local.next_token(), FleetLock::token);
-            Ok(LockGuard { token, hold, fleet, _claims: claims })
+            Ok(LockGuard { token, hold, fleet, _local: local })
         };
         let wait = if self.nodes.is_some() { wait.max(ONE_TRY) } else { wait };
         tokio::time::timeout(wait, taking)
@@ -87,7 +87,7 @@ impl LockGuard {
         request.insert(FENCING_TOKEN, self.token.into());
     }
 
-    /// Call it once the write's invalidation is published, so that the next holder can read nothing old.
+    /// Call this after the write's invalidation is published, so that the next holder cannot read an old entry.
     pub async fn release(mut self, may_still_commit: bool) {
         if may_still_commit {
             if let Some(fleet) = &self.fleet {
@@ -103,7 +103,7 @@ impl LockGuard {
     }
 }
 
-/// After a timeout or a lost connection, here or at a gateway further on, the app may be at work yet.
+/// After a timeout or a lost connection, here or at a gateway further on, the app may still be running the write.
 pub fn may_still_commit(result: &Result<Response<Body>, Failure>) -> bool {
     match result {
         Ok(response) => matches!(response.status(), StatusCode::BAD_GATEWAY | StatusCode::GATEWAY_TIMEOUT),
@@ -121,7 +121,7 @@ pub fn remove_fencing_token(request: &mut HeaderMap) {
     }
 }
 
-/// Folded and hashed.
+/// The names of a rule's locks for this request, normalised and hashed.
 fn names_of(rule: &config::Write, head: &Parts, request: Option<&Document>) -> Result<Vec<Key>, Problem> {
     if !rule.path.has_usual_values(head.uri.path()) {
         let detail = format!("A typed parameter of `{}` does not have its usual form.", rule.path.as_str());

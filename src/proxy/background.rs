@@ -21,7 +21,7 @@ const SHADOW_REPORT_INTERVAL: Duration = Duration::from_secs(60);
 /// Starts all of it on the caller's runtime, for as long as the process lives.
 pub fn start(proxy: &'static Proxy, upstream: &'static config::Upstream) -> Result<(), String> {
     tokio::spawn(proxy.cache.keep_sweeping());
-    tokio::spawn(proxy.admission.keep_counting_instances(|| proxy.routes.load().has_fleet_limits));
+    tokio::spawn(proxy.admission.buckets.keep_count(|| proxy.routes.load().has_fleet_limits));
     tokio::spawn(keep_reporting_shadow(proxy));
     if let Some(fleet) = &proxy.fleet {
         tokio::spawn(follow_log(proxy, fleet));

@@ -89,7 +89,8 @@ async fn classify(route: &Arc<Route>, head: &Parts, body: &Bytes) -> GraphqlRequ
 async fn write(proxy: &'static Proxy, found: &GraphqlMatch, head: Parts, body: Body, peer: Peer) -> Answer {
     let counters = found.route.counters;
     if let Some(limit) = found.route.limit()
-        && let Err(refusal) = proxy.admission.charge_read(limit, &head, &body.whole().unwrap_or_default()).await
+        && let Err(refusal) =
+            limit.charge_read(&proxy.admission.buckets, &head, &body.whole().unwrap_or_default()).await
     {
         return proxy.forwarder.refuse(ClientRequest { counters, head: &head, peer: &peer }, &refusal.problem());
     }

@@ -69,7 +69,7 @@ async fn admit(
     cause: BypassCause,
 ) -> Result<Option<Slot>, Refusal> {
     if let Some(limit) = route.limit() {
-        proxy.admission.charge_read(limit, head, &Bytes::new()).await?;
+        limit.charge_read(&proxy.admission.buckets, head, &Bytes::new()).await?;
     }
     if cause == BypassCause::Spelling && route.rules.has_lifetime() && !route.rules.shadow {
         return proxy.admission.take_slot(&route.load).await.map(Some);

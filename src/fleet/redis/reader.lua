@@ -1,5 +1,5 @@
 -- The lease of the instance that reads the database, with its heartbeat.
--- Returns the holder, its heartbeat, and the milliseconds since it left that.
+-- Returns the holder, its heartbeat, and the heartbeat's age in milliseconds.
 local key = KEYS[1]
 local me, request, lease, heartbeat = ARGV[1], ARGV[2], tonumber(ARGV[3]), ARGV[4]
 

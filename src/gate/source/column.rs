@@ -9,7 +9,7 @@ use crate::config::table_names::ColumnName;
 use crate::database::{ColumnType, Database};
 use crate::gate::id::Shape;
 
-/// It blocks, since it hashes each id as it arrives.
+/// Blocks the thread, since it hashes each id as it arrives.
 pub fn read(
     database: &Database,
     column: &ColumnName,

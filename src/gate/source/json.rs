@@ -11,10 +11,10 @@ use super::loaded_ids::{LoadedIds, SourcePage};
 use crate::config;
 use crate::json::{Document, JsonPath, JsonRule};
 
-/// The most text that is held as one tree.
+/// The most JSON text that is parsed into one tree.
 const MAX_HELD: usize = 16 << 20;
 const BATCH_BYTES: usize = 64 << 10;
-/// Where well-known stacks say that there is another page.
+/// JSON pointers at which common frameworks say that there is another page.
 const SIGNS_OF_MORE: &[&str] = &[
     "/next",
     "/links/next",
@@ -40,20 +40,20 @@ pub struct JsonFormat {
     error_when: Option<JsonRule>,
 }
 
-/// `$.data[*].id` as the way to its list, `data`, and a path that works on any part of that list, `$[*].id`.
+/// `$.data[*].id` split in two: the keys that lead to the list (`data`), and a path for any batch of it (`$[*].id`).
 struct List {
-    way: Vec<String>,
+    keys: Vec<String>,
     ids: JsonPath,
 }
 
 impl List {
     fn of(ids: &JsonPath) -> Option<List> {
         let path = ids.as_str().strip_prefix('$')?;
-        let (way, rest) = path.find('[').map_or((path, "[*]"), |at| path.split_at(at));
-        let way: Vec<String> = way.split('.').skip(1).map(str::to_owned).collect();
+        let (prefix, rest) = path.find('[').map_or((path, "[*]"), |at| path.split_at(at));
+        let keys: Vec<String> = prefix.split('.').skip(1).map(str::to_owned).collect();
         let is_name = |name: &String| !name.is_empty() && name.chars().all(|c| c.is_alphanumeric() || c == '_');
         let each_alone = (rest.starts_with("[*]") || rest.starts_with("[?")) && !rest.contains('$');
-        (way.iter().all(is_name) && each_alone).then_some(List { way, ids: format!("${rest}").parse().ok()? })
+        (keys.iter().all(is_name) && each_alone).then_some(List { keys, ids: format!("${rest}").parse().ok()? })
     }
 }
 
@@ -80,12 +80,11 @@ impl JsonFormat {
                 Err(_) => documents += 1,
             }
             let tree = match &self.list {
-                Some(List { way, ids }) => Walk { way, ids, state: &mut state }.deserialize(&mut parser),
+                Some(List { keys, ids }) => Walk { keys, ids, state: &mut state }.deserialize(&mut parser),
                 None => de::Deserialize::deserialize(&mut parser),
             };
-            let tree: Value = tree.map_err(|error| match error.is_io() || error.is_data() {
-                true => error.to_string(),
-                false => format!("it is not JSON: {error}"),
+            let tree: Value = tree.map_err(|error| {
+                if error.is_io() || error.is_data() { error.to_string() } else { format!("it is not JSON: {error}") }
             })?;
             let document = tree.into();
             if self.list.is_none() && documents == 1 {
@@ -122,7 +121,7 @@ impl JsonFormat {
 struct ParseState<'a> {
     page: SourcePage,
     loaded_ids: &'a mut LoadedIds,
-    /// Bytes read since a tree was last let go.
+    /// The bytes read since the last tree was dropped.
     held: &'a Cell<usize>,
     /// The length of the list. A row can have several ids, or none.
     rows: Option<u64>,
@@ -146,7 +145,7 @@ fn says_more(sign: &Value) -> bool {
     }
 }
 
-/// A number with a point, or past 64 bits, is a float, which holds 53 bits.
+/// A number with a decimal point, or over 64 bits, is parsed as a float, which is exact only up to 53 bits.
 fn is_rounded(value: &Value) -> bool {
     match value {
         Value::Array(elements) => elements.iter().any(is_rounded),
@@ -169,9 +168,9 @@ impl<R: Read> Read for SizeLimited<'_, R> {
     }
 }
 
-/// Parses a value as usual, except that the list at the end of `way` keeps only its last batch.
+/// Parses a value as usual, except that the list at `keys` is processed in batches and keeps only the last one.
 struct Walk<'a, 'r> {
-    way: &'a [String],
+    keys: &'a [String],
     ids: &'a JsonPath,
     state: &'a mut ParseState<'r>,
 }
@@ -208,9 +207,9 @@ impl<'de> Visitor<'de> for Walk<'_, '_> {
     fn visit_map<A: MapAccess<'de>>(self, mut members: A) -> Result<Value, A::Error> {
         let mut object = Map::new();
         while let Some(name) = members.next_key::<String>()? {
-            let value = match self.way.split_first() {
-                Some((step, way)) if *step == name => {
-                    members.next_value_seed(Walk { way, ids: self.ids, state: self.state })?
+            let value = match self.keys.split_first() {
+                Some((step, keys)) if *step == name => {
+                    members.next_value_seed(Walk { keys, ids: self.ids, state: self.state })?
                 }
                 _ => members.next_value()?,
             };
@@ -222,7 +221,7 @@ impl<'de> Visitor<'de> for Walk<'_, '_> {
     fn visit_seq<A: SeqAccess<'de>>(self, mut elements: A) -> Result<Value, A::Error> {
         let mut batch: Vec<Value> = Vec::new();
         while let Some(element) = elements.next_element()? {
-            if self.way.is_empty() {
+            if self.keys.is_empty() {
                 *self.state.rows.get_or_insert(0) += 1;
                 if self.state.held.get() > BATCH_BYTES {
                     let full = Value::from(std::mem::take(&mut batch));

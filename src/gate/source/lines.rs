@@ -1,9 +1,9 @@
-//! One id a line. What could be misread is refused, since a misread id is a real row taken for absent.
+//! A source with one id a line. Ambiguous lines fail the load, since a misread id would make a real row look absent.
 
 use std::io::{BufRead, Read as _};
 
 use super::loaded_ids::{LoadedIds, SourcePage};
-use super::table::{Layout, REMARKS, SEPARATORS, checked};
+use super::table::{IdColumn, REMARKS, SEPARATORS, checked};
 use crate::gate::id::{Id, Shape};
 use crate::patterns::template::MAX_LENGTH;
 
@@ -12,7 +12,7 @@ const MAX_TITLE_LINES: u64 = 20;
 
 pub fn read(mut text: impl BufRead, parameter: Option<&str>, loaded_ids: &mut LoadedIds) -> Result<SourcePage, String> {
     let (mut page, mut line, mut headings) = (SourcePage::default(), Vec::new(), Vec::new());
-    // A line that cannot be read is no fault if it turns out to be a title above a table.
+    // An unreadable line is an error only if it does not turn out to be a title above a table.
     let mut fault = None;
     for number in 1u64.. {
         line.clear();
@@ -22,10 +22,10 @@ pub fn read(mut text: impl BufRead, parameter: Option<&str>, loaded_ids: &mut Lo
         }
         let blame = |cause| format!("line {number} {cause}");
         if page.rows == 0
-            && let Some(layout) = Layout::of(&line, parameter).map_err(blame)?
+            && let Some(column) = IdColumn::of(&line, parameter).map_err(blame)?
         {
             headings.iter().try_for_each(|title: &String| loaded_ids.allow(title))?;
-            return layout.read(line.as_slice().chain(text), loaded_ids);
+            return column.read(line.as_slice().chain(text), loaded_ids);
         }
         let id = id_in(&line).unwrap_or_else(|cause| {
             fault.get_or_insert(blame(cause));
@@ -56,7 +56,7 @@ pub fn read(mut text: impl BufRead, parameter: Option<&str>, loaded_ids: &mut Lo
         return Err(fault);
     }
     page.first_word = page.first_word.or(headings.first().cloned());
-    // A heading alone is the export of an empty table.
+    // A lone `id` heading is the export of an empty table.
     if !matches!(&headings[..], [only] if only.eq_ignore_ascii_case("id")) {
         headings.iter().try_for_each(|id| page.take(id, loaded_ids))?;
     }
@@ -71,7 +71,7 @@ fn id_in(line: &[u8]) -> Result<&str, String> {
         return Err(format!("is longer than {MAX_LENGTH} bytes; the source must have one id a line"));
     }
     let line = str::from_utf8(line).map_err(|_| "is not UTF-8; save the file as UTF-8")?;
-    // Files that were joined have a byte-order mark at each seam.
+    // Concatenated files have a byte-order mark where each one starts.
     let cell = line.trim_matches(|c: char| c.is_whitespace() || c == '\u{feff}' || SEPARATORS.contains(&c));
     let inside = |quote| cell.strip_prefix(quote)?.strip_suffix(quote).filter(|inner| !inner.contains(quote));
     let quoted = inside('"').or_else(|| inside('\''));

@@ -1,4 +1,4 @@
-//! What one load has found so far: eight bytes an id, whatever its length.
+//! The ids that one load has found so far, as 8-byte hashes, and a summary of each page.
 
 use regex::Regex;
 
@@ -7,10 +7,11 @@ use crate::gate::id::{Id, IdHash, Shape, Shapes};
 
 const MAX_IDS: usize = 50_000_000;
 
+#[derive(Default)]
 pub struct LoadedIds {
     pattern: Option<Regex>,
     id_hashes: Vec<IdHash>,
-    /// Let through, but not counted as rows.
+    /// Values that the gate lets through, but that do not count as rows.
     allowed: Vec<IdHash>,
     shapes: Shapes,
     wants_total: bool,
@@ -26,27 +27,16 @@ impl LoadedIds {
     pub fn new(pattern: Option<Regex>, wants_total: bool) -> LoadedIds {
         // Only a pattern that captures changes how an id is kept.
         let pattern = pattern.filter(|pattern| pattern.captures_len() > 1);
-        let (id_hashes, allowed, shapes) = Default::default();
-        LoadedIds {
-            pattern,
-            id_hashes,
-            allowed,
-            shapes,
-            wants_total,
-            may_be_empty: false,
-            total: None,
-            rows_moved: false,
-            written: None,
-        }
+        LoadedIds { pattern, wants_total, ..LoadedIds::default() }
     }
 
-    /// Room taken at once leaves the allocator no outgrown buffers to hold on to.
+    /// Allocates once, since the allocator would hold on to the buffers that a growing list leaves behind.
     pub fn reserve(&mut self, expected: usize) {
         self.id_hashes.reserve(expected + expected / 8);
     }
 
     pub fn add(&mut self, text: &str) -> Result<IdHash, String> {
-        self.make_room()?;
+        self.check_size()?;
         let id = Id::read(text, self.pattern.as_ref());
         self.shapes.add(id.shape);
         self.id_hashes.push(id.whole);
@@ -54,9 +44,10 @@ impl LoadedIds {
         Ok(id.whole)
     }
 
-    /// Adds what may or may not be an id. It says nothing of the source's size or of the shape of its ids.
+    /// Adds a value that may not be an id. It counts neither towards the source's size nor towards the shapes of its
+    /// ids.
     pub fn allow(&mut self, text: &str) -> Result<(), String> {
-        self.make_room()?;
+        self.check_size()?;
         self.allowed.extend(Id::read(text, self.pattern.as_ref()).id_hashes());
         Ok(())
     }
@@ -69,10 +60,10 @@ impl LoadedIds {
         }
     }
 
-    /// Notes the total that a page with rows states.
+    /// Records the `total` that a page states.
     pub fn expect(&mut self, total: u64) {
         self.rows_moved |= self.total.is_some_and(|before| total < before);
-        // The first is kept, since some sources count only the rows that remain.
+        // The first total is kept, since some sources count only the rows that remain.
         self.total.get_or_insert(total);
     }
 
@@ -80,7 +71,7 @@ impl LoadedIds {
         self.total.is_some()
     }
 
-    /// Judges the whole load, and returns the number of different ids in it.
+    /// Checks that the load is complete, and returns the number of distinct ids in it.
     pub fn finish(&mut self) -> Result<usize, String> {
         self.id_hashes.sort_unstable();
         self.id_hashes.dedup();
@@ -103,12 +94,12 @@ impl LoadedIds {
         self.shapes
     }
 
-    /// Exact, once the harvest is finished.
+    /// Valid only after `finish`, which sorts the hashes.
     pub fn contains(&self, id_hash: IdHash) -> bool {
         self.id_hashes.binary_search(&id_hash).is_ok()
     }
 
-    fn make_room(&self) -> Result<(), String> {
+    fn check_size(&self) -> Result<(), String> {
         if self.id_hashes.len() + self.allowed.len() >= MAX_IDS {
             return Err(format!("it is too large, with over {MAX_IDS} ids"));
         }
@@ -120,13 +111,13 @@ impl LoadedIds {
 #[derive(Clone, Debug, Default)]
 pub struct SourcePage {
     pub rows: u64,
-    /// Its first line, if that is text that may be either an id or a heading.
+    /// The page's first line, if it is text that could be either an id or a heading.
     pub first_word: Option<String>,
     pub last_id: String,
-    /// The same for two pages with the same ids, in any order.
+    /// A checksum of the page's ids that does not depend on their order.
     pub checksum: u64,
     pub next: Option<String>,
-    /// It shows signs of being one page of several.
+    /// The page seems to be one of several.
     pub unfinished: bool,
 }
 

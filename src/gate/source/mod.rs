@@ -1,4 +1,4 @@
-//! Reading every id that a source lists. Errors are sentences for the log, and quote no query string or header.
+//! Reads every id that a source lists. Errors are sentences for the log, and never quote a query string or a header.
 
 mod column;
 mod json;
@@ -35,7 +35,7 @@ use crate::upstream::{Retry, Upstream};
 
 pub const MAX_TIME: Duration = Duration::from_secs(30 * 60);
 
-/// Where a source may be.
+/// The servers that a source can be read from.
 pub struct Servers<'a> {
     pub upstream: &'a config::Upstream,
     pub redis: Option<&'a RedisStore>,
@@ -103,7 +103,7 @@ fn read_file(path: &Path, mut reader: PageReader) -> Result<LoadedIds, String> {
     Ok(reader.loaded_ids)
 }
 
-/// A scan finds every member that is there from its start to its end.
+/// SSCAN returns every member that is in the set for the whole of the scan.
 async fn read_set(redis: &RedisStore, set: &str, mut loaded_ids: LoadedIds) -> Result<LoadedIds, String> {
     let mut cursor = 0;
     loop {
@@ -130,7 +130,7 @@ async fn read_pages(
     let client = Upstream::new(server)?;
     let mut paging = Paging::new(template, settings.first_page, settings.next.is_some());
     if template.contains(paging::LAST_ID) {
-        // The first page is of the ids after this one, so no page can say whether it exists.
+        // The first page lists the ids after `FIRST_ID`, so no page says whether that id itself exists.
         reader.loaded_ids.allow(paging::FIRST_ID)?;
     }
     loop {
@@ -170,12 +170,12 @@ fn request(target: &str, settings: &config::Gate) -> Result<Request<Body>, Strin
 async fn read_body(
     mut body: Body,
     mut reader: PageReader,
-    patience: Duration,
+    idle_timeout: Duration,
 ) -> Result<(PageReader, SourcePage), String> {
     let (sender, receiver) = mpsc::channel(4);
     let read = blocking(move || reader.read(Chunks { receiver, chunk: Bytes::new() }).map(|page| (reader, page)));
     let feed = async move {
-        while let Some(frame) = timeout(patience, body.frame()).await.map_err(|_| "its body stopped arriving")? {
+        while let Some(frame) = timeout(idle_timeout, body.frame()).await.map_err(|_| "its body stopped arriving")? {
             let frame = frame.map_err(|_| "its body was cut off")?;
             if sender.send(frame.into_data().unwrap_or_default()).await.is_err() {
                 break;

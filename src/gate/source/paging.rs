@@ -1,4 +1,4 @@
-//! Which page comes next, and whether the list has truly ended. No I/O.
+//! Decides which page comes next, and whether the list has really ended. No I/O.
 
 use std::collections::HashSet;
 use std::fmt::Display;
@@ -21,6 +21,7 @@ const MAX_PAGES: u64 = 200_000;
 const MAX_EMPTY_PAGES: u64 = 20;
 const RESERVED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'_').remove(b'.').remove(b'~');
 
+#[derive(Default)]
 pub struct Paging<'a> {
     template: &'a str,
     /// Pages are found by filling in the template, rather than by links.
@@ -30,10 +31,10 @@ pub struct Paging<'a> {
     offset: u64,
     last_id: String,
     first_word: Option<String>,
-    /// Each page begins with a line that is no row.
+    /// Each page begins with a heading line.
     has_heading: bool,
     page_size: u64,
-    asked: u64,
+    requests: u64,
     empty_in_a_row: u64,
     /// The checksums of counted pages, or the digests of linked targets.
     seen: HashSet<u64>,
@@ -41,20 +42,9 @@ pub struct Paging<'a> {
 
 impl<'a> Paging<'a> {
     pub fn new(template: &'a str, first_page: u64, follows_next: bool) -> Paging<'a> {
-        let mut paging = Paging {
-            template,
-            counted: !follows_next && [PAGE, OFFSET, LAST_ID].iter().any(|slot| template.contains(slot)),
-            target: String::new(),
-            page: first_page,
-            offset: 0,
-            last_id: FIRST_ID.to_owned(),
-            first_word: None,
-            has_heading: false,
-            page_size: 0,
-            asked: 1,
-            empty_in_a_row: 0,
-            seen: HashSet::new(),
-        };
+        let counted = !follows_next && [PAGE, OFFSET, LAST_ID].iter().any(|slot| template.contains(slot));
+        let last_id = FIRST_ID.to_owned();
+        let mut paging = Paging { template, counted, page: first_page, last_id, requests: 1, ..Paging::default() };
         paging.target = paging.filled();
         paging
     }
@@ -64,7 +54,7 @@ impl<'a> Paging<'a> {
     }
 
     pub fn blame(&self, cause: impl Display) -> String {
-        if self.asked == 1 { cause.to_string() } else { format!("request {}: {cause}", self.asked) }
+        if self.requests == 1 { cause.to_string() } else { format!("request {}: {cause}", self.requests) }
     }
 
     /// Moves past a page; false at the end of the list. With `has_total`, a list that ends early is caught later.
@@ -72,10 +62,10 @@ impl<'a> Paging<'a> {
         if self.counted { self.count_on(page, has_total) } else { self.follow(page) }
     }
 
-    /// Moves past an answer that is no page; false at the end of the list.
+    /// Handles an error status; false at the end of the list.
     pub fn refused(&mut self, status: StatusCode) -> Result<bool, String> {
         match status.as_u16() {
-            400 | 404 | 422 if self.start_otherwise() => self.go(self.filled()),
+            400 | 404 | 422 if self.try_other_start() => self.go(self.filled()),
             // How Django and PostgREST answer past the last page.
             404 | 416 if self.counted && !self.seen.is_empty() => Ok(false),
             401 | 403 => Err(format!("it answered {status}; send a token in `headers`")),
@@ -86,13 +76,14 @@ impl<'a> Paging<'a> {
 
     fn count_on(&mut self, page: &SourcePage, has_total: bool) -> Result<bool, String> {
         let repeats_a_word = page.first_word.is_some() && page.first_word == self.first_word;
-        if repeats_a_word && self.template.contains(OFFSET) && !std::mem::replace(&mut self.has_heading, true) {
-            // The first page was a row shorter than it seemed.
+        if repeats_a_word && self.template.contains(OFFSET) && !self.has_heading {
+            self.has_heading = true;
+            // The repeated word is a heading, so the first page had one row fewer than was counted.
             self.offset = self.offset.saturating_sub(1);
             return self.go(self.filled());
         }
         if page.rows <= u64::from(self.has_heading) {
-            return if self.start_otherwise() { self.go(self.filled()) } else { Ok(false) };
+            return if self.try_other_start() { self.go(self.filled()) } else { Ok(false) };
         }
         self.empty_in_a_row = if page.last_id.is_empty() { self.empty_in_a_row + 1 } else { 0 };
         if self.empty_in_a_row == MAX_EMPTY_PAGES || self.empty_in_a_row > 0 && self.template.contains(LAST_ID) {
@@ -101,7 +92,8 @@ impl<'a> Paging<'a> {
         // Many servers that count from 1 answer page 0 with page 1.
         let may_repeat = self.template.contains(PAGE) && self.page == 1;
         if !page.last_id.is_empty() && !self.seen.insert(page.checksum) && !may_repeat {
-            // Some repeat their last page for ever. A full page that repeats may hide more that we cannot reach.
+            // Some servers repeat their last page for ever. But a full page that repeats may mean that paging is
+            // ignored.
             return if page.rows < self.page_size || has_total {
                 Ok(false)
             } else {
@@ -119,10 +111,10 @@ impl<'a> Paging<'a> {
     fn follow(&mut self, page: &SourcePage) -> Result<bool, String> {
         self.empty_in_a_row = if page.rows == 0 { self.empty_in_a_row + 1 } else { 0 };
         let Some(link) = &page.next else {
-            return match page.unfinished && self.seen.is_empty() {
-                true => Err("it has more pages; point `next` at their link, or put {page} in `source`".to_owned()),
-                false => Ok(false),
-            };
+            if page.unfinished && self.seen.is_empty() {
+                return Err("it has more pages; point `next` at their link, or put {page} in `source`".to_owned());
+            }
+            return Ok(false);
         };
         // The link's host is dropped, so the source's headers go to no other server.
         let next = utf8_percent_encode(&resolve(&self.target, link).1, UNSENDABLE).to_string();
@@ -134,11 +126,11 @@ impl<'a> Paging<'a> {
         }
     }
 
-    /// After a first request that found nothing: tries page 1 for page 0, and no `{last_id}` for a numeric one.
-    fn start_otherwise(&mut self) -> bool {
-        if self.asked == 1 && self.template.contains(PAGE) && self.page == 0 {
+    /// If the first request found nothing, tries page 1 instead of page 0, or an empty `{last_id}` instead of 0.
+    fn try_other_start(&mut self) -> bool {
+        if self.requests == 1 && self.template.contains(PAGE) && self.page == 0 {
             self.page = 1;
-        } else if self.asked == 1 && self.template.contains(LAST_ID) {
+        } else if self.requests == 1 && self.template.contains(LAST_ID) {
             self.last_id.clear();
         } else {
             return false;
@@ -147,10 +139,10 @@ impl<'a> Paging<'a> {
     }
 
     fn go(&mut self, target: String) -> Result<bool, String> {
-        if self.asked == MAX_PAGES {
+        if self.requests == MAX_PAGES {
             return Err(format!("it is too large, with over {MAX_PAGES} pages; ask for larger ones"));
         }
-        (self.target, self.asked) = (target, self.asked + 1);
+        (self.target, self.requests) = (target, self.requests + 1);
         Ok(true)
     }
 

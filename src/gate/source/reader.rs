@@ -1,4 +1,4 @@
-//! One page, or one file: from bytes to ids.
+//! Reads one page or one file: decompresses it, and hands it to the parser for its format.
 
 use std::io::{self, BufRead as _, BufReader, Read};
 
@@ -18,9 +18,9 @@ const BYTE_ORDER_MARK: &[u8] = "\u{feff}".as_bytes();
 
 pub struct PageReader {
     pub loaded_ids: LoadedIds,
-    /// `None`: one id a line, or a table.
+    /// `None` if the source has one id a line, or is a table.
     json: Option<JsonFormat>,
-    /// The name that the request has for the id, which a table may head its column with.
+    /// The name of the id's parameter in the route. A table may use it as the heading of its column.
     parameter: Option<String>,
     bytes_left: u64,
 }
@@ -49,7 +49,7 @@ impl PageReader {
     }
 }
 
-/// Without gzip, which is known by its first bytes since a file has no headers, and without a byte-order mark.
+/// Removes gzip and a byte-order mark. Gzip is recognised by its first bytes, since a file has no headers.
 fn decoded<'a>(bytes: impl Read + 'a) -> io::Result<impl Read + 'a> {
     let bytes = peekable(bytes)?;
     let is_gzip = bytes.buffer().starts_with(GZIP);
@@ -65,7 +65,7 @@ fn decoded<'a>(bytes: impl Read + 'a) -> io::Result<impl Read + 'a> {
     }
 }
 
-/// A reader whose buffer holds the first bytes, however they were split on their way.
+/// A reader whose buffer holds the first 64 bytes, however they were split in transit.
 fn peekable(mut bytes: impl Read) -> io::Result<BufReader<impl Read>> {
     let mut first = Vec::new();
     bytes.by_ref().take(64).read_to_end(&mut first)?;

@@ -11,27 +11,32 @@ pub const SEPARATORS: [char; 4] = [',', ';', '\t', '|'];
 /// Comments, and the fences of a list pasted from Markdown.
 pub const REMARKS: [char; 2] = ['#', '`'];
 const MAX_ROW: u64 = 1 << 20;
-/// A row that is added at the end. The parser closes an open quote there in silence, and this row is then missing.
+/// A sentinel row, appended to the input. The parser accepts an unclosed quote, which then swallows this row.
 const LAST_ROW: &[u8] = b"\n\0";
 
-/// Where the ids are.
-pub struct Layout {
+/// Which column holds the ids.
+pub struct IdColumn {
     separator: u8,
     columns: usize,
     column: usize,
     heading: String,
 }
 
-impl Layout {
-    /// `None` unless the line heads several columns, with the ids among them.
-    pub fn of(line: &[u8], parameter: Option<&str>) -> Result<Option<Layout>, String> {
+impl IdColumn {
+    /// `None` unless the line is a row of several headings, one of which names the ids.
+    pub fn of(line: &[u8], parameter: Option<&str>) -> Result<Option<IdColumn>, String> {
         for name in parameter.into_iter().chain(["id"]) {
             for separator in SEPARATORS.map(|separator| separator as u8) {
                 let Some(Ok(cells)) = parser(separator, line).into_byte_records().next() else { continue };
                 let is_named = |index: &usize| is_heading(&String::from_utf8_lossy(&cells[*index]), name);
                 match (0..cells.len()).filter(is_named).collect::<Vec<_>>()[..] {
                     [column] if cells.len() > 1 => {
-                        return Ok(Some(Layout { separator, columns: cells.len(), column, heading: name.to_owned() }));
+                        return Ok(Some(IdColumn {
+                            separator,
+                            columns: cells.len(),
+                            column,
+                            heading: name.to_owned(),
+                        }));
                     }
                     [_, _, ..] => return Err(format!("heads several columns `{name}`; rename all but one")),
                     _ => {}
@@ -82,7 +87,7 @@ impl Layout {
             ));
         }
         let cell = str::from_utf8(&row[self.column]).map_err(|_| "is not UTF-8; save the file as UTF-8")?;
-        // Files that were joined have the headings at each seam.
+        // Concatenated files repeat the headings where each one starts.
         if trimmed(cell).is_empty() || is_heading(cell, &self.heading) {
             return Ok(None);
         }

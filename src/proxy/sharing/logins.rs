@@ -63,7 +63,7 @@ pub async fn check_for_read(
     let key = caller.claim.check.key(caller.headers).0;
     let admit_and_check = async {
         if let Some(limit) = caller.route.limit() {
-            proxy.admission.charge_read(limit, head, &Bytes::copy_from_slice(body)).await.ok()?;
+            limit.charge_read(&proxy.admission.buckets, head, &Bytes::copy_from_slice(body)).await.ok()?;
         }
         let _slot = proxy.admission.take_slot(&caller.route.load).await.ok()?;
         Some(check(proxy, caller).await)

@@ -96,7 +96,7 @@ async fn admit(
     for config::Write { limit, path, methods, .. } in &rules {
         let Some(settings) = limit else { continue };
         let charging =
-            proxy.admission.charge_write(RateLimit { settings, path, methods }, head, effects.request.as_ref());
+            RateLimit { settings, path, methods }.charge(&proxy.admission.buckets, head, effects.request.as_ref());
         Box::pin(charging).await.map_err(Refusal::problem)?;
     }
     let mut lock = None;
