@@ -213,7 +213,7 @@ async fn unrouted_traffic_yields_routes_that_pass_check_and_cache() {
     }
     let suggestions = seawall.admin("GET", "/stats").await.json()["suggestions"].as_array().unwrap().clone();
     let field = |name: &'static str| suggestions.iter().map(move |it| it[name].as_str().unwrap());
-    assert_eq!(field("path").collect::<Vec<_>>(), ["/files/{id}", "/shops/{id}", "/shops/{id}/items/{id2}", "/feed"]);
+    assert_eq!(field("path").collect::<Vec<_>>(), ["/files/{id}", "/shops/{id}", "/feed", "/shops/{id}/items/{id2}"]);
     let routes: String = field("toml").collect();
     assert!(routes.contains("75% of 8 requests") && routes.matches("\nforce_ttl = true").count() == 1, "{routes}");
 
