@@ -66,10 +66,8 @@ impl Trial {
         }
 
         let (pattern, known) = (shape.pattern(), shape.evidence.signs());
-        let is_safe = names_an_endpoint(&pattern)
-            && !is_login_path(&pattern)
-            && !known.is_only_forms()
-            && !(signs.needs_override() && known.is_delicate());
+        let could_break_a_form = known.is_only_forms() || (signs.needs_override() && known.is_delicate());
+        let is_safe = names_an_endpoint(&pattern) && !is_login_path(&pattern) && !could_break_a_form;
         let is_tried = is_safe && as_configured.not_stored.is_some_and(is_cured_by_a_route);
         let conclusion = if is_tried { self.prediction.conclude(proxy, real).await } else { as_configured };
         // What the upstream gives a lifetime needs no route.
