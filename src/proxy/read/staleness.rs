@@ -1,0 +1,82 @@
+//! Compares a new entry with the one that it replaces, to find the changes that no invalidation told of.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use http::{HeaderMap, header};
+
+use super::request::Read;
+use crate::cache::entry::Entry;
+use crate::cache::tag_table::Validity;
+use crate::json::{Document, Wanted, first_difference};
+use crate::observe::unseen::UnseenChange;
+use crate::proxy::parts::Proxy;
+use crate::upstream::inspect::inspect;
+
+/// Larger bodies are compared only as bytes.
+const MAX_PARSED: usize = 256 << 10;
+/// The app commits before seawall hears of it, from a write's answer or from the database.
+const WRITE_WAIT: Duration = Duration::from_secs(1);
+const DATABASE_WAIT: Duration = Duration::from_millis(100);
+
+enum Comparison {
+    Same,
+    Different { member: Option<String> },
+    Unknown,
+}
+
+pub fn compare_with_previous(proxy: &'static Proxy, read: &Arc<Read>, old: &Arc<Entry>, new: &Arc<Entry>) {
+    if old.key != new.key || !old.lifetime.is_reusable() || !was_trusted(proxy, old) {
+        return;
+    }
+    let (route, pattern) = (read.route.counters.route, read.route.advice.pattern_of(read.request.head.uri.path()));
+    if old.status == new.status && old.content.body() == new.content.body() {
+        return proxy.unseen.saw_same_answer(route, pattern);
+    }
+    let (path, old, new) = (read.request.head.uri.path().to_owned(), old.clone(), new.clone());
+    tokio::spawn(async move {
+        let member = match compare(&old, &new).await {
+            Comparison::Same => return proxy.unseen.saw_same_answer(route, pattern),
+            Comparison::Unknown => return,
+            Comparison::Different { member } => member,
+        };
+        _ = tokio::time::timeout(WRITE_WAIT, proxy.writes.finished()).await;
+        tokio::time::sleep(DATABASE_WAIT).await;
+        if !was_trusted(proxy, &old) {
+            return;
+        }
+        let since = old.lifetime.born;
+        let tables = proxy.database.as_ref().map(|database| database.tables_changed_since(since));
+        if let Some(advice) = proxy.unseen.saw_change(route, &pattern, UnseenChange { path: &path, member, since, tables }) {
+            tracing::warn!(route, "{advice}");
+        }
+    });
+}
+
+/// No invalidation has named the entry, and it was not fetched just after one.
+fn was_trusted(proxy: &Proxy, entry: &Entry) -> bool {
+    !entry.lifetime.unsettled && proxy.cache.validity(entry) == Validity::Valid
+}
+
+async fn compare(old: &Entry, new: &Entry) -> Comparison {
+    if old.status != new.status {
+        return Comparison::Different { member: None };
+    }
+    if let (Some(old), Some(new)) = (parse(old).await, parse(new).await) {
+        return match first_difference(old.root(), new.root()) {
+            Some(member) => Comparison::Different { member: Some(member) },
+            None => Comparison::Same,
+        };
+    }
+    // Some servers pad their gzip at random, so encoded bytes prove nothing.
+    let is_encoded = |entry: &Entry| entry.content.header(&header::CONTENT_ENCODING).is_some();
+    if is_encoded(old) || is_encoded(new) { Comparison::Unknown } else { Comparison::Different { member: None } }
+}
+
+async fn parse(entry: &Entry) -> Option<Document> {
+    let (headers, body): (HeaderMap, _) = (entry.content.headers().collect(), entry.content.body());
+    if body.len() > MAX_PARSED {
+        return None;
+    }
+    inspect(&headers, &body, &Wanted::everything(), |document| document).await.ok()
+}
