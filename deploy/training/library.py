@@ -5,7 +5,7 @@ import functools
 import json
 import random
 
-WORDS = "the of a night river glass winter garden letters stone house long last secret history sea".split()
+WORDS = ["the", "of", "a", "night", "river", "glass", "winter", "garden", "letters", "stone", "house", "long", "last", "secret", "history", "sea"]
 FRESH = 'Cache-Control: public, max-age=900\r\nETag: "edition-1"\r\n'
 
 
