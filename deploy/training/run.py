@@ -50,6 +50,8 @@ READS = [
     Load("/loans/{}", 2000, 60_000),
     Load("/loans/{}", 200, 5_000, MEMBER, http2=True),
     Load("/authors/{}", 1000, 40_000, MEMBER),
+    Load("/events/{}", 300, 20_000, MEMBER),
+    Load("/graphql", 1, 20_000, post='{"query":"query Book($isbn: ID!) { book(isbn: $isbn) { title } }","variables":{"isbn":4}}'),
     Load("/trending/{}", 20, 20_000),
     Load("/withdrawn/9{}000", 80_000, 80_000),
     Load("/catalogue/{}", 300, 300, connections=2),
@@ -60,6 +62,14 @@ WRITES = [
     Load("/authors/{}", 1000, 4_000, MEMBER, post='{"name":"Zoë"}'),
     Load("/holds/{}", 500, 3_000, MEMBER, post='{"days":14}'),
 ]
+DATABASE = """
+[database]
+url = "postgres://${PGUSER}:${PGPASSWORD}@127.0.0.1:${PGPORT}/${PGDATABASE}?sslmode=disable"
+[[route]]
+path = "/copies/{id}"
+ttl = "10m"
+depends_on = ["copies.id = {id}"]
+"""
 
 
 def free_port() -> int:
@@ -139,6 +149,17 @@ async def main(binary: str, folder: Path) -> None:
                     await send(load, port, folder)
     finally:
         redis.terminate()
+
+    print("training: a database", flush=True)
+    await run("psql", "-c", "CREATE TABLE copies (id int PRIMARY KEY, isbn bigint, shelf text)")
+    await run("psql", "-c", "CREATE PUBLICATION seawall FOR TABLE copies")
+    async with seawall(binary, library_port, folder, DATABASE) as port:
+        for load in lighter[:5] + WRITES[:1]:
+            await send(load, port, folder)
+        await run("psql", "-c", "INSERT INTO copies SELECT n, n * 7, 'shelf ' || n FROM generate_series(1, 50000) n")
+        await run("psql", "-c", "UPDATE copies SET shelf = 'returned' WHERE id % 3 = 0")
+        # A write's answer waits until the stream has been read.
+        await send(replace(WRITES[0], count=48), port, folder)
 
 
 if __name__ == "__main__":

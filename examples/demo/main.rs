@@ -1,6 +1,6 @@
 //! Runs storms against a sample shop API, directly and through seawall, and prints what its database felt.
 //!
-//!     cargo run --release --example demo
+//!     cargo run --example demo
 
 mod load;
 mod report;
