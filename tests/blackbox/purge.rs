@@ -142,7 +142,7 @@ fn purge_method(seawall: &Seawall, target: &str) -> Request {
 async fn an_app_purges_with_the_purge_method() {
     let (_upstream, seawall) = start("").await;
     seawall.assert_ends(purge_method(&seawall, "/shops/7?page=2"), &["/shops/7"], &["/shops/8", "/shops"]).await;
-    seawall.assert_ends(purge_method(&seawall, "/metrics"), &["/metrics"], &["/shops/7"]).await;
+    seawall.assert_ends(purge_method(&seawall, "/stats"), &["/stats"], &["/shops/7"]).await;
     seawall.assert_ends(purge_method(&seawall, "/shops/*"), &["/shops/7", "/shops/8"], &["/other"]).await;
     for header in ["xkey", "surrogate-key", "cache-tags"] {
         let request = purge_method(&seawall, "/").header(header, "shop:7 shop:8");
@@ -175,7 +175,7 @@ async fn a_full_url_works_and_a_pattern_is_refused() {
 #[tokio::test]
 async fn a_purge_says_whether_it_reached_the_fleet() {
     let mut redis = RedisServer::start("").await;
-    let (_upstream, seawall) = start(&format!("redis.url = '{}'", redis.url())).await;
+    let (_upstream, seawall) = start(&format!("redis = {{ url = '{}', namespace = 'test' }}", redis.url())).await;
     assert_eq!(purge(&seawall, ALL).await.json()["fleet"], true);
     redis.kill();
     assert_eq!(purge(&seawall, ALL).await.json()["fleet"], false);
