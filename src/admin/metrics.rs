@@ -27,6 +27,9 @@ pub fn scrape(proxy: &Proxy) -> Body {
     for route in proxy.routes.load().configured() {
         route.graphql_advice.add_fields(&mut scrape);
     }
+    for (route, changes) in proxy.unseen.totals() {
+        scrape.add(&UNSEEN_CHANGES, &[route], changes);
+    }
     add_state(&mut scrape, &Stats::of(proxy));
     if let Some(bytes) = resident_bytes() {
         scrape.add(&RESIDENT, &[], bytes);

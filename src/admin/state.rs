@@ -62,6 +62,12 @@ impl Stats {
             state.shared_by = state.shared_by.or(route.claim.as_ref().map(|claim| claim.state().name()));
             state.advice.extend(route.notes(proxy.database.as_ref()));
         }
+        for report in proxy.unseen.reports() {
+            states.entry(report.route).or_default().advice.push(report.advice);
+        }
+        if let Some(note) = proxy.unseen.misplaced_purge() {
+            states.entry(routes.unrouted.label()).or_default().advice.push(note);
+        }
         states.entry(routes.trial.label()).or_default().advice.extend(routes.trial.advice.notes());
         let log = proxy.fleet.as_ref().map(|fleet| fleet.log());
         Stats {

@@ -35,6 +35,11 @@ impl TableActivity {
         is_news
     }
 
+    /// To the second, so it may name a table that changed just before.
+    pub fn changed_since(&self, since: Moment) -> impl Iterator<Item = &TableName> {
+        self.tables.iter().filter(move |(_, history)| history.second >= second(since)).map(|(table, _)| table)
+    }
+
     /// The busiest first.
     pub fn busy(&self, now: Moment) -> Vec<TableName> {
         let counts = self.tables.iter().map(|(table, history)| (history.at(now).count_ones(), table));

@@ -146,6 +146,11 @@ impl Database {
         busy.iter().find(|table| depends_on_all_of(depends_on, table)).map(|table| busy_advice(table, name))
     }
 
+    /// In a fleet, only the reader knows.
+    pub fn tables_changed_since(&self, since: Moment) -> Vec<String> {
+        self.activity.lock().changed_since(since).map(TableName::to_string).collect()
+    }
+
     pub(super) fn interests(&self) -> Arc<Interests> {
         self.interests.borrow().clone()
     }

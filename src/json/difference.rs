@@ -48,7 +48,11 @@ mod tests {
     fn it_names_fields_and_never_data() {
         let cases = [
             (json!({"a": 1, "b": [1]}), json!({"b": [1], "a": 1}), None),
-            (json!({"data": [{"price": 1}, {"price": 2}]}), json!({"data": [{"price": 1}, {"price": 3}]}), Some("$.data[*].price")),
+            (
+                json!({"data": [{"price": 1}, {"price": 2}]}),
+                json!({"data": [{"price": 1}, {"price": 3}]}),
+                Some("$.data[*].price"),
+            ),
             (json!({"data": [1]}), json!({"data": [1, 2]}), Some("$.data")),
             (json!({"ann@shop.test": {"seen": 1}}), json!({"ann@shop.test": {"seen": 2}}), Some("$.*.seen")),
             (json!({"users": {"ann": 1}}), json!({"users": {"bob": 1}}), Some("$.users")),

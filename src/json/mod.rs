@@ -1,5 +1,6 @@
 //! JSON bodies, and the RFC 9535 paths and filters that read them.
 
+mod difference;
 #[cfg(test)]
 mod pruning_tests;
 mod reader;
@@ -13,6 +14,7 @@ use std::sync::Arc;
 use http::HeaderMap;
 use serde_json::Value;
 
+pub use self::difference::first_difference;
 use self::wanted::unquoted;
 pub use self::wanted::{Step, Wanted};
 use crate::base::memory::{BUDGET, Reservation};

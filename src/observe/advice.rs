@@ -127,12 +127,17 @@ impl Advice {
         UrlHash::of(self.settings, request)
     }
 
-    /// What to do about one answer, given what else its endpoint has shown.
-    pub fn fix(&self, path: &str, reason: Reason, signs: Signs) -> Option<String> {
-        let pattern = match self.witness {
+    /// The route's own pattern, or the path's shape if the route takes in many endpoints.
+    pub fn pattern_of(&self, path: &str) -> String {
+        match self.witness {
             Witness::Route(_) => self.route.to_owned(),
             _ => shapes::find(path).map_or_else(|| OTHER_PATHS.to_owned(), |shape| shape.pattern()),
-        };
+        }
+    }
+
+    /// What to do about one answer, given what else its endpoint has shown.
+    pub fn fix(&self, path: &str, reason: Reason, signs: Signs) -> Option<String> {
+        let pattern = self.pattern_of(path);
         let others = self.evidence_of(path).filter(|_| pattern != OTHER_PATHS).map(Evidence::signs);
         self.endpoint(&pattern, signs | others.unwrap_or_default()).remedy(reason)
     }

@@ -57,6 +57,7 @@ metrics! {
     AUTH_CHECKS: counter "auth_checks_total" [route, result] "Checks of a caller: grouped, ungrouped, denied or failed.";
     SHARED_BY_STATE: gauge "shared_by_state" [route, state] "1 for the state that a shared_by is in: testing, sharing or refuted.";
     SHARED_BY_COMPARED: counter "shared_by_compared_total" [route, result] "Answers within a group that were the same, or different.";
+    UNSEEN_CHANGES: counter "unseen_changes_total" [route] "Refreshes that found a change which nothing had invalidated.";
     SHADOW_REQUESTS: counter "shadow_requests_total" [route, outcome] "Shadowed reads, by what they would have been.";
     SHADOW_COMPARED: counter "shadow_compared_total" [route, caller] "Copies that were compared with the real answer.";
     SHADOW_DIFFERED: counter "shadow_differed_total" [route, caller] "Copies that differed from the real answer.";

@@ -13,3 +13,4 @@ pub mod shadow_report;
 pub mod shapes;
 pub mod signs;
 pub mod suggest;
+pub mod unseen;

@@ -3,10 +3,13 @@
 //! Each is counted, and the advice names the writes or tables that changed meanwhile. Time is an argument.
 
 use std::collections::BTreeMap;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
-use http::Method;
+use http::StatusCode;
+use http::request::Parts;
 use parking_lot::Mutex;
 
+use super::shapes;
 use crate::base::time::Moment;
 
 const MAX_ENDPOINTS: usize = 1024;
@@ -16,6 +19,7 @@ const NAMED_CAUSES: usize = 3;
 const MAX_EXAMPLE: usize = 120;
 /// An endpoint whose first refreshes all differ, this many at least, has an answer that is never the same.
 const ALWAYS_DIFFERENT_AFTER: u64 = 8;
+const MISPLACED_PURGE: &str = "a PURGE on the proxy's port went to the API as a write, and its tags were not purged; send PURGE to the admin listener";
 
 #[derive(Default)]
 pub struct UnseenChanges {
@@ -25,6 +29,7 @@ pub struct UnseenChanges {
     totals: Mutex<BTreeMap<&'static str, u64>>,
     /// When each kind of write last succeeded.
     writes: Mutex<BTreeMap<WriteShape, Moment>>,
+    saw_purge: AtomicBool,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -63,13 +68,25 @@ struct Staleness {
 
 pub struct StalenessReport {
     pub route: &'static str,
-    pub pattern: String,
     pub advice: String,
 }
 
 impl UnseenChanges {
-    pub fn saw_write(&self, method: &Method, pattern: String, now: Moment) {
-        let (mut writes, shape) = (self.writes.lock(), WriteShape { pattern, method: method.to_string() });
+    pub fn saw_write(&self, request: &Parts, status: StatusCode, now: Moment) {
+        if request.method == "PURGE" {
+            if !self.saw_purge.swap(true, Relaxed) {
+                tracing::warn!("{MISPLACED_PURGE}");
+            }
+            return;
+        }
+        if status.is_client_error() {
+            return;
+        }
+        let pattern = shapes::of_answered(request.uri.path(), Some(status)).pattern();
+        if pattern == shapes::OTHER_PATHS {
+            return;
+        }
+        let (mut writes, shape) = (self.writes.lock(), WriteShape { pattern, method: request.method.to_string() });
         if writes.len() >= MAX_WRITES && !writes.contains_key(&shape) {
             writes.clear();
         }
@@ -85,7 +102,8 @@ impl UnseenChanges {
         *self.totals.lock().entry(route).or_default() += 1;
         let mut causes: Vec<Cause> = change.tables.iter().flatten().cloned().map(Cause::Table).collect();
         let writes = self.writes.lock();
-        causes.extend(writes.iter().filter(|(_, at)| **at >= change.since).map(|(shape, _)| Cause::Write(shape.clone())));
+        causes
+            .extend(writes.iter().filter(|(_, at)| **at >= change.since).map(|(shape, _)| Cause::Write(shape.clone())));
         drop(writes);
 
         let mut first_advice = None;
@@ -111,6 +129,10 @@ impl UnseenChanges {
         self.endpoints.lock().clear();
     }
 
+    pub fn misplaced_purge(&self) -> Option<String> {
+        self.saw_purge.load(Relaxed).then(|| MISPLACED_PURGE.to_owned())
+    }
+
     pub fn totals(&self) -> BTreeMap<&'static str, u64> {
         self.totals.lock().clone()
     }
@@ -120,7 +142,6 @@ impl UnseenChanges {
         let changed = endpoints.iter().filter(|(_, staleness)| staleness.changes > 0);
         let report = |((route, pattern), staleness): (&(&'static str, String), &Staleness)| StalenessReport {
             route,
-            pattern: pattern.clone(),
             advice: staleness.advice(pattern),
         };
         changed.map(report).collect()
@@ -138,14 +159,19 @@ impl Staleness {
     fn advice(&self, pattern: &str) -> String {
         let place = self.member.as_ref().map(|member| format!(", first at {member}")).unwrap_or_default();
         if self.changes >= ALWAYS_DIFFERENT_AFTER && !self.was_ever_the_same {
-            let otherwise = if self.causes.is_empty() { String::new() } else { format!(". Or, {}", self.remedy(pattern)) };
+            let otherwise =
+                if self.causes.is_empty() { String::new() } else { format!(". Or, {}", self.remedy(pattern)) };
             return format!(
                 "the answer differs every time, as for {}{place}; do not cache this: write a [[route]] with \
                  path = \"{pattern}\" and ttl = \"0s\"{otherwise}",
                 self.example
             );
         }
-        format!("{} changed without seawall seeing it{place}, so answers can be old; {}", self.example, self.remedy(pattern))
+        format!(
+            "{} changed without seawall seeing it{place}, so answers can be old; {}",
+            self.example,
+            self.remedy(pattern)
+        )
     }
 
     fn remedy(&self, pattern: &str) -> String {
@@ -194,6 +220,10 @@ fn covering_target(pattern: &str) -> String {
 mod tests {
     use super::*;
 
+    fn write(method: &str, path: &str) -> Parts {
+        http::Request::builder().method(method).uri(path).body(()).unwrap().into_parts().0
+    }
+
     fn change(since: i64, tables: Option<&[&str]>) -> UnseenChange<'static> {
         let tables = tables.map(|names| names.iter().map(|name| name.to_string()).collect());
         UnseenChange { path: "/shops/7", member: Some("$.rating".to_owned()), since: Moment(since), tables }
@@ -202,10 +232,10 @@ mod tests {
     #[test]
     fn the_write_that_came_before_most_changes_is_proposed() {
         let unseen = UnseenChanges::default();
-        unseen.saw_write(&Method::PUT, "/earlier".to_owned(), Moment(1));
-        unseen.saw_write(&Method::POST, "/carts".to_owned(), Moment(3));
+        unseen.saw_write(&write("PUT", "/earlier"), StatusCode::OK, Moment(1));
+        unseen.saw_write(&write("POST", "/carts"), StatusCode::OK, Moment(3));
         for since in [2, 4] {
-            unseen.saw_write(&Method::POST, "/reviews".to_owned(), Moment(since + 1));
+            unseen.saw_write(&write("POST", "/reviews"), StatusCode::OK, Moment(since + 1));
             unseen.saw_change("route", "/shops/{id}", change(since, None));
         }
         assert_eq!(
@@ -220,7 +250,7 @@ mod tests {
     fn a_table_is_proposed_before_a_write_and_the_database_if_there_is_neither() {
         let unseen = UnseenChanges::default();
         assert!(unseen.saw_change("route", "/a", change(0, None)).unwrap().contains("--database"));
-        unseen.saw_write(&Method::POST, "/reviews".to_owned(), Moment(1));
+        unseen.saw_write(&write("POST", "/reviews"), StatusCode::OK, Moment(1));
         let advice = unseen.saw_change("route", "/b", change(0, Some(&["reviews"]))).unwrap();
         assert!(advice.ends_with("depends_on = [\"reviews\"]"), "{advice}");
     }

@@ -24,6 +24,7 @@ use crate::fleet::redis::Redis;
 use crate::fleet::shared_cache::Fleet;
 use crate::gate;
 use crate::locks::write_locks::WriteLocks;
+use crate::observe::unseen::UnseenChanges;
 
 /// While writes may go unheard, this many reads go to the upstream although memory has a copy.
 const OUTAGE_READS: Rate = Rate { count: 20, per: Duration::from_secs(1) };
@@ -36,6 +37,7 @@ pub struct Proxy {
     pub admission: Admission,
     pub locks: WriteLocks,
     pub writes: WritesInFlight,
+    pub unseen: UnseenChanges,
     pub(super) flights: Flights<FetchResult>,
     pub(super) checks: Flights<Login>,
     pub(super) forwarder: Forwarder,
@@ -54,6 +56,7 @@ impl Proxy {
             admission: Admission::new(config.upstream.max_fills, redis.clone()),
             locks: WriteLocks::new(redis_with_settings)?,
             writes: WritesInFlight::default(),
+            unseen: UnseenChanges::default(),
             flights: Flights::default(),
             checks: Flights::default(),
             forwarder: Forwarder::new(&config.upstream)?,

@@ -17,6 +17,7 @@ pub fn reload(proxy: &'static Proxy, config: &Config, upstream: &'static config:
     if let Some(database) = &proxy.database {
         database.reload(database_interests(config));
     }
+    proxy.unseen.forget();
     new.unrouted.advice.keep_templates_of(&config.writes);
 
     let tags = outdated_by(&old, &new);

@@ -10,6 +10,7 @@ use super::body_rules;
 use super::download::{CompleteResponse, FetchedResponse};
 use super::fill::{Fill, Purpose};
 use super::result::{Fetch, FetchResult};
+use super::staleness::compare_with_previous;
 use crate::base::time::Moment;
 use crate::cache::entry::Entry;
 use crate::cache::hints::Hint;
@@ -79,6 +80,7 @@ async fn commit_complete(proxy: &'static Proxy, fill: &mut Fill, mut response: C
     let not_stored = store(proxy, fill, &entry, &head, now).err();
     share(proxy, fill, &entry);
     if let Some(previous) = &fill.miss.previous {
+        compare_with_previous(proxy, &fill.read, previous, &entry);
         proxy.cache.remove(previous);
     }
     let result = FetchResult::Fetched { entry, not_stored, is_revalidated };

@@ -15,5 +15,6 @@ pub mod result;
 pub mod same_content;
 pub mod serve;
 mod slow_body;
+mod staleness;
 pub mod verify;
 mod wait;

@@ -3,9 +3,10 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use http::{HeaderMap, header};
+use http::HeaderMap;
 
 use super::request::Read;
+use super::same_content::is_same_content;
 use crate::cache::entry::Entry;
 use crate::cache::tag_table::Validity;
 use crate::json::{Document, Wanted, first_difference};
@@ -13,7 +14,7 @@ use crate::observe::unseen::UnseenChange;
 use crate::proxy::parts::Proxy;
 use crate::upstream::inspect::inspect;
 
-/// Larger bodies are compared only as bytes.
+/// Larger bodies are compared without being parsed.
 const MAX_PARSED: usize = 256 << 10;
 /// The app commits before seawall hears of it, from a write's answer or from the database.
 const WRITE_WAIT: Duration = Duration::from_secs(1);
@@ -47,7 +48,9 @@ pub fn compare_with_previous(proxy: &'static Proxy, read: &Arc<Read>, old: &Arc<
         }
         let since = old.lifetime.born;
         let tables = proxy.database.as_ref().map(|database| database.tables_changed_since(since));
-        if let Some(advice) = proxy.unseen.saw_change(route, &pattern, UnseenChange { path: &path, member, since, tables }) {
+        if let Some(advice) =
+            proxy.unseen.saw_change(route, &pattern, UnseenChange { path: &path, member, since, tables })
+        {
             tracing::warn!(route, "{advice}");
         }
     });
@@ -68,9 +71,11 @@ async fn compare(old: &Entry, new: &Entry) -> Comparison {
             None => Comparison::Same,
         };
     }
-    // Some servers pad their gzip at random, so encoded bytes prove nothing.
-    let is_encoded = |entry: &Entry| entry.content.header(&header::CONTENT_ENCODING).is_some();
-    if is_encoded(old) || is_encoded(new) { Comparison::Unknown } else { Comparison::Different { member: None } }
+    match is_same_content(old, &new.content.headers().collect(), new.content.body()).await {
+        Some(true) => Comparison::Same,
+        Some(false) => Comparison::Different { member: None },
+        None => Comparison::Unknown,
+    }
 }
 
 async fn parse(entry: &Entry) -> Option<Document> {

@@ -12,6 +12,7 @@ use crate::admission::abandoned::WritePermit;
 use crate::admission::rate_limit::RateLimit;
 use crate::admission::refusal::Refusal;
 use crate::base::detach::to_the_end;
+use crate::base::time::Moment;
 use crate::cache::outcome::Outcome;
 use crate::config;
 use crate::locks::write_locks::{LockGuard, may_still_commit};
@@ -61,6 +62,7 @@ impl Proxy {
             // 3. Invalidate what it may have changed, on every instance.
             if let Ok(response) = &sent {
                 self.invalidator().note_status(&head.headers, response.status()).await;
+                self.unseen.saw_write(&head, response.status(), Moment::now());
             }
             let sent = match effects.graphql.clone() {
                 Some(request) => Box::pin(invalidate_if_it_ran(self, effects, &request, sent)).await,
