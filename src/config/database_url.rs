@@ -119,6 +119,9 @@ impl DatabaseUrl {
             "sslcert" => self.cert = Some(value.into()),
             "sslkey" => self.key = Some(value.into()),
             // Passing over one of these could leave a connection less safe than the URL asks.
+            "channelbinding" if value == "require" => {
+                return Err("channel_binding=require is not supported; use sslmode=verify-full in its place".into());
+            }
             other if other.contains("ssl") || other.contains("tls") => {
                 return Err(format!(
                     "the URL's `{name}` is not supported; use sslmode, sslrootcert, sslcert and sslkey"

@@ -14,9 +14,9 @@ use mysql_async::binlog::events::{
 use mysql_async::prelude::Queryable;
 use mysql_async::{BinlogStream, BinlogStreamRequest};
 
-use super::DriverState;
 use super::connect::MysqlConnection;
 use super::rows::Layout;
+use super::state::DriverState;
 use crate::database::catalogue::TableName;
 use crate::database::driver::{ChangeStream, Commit, Error, Event, KEEPALIVE_INTERVAL, LogPosition};
 

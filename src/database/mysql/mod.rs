@@ -6,46 +6,19 @@ mod check;
 mod connect;
 mod rows;
 mod session;
+mod state;
 
-use std::collections::HashSet;
 use std::sync::Arc;
 
 use async_trait::async_trait;
 use parking_lot::Mutex;
 
 use self::session::MysqlSession;
-use super::catalogue::TableName;
-use super::driver::{ChangeStream, Driver, Error, LogPosition, QuerySession, Severity};
+use self::state::DriverState;
+use super::driver::{ChangeStream, Driver, Error, QuerySession, Severity};
 use crate::config::database_url::DatabaseUrl;
 
 pub struct Mysql(Arc<DriverState>);
-
-/// What a driver's stream and its sessions both use.
-struct DriverState {
-    url: DatabaseUrl,
-    progress: Mutex<BinlogProgress>,
-    /// Tables in other databases whose changes cascade into this one, as of the last catalogue.
-    outside_parents: Mutex<HashSet<TableName>>,
-}
-
-/// How far the stream has read.
-#[derive(Default)]
-struct BinlogProgress {
-    /// How many transactions this stream and earlier ones have begun to read. It numbers them for `QuerySession::visible`.
-    transactions: u64,
-    /// The default while there is no stream.
-    position: LogPosition,
-    /// A session found that the binlog ends before `position`. After `RESET MASTER`, the server goes on sending
-    /// heartbeats from the deleted file, so the stream cannot tell by itself.
-    binlog_was_reset: bool,
-}
-
-impl BinlogProgress {
-    fn count_transaction(&mut self) -> u64 {
-        self.transactions += 1;
-        self.transactions
-    }
-}
 
 impl Mysql {
     pub fn new(url: DatabaseUrl) -> Mysql {

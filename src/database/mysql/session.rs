@@ -8,7 +8,8 @@ use mysql_async::prelude::Queryable;
 
 use super::binlog::{Binlog, file_number, was_reset};
 use super::connect::{MysqlConnection, quote};
-use super::{DriverState, catalogue, check};
+use super::state::DriverState;
+use super::{catalogue, check};
 use crate::database::catalogue::{Catalogue, TableName};
 use crate::database::driver::{Commit, EachValue, Error, Finding, LogPosition, QuerySession, WantedTable};
 

@@ -105,8 +105,10 @@ impl PgConnection {
                     self.send(|out| frontend::sasl_initial_response(SCRAM_SHA_256, scram.message(), out)).await?;
                 }
                 11 => {
-                    let scram = scram.as_mut().ok_or_else(unexpected)?;
-                    scram.update(&body)?;
+                    // Hashing the password takes as long as the server likes, and this thread renews the reader's lease.
+                    let mut exchange = scram.take().ok_or_else(unexpected)?;
+                    let hashed = tokio::task::spawn_blocking(move || exchange.update(&body).map(|()| exchange));
+                    let scram = scram.insert(hashed.await.map_err(|_| unexpected())??);
                     self.send(|out| frontend::sasl_response(scram.message(), out)).await?;
                 }
                 12 => scram.as_mut().ok_or_else(unexpected)?.finish(&body)?,
