@@ -23,14 +23,14 @@ pub struct WritesInFlight {
     unpublished: watch::Sender<()>,
     /// The number of abandoned writes.
     count: AtomicUsize,
-    by_connection: Mutex<HashMap<usize, usize>>,
+    by_connection: Mutex<HashMap<u64, usize>>,
     ended: Notify,
 }
 
 /// A permit for one write to be sent.
 pub struct WritePermit {
     abandoned: &'static WritesInFlight,
-    connection: Option<usize>,
+    connection: Option<u64>,
 }
 
 /// Counts an abandoned write until it is dropped.
@@ -40,10 +40,10 @@ pub struct AbandonedWrite {
 }
 
 impl WritesInFlight {
-    /// Waits while there are too many abandoned writes. The write must hold a clone of `peer`.
+    /// Waits while there are too many abandoned writes.
     pub async fn admit(&'static self, peer: &Peer) -> Result<WritePermit, Problem> {
-        // All requests of a connection share one copy of its address text, so that pointer identifies the connection.
-        let connection = peer.address.as_ref().map(|address| address.as_bytes().as_ptr().addr());
+        // Only TCP connections have a limit of their own.
+        let connection = peer.address.is_some().then_some(peer.connection_id);
         if self.is_full(connection) {
             Box::pin(self.wait(connection)).await?;
         }
@@ -60,7 +60,7 @@ impl WritesInFlight {
         self.unpublished.closed().await;
     }
 
-    async fn wait(&self, connection: Option<usize>) -> Result<(), Problem> {
+    async fn wait(&self, connection: Option<u64>) -> Result<(), Problem> {
         let waiting = async {
             loop {
                 let ended = self.ended.notified();
@@ -77,7 +77,7 @@ impl WritesInFlight {
         })
     }
 
-    fn is_full(&self, connection: Option<usize>) -> bool {
+    fn is_full(&self, connection: Option<u64>) -> bool {
         match self.count.load(Relaxed) {
             ..MAX_A_CONNECTION => false,
             MAX_ABANDONED.. => true,

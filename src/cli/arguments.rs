@@ -5,7 +5,6 @@ use std::path::PathBuf;
 
 use clap::{ArgGroup, Args, Parser, Subcommand};
 
-use super::explain::ExplainArguments;
 use crate::config::{self, Address, Overrides};
 
 const EXAMPLES: &str = "\
@@ -22,6 +21,12 @@ Examples:
 Signals:
   SIGHUP    reload the file, as saving it does
   SIGTERM   finish what is in flight, then exit";
+
+const EXPLAIN_EXAMPLES: &str = "\
+Examples:
+  seawall explain /shops/7
+  seawall explain /graphql -d '{\"query\":\"{ posts { title } }\"}'
+  seawall explain http://api.example.com/me -H 'Authorization: Bearer abc' --config seawall.toml";
 
 const PURGE_EXAMPLES: &str = "\
 Examples:
@@ -129,6 +134,27 @@ pub enum Command {
     /// Print the completion script for a shell
     #[command(after_help = COMPLETIONS_EXAMPLES)]
     Completions { shell: clap_complete::Shell },
+}
+
+#[derive(Args)]
+#[command(after_help = EXPLAIN_EXAMPLES)]
+pub struct ExplainArguments {
+    /// The URL as a client asks for it, or its path alone
+    pub url: String,
+    /// A header of the request, as 'Name: value'
+    #[arg(short = 'H', long)]
+    pub header: Vec<String>,
+    /// The method of the request [default: GET, or POST with --data]
+    #[arg(short = 'X', long)]
+    pub method: Option<String>,
+    /// The body of the request, which is JSON unless a Content-Type is given
+    #[arg(short = 'd', long)]
+    pub data: Option<String>,
+    /// Print JSON
+    #[arg(long)]
+    pub json: bool,
+    #[command(flatten)]
+    pub admin: AdminTarget,
 }
 
 #[derive(Args)]

@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use super::{Exit, print};
+use super::output::{Exit, print};
 use crate::config::{self, Config, Overrides};
 use crate::database::{self, Finding, Severity};
 use crate::proxy::database_interests;

@@ -5,8 +5,8 @@ use std::time::Duration;
 use http::{Method, Request, header};
 use serde_json::Value;
 
-use super::Exit;
 use super::arguments::AdminTarget;
+use super::output::Exit;
 use crate::config::{self, Address, Origin};
 use crate::message::body::{Body, BodyCollector};
 use crate::upstream::{Retry, Upstream};

@@ -19,22 +19,22 @@ const STILL: Duration = Duration::from_millis(750);
 /// The wait for a file that is a prefix of the running one, and so may be truncated.
 const STILL_IF_SHORTER: Duration = Duration::from_secs(3);
 
-type Content = Result<String, config::Error>;
+type FileText = Result<String, config::Error>;
 
 /// Where the settings come from.
-pub struct Source {
+pub struct ConfigWatcher {
     file: Option<PathBuf>,
     overrides: Overrides,
     /// The text of the settings in force.
     running: String,
 }
 
-impl Source {
-    pub fn load(file: Option<PathBuf>, overrides: Overrides) -> Result<(Source, Config), config::Error> {
+impl ConfigWatcher {
+    pub fn load(file: Option<PathBuf>, overrides: Overrides) -> Result<(ConfigWatcher, Config), config::Error> {
         let running = file.as_deref().map(config::read).transpose()?.unwrap_or_default();
         let config = config::load_text(file.as_deref(), &running, &overrides)?;
         // A pipe can be read only once.
-        Ok((Source { file: file.filter(|file| file.is_file()), overrides, running }, config))
+        Ok((ConfigWatcher { file: file.filter(|file| file.is_file()), overrides, running }, config))
     }
 
     /// Runs for as long as the process does.
@@ -65,12 +65,12 @@ impl Source {
         }
     }
 
-    fn stillness(&self, content: &Content) -> Duration {
+    fn stillness(&self, content: &FileText) -> Duration {
         let is_shorter = |text: &String| text.len() < self.running.len() && self.running.starts_with(text);
         if content.as_ref().is_ok_and(is_shorter) { STILL_IF_SHORTER } else { STILL }
     }
 
-    fn apply(&mut self, app: &App, file: &Path, content: &Content) -> Result<(), String> {
+    fn apply(&mut self, app: &App, file: &Path, content: &FileText) -> Result<(), String> {
         let text = content.as_ref().map_err(config::Error::for_log)?;
         // With --upstream, an empty file would be valid and would remove every route.
         if text.trim_start_matches('\u{feff}').trim().is_empty() {

@@ -1,39 +1,12 @@
 //! `seawall explain`: asks a running instance, and prints its answer for a person.
 
-use clap::Args;
 use http::Method;
 use serde_json::Value;
 
-use super::arguments::AdminTarget;
-use super::{Exit, client, print};
+use super::arguments::ExplainArguments;
+use super::client;
+use super::output::{Exit, print};
 use crate::message::body::Body;
-
-const EXAMPLES: &str = "\
-Examples:
-  seawall explain /shops/7
-  seawall explain /graphql -d '{\"query\":\"{ posts { title } }\"}'
-  seawall explain http://api.example.com/me -H 'Authorization: Bearer abc' --config seawall.toml";
-
-#[derive(Args)]
-#[command(after_help = EXAMPLES)]
-pub struct ExplainArguments {
-    /// The URL as a client asks for it, or its path alone
-    url: String,
-    /// A header of the request, as 'Name: value'
-    #[arg(short = 'H', long)]
-    header: Vec<String>,
-    /// The method of the request [default: GET, or POST with --data]
-    #[arg(short = 'X', long)]
-    method: Option<String>,
-    /// The body of the request, which is JSON unless a Content-Type is given
-    #[arg(short = 'd', long)]
-    data: Option<String>,
-    /// Print JSON
-    #[arg(long)]
-    json: bool,
-    #[command(flatten)]
-    admin: AdminTarget,
-}
 
 pub async fn run(arguments: ExplainArguments) -> Result<(), Exit> {
     let method = arguments.method.as_deref().unwrap_or(if arguments.data.is_some() { "POST" } else { "GET" });

@@ -29,13 +29,13 @@ const REPEAT_WINDOW: Duration = Duration::from_secs(5);
 const MAX_DISTINCT: usize = 1024;
 const SUMMARY: &str = "seawall::summary";
 
-static QUEUE: Mutex<Queue> = Mutex::new(Queue { waiting: Vec::new(), is_writing: false, lost: 0 });
+static QUEUE: Mutex<LogQueue> = Mutex::new(LogQueue { waiting: Vec::new(), is_writing: false, lost: 0 });
 static QUEUED: Condvar = Condvar::new();
 static WRITTEN: Condvar = Condvar::new();
 /// How often each warning has come in this window.
 static WARNINGS: Mutex<Option<HashMap<Warning, u64>>> = Mutex::new(None);
 
-struct Queue {
+struct LogQueue {
     waiting: Vec<u8>,
     is_writing: bool,
     lost: u64,
@@ -46,7 +46,7 @@ pub struct Logs;
 
 pub fn start() -> io::Result<Logs> {
     let filter = EnvFilter::builder().with_default_directive(LevelFilter::INFO.into()).with_env_var("SEAWALL_LOG");
-    let lines = tracing_subscriber::fmt::layer().with_writer(Enqueue { room: MAX_WAITING }).with_target(false);
+    let lines = tracing_subscriber::fmt::layer().with_writer(QueueWriter { room: MAX_WAITING }).with_target(false);
     let lines = if stderr().is_terminal() { lines.boxed() } else { lines.json().flatten_event(true).boxed() };
     tracing_subscriber::registry().with(lines).with(Repeats).with(filter.from_env_lossy()).init();
     std::thread::Builder::new().name("log".to_owned()).spawn(write_forever)?;
@@ -56,7 +56,7 @@ pub fn start() -> io::Result<Logs> {
 impl Drop for Logs {
     fn drop(&mut self) {
         summarise();
-        let is_busy = |queue: &mut Queue| queue.is_writing || !queue.waiting.is_empty();
+        let is_busy = |queue: &mut LogQueue| queue.is_writing || !queue.waiting.is_empty();
         WRITTEN.wait_while_for(&mut QUEUE.lock(), is_busy, FLUSH_PATIENCE);
     }
 }
@@ -95,23 +95,23 @@ fn summarise() {
 }
 
 #[derive(Clone, Copy)]
-struct Enqueue {
+struct QueueWriter {
     room: usize,
 }
 
-impl MakeWriter<'_> for Enqueue {
-    type Writer = Enqueue;
+impl MakeWriter<'_> for QueueWriter {
+    type Writer = QueueWriter;
 
-    fn make_writer(&self) -> Enqueue {
+    fn make_writer(&self) -> QueueWriter {
         *self
     }
 
-    fn make_writer_for(&self, event: &Metadata) -> Enqueue {
-        Enqueue { room: if *event.level() <= Level::WARN { self.room * 2 } else { self.room } }
+    fn make_writer_for(&self, event: &Metadata) -> QueueWriter {
+        QueueWriter { room: if *event.level() <= Level::WARN { self.room * 2 } else { self.room } }
     }
 }
 
-impl Write for Enqueue {
+impl Write for QueueWriter {
     /// The formatter hands over each line whole.
     fn write(&mut self, line: &[u8]) -> io::Result<usize> {
         let mut queue = QUEUE.lock();

@@ -6,9 +6,8 @@ mod client;
 pub mod config_watch;
 mod explain;
 mod logging;
+mod output;
 
-use std::fmt::Display;
-use std::io::{ErrorKind, Write as _};
 use std::process::ExitCode;
 
 use clap::{CommandFactory as _, Parser as _};
@@ -16,34 +15,12 @@ use http::Method;
 use tokio::signal::unix::{SignalKind, signal};
 
 use self::arguments::{Arguments, Command, PurgeArguments};
-use self::config_watch::Source;
+use self::config_watch::ConfigWatcher;
+use self::output::{Exit, print};
 use crate::app::App;
 use crate::config;
 use crate::message::body::Body;
 use crate::proxy::purge::Purge;
-
-/// Why the process ends badly.
-struct Exit {
-    code: u8,
-    message: String,
-}
-
-impl Exit {
-    fn failure(message: impl Display) -> Exit {
-        Exit { code: 1, message: message.to_string() }
-    }
-
-    /// The user has something to correct.
-    fn usage(message: impl Display) -> Exit {
-        Exit { code: 2, message: message.to_string() }
-    }
-}
-
-impl From<config::Error> for Exit {
-    fn from(error: config::Error) -> Exit {
-        Exit::usage(error)
-    }
-}
 
 pub fn main() -> ExitCode {
     let arguments = Arguments::parse();
@@ -94,24 +71,16 @@ async fn run(arguments: Arguments) -> Result<(), Exit> {
     }
 }
 
-/// A reader may stop early, as `head` does.
-fn print(output: impl AsRef<[u8]>) -> Result<(), Exit> {
-    match std::io::stdout().write_all(output.as_ref()) {
-        Err(error) if error.kind() != ErrorKind::BrokenPipe => Err(Exit::failure(error)),
-        _ => Ok(()),
-    }
-}
-
 async fn serve(arguments: &Arguments) -> Result<(), Exit> {
     let hangup = signal(SignalKind::hangup()).map_err(Exit::failure)?;
-    let (source, config) =
-        Source::load(arguments.config.clone(), arguments.overrides()).map_err(config::Error::for_start)?;
+    let (watcher, config) =
+        ConfigWatcher::load(arguments.config.clone(), arguments.overrides()).map_err(config::Error::for_start)?;
     let _logs = logging::start().map_err(Exit::failure)?;
     let mut terminate = signal(SignalKind::terminate()).map_err(Exit::failure)?;
     let mut interrupt = signal(SignalKind::interrupt()).map_err(Exit::failure)?;
     let app = App::start(config).map_err(Exit::failure)?;
     tokio::select! {
-        _ = async { tokio::join!(source.follow(&app, hangup), app.leave_when_asked()) } => {}
+        _ = async { tokio::join!(watcher.follow(&app, hangup), app.leave_when_asked()) } => {}
         _ = terminate.recv() => tracing::info!("draining"),
         _ = interrupt.recv() => {
             app.report_shadow();
