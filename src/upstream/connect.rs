@@ -32,9 +32,9 @@ pub const MAX_AGE: Duration = Duration::from_secs(60);
 const TLS_SEND_BUFFER: usize = 16 * 1024;
 const TCP_KEEPALIVE: TcpKeepalive = TcpKeepalive::new().with_time(Duration::from_secs(60));
 
-pub trait Transport: AsyncRead + AsyncWrite + Send + Sync + Unpin {}
+pub trait UpstreamIo: AsyncRead + AsyncWrite + Send + Sync + Unpin {}
 
-impl<T: AsyncRead + AsyncWrite + Send + Sync + Unpin> Transport for T {}
+impl<T: AsyncRead + AsyncWrite + Send + Sync + Unpin> UpstreamIo for T {}
 
 #[derive(Clone, Copy)]
 pub enum Protocol {
@@ -85,12 +85,12 @@ impl Connector {
         if self.has_tls() { http::uri::Scheme::HTTPS } else { http::uri::Scheme::HTTP }
     }
 
-    pub async fn connect(&self, protocol: Protocol, deadline: Instant) -> Result<Box<dyn Transport>, Failure> {
+    pub async fn connect(&self, protocol: Protocol, deadline: Instant) -> Result<Box<dyn UpstreamIo>, Failure> {
         let stream = timeout_at(deadline, self.open(protocol)).await;
         stream.ok_or_else(|| Failure::new(FailureKind::ConnectTimeout, "the deadline has passed"))?
     }
 
-    async fn open(&self, protocol: Protocol) -> Result<Box<dyn Transport>, Failure> {
+    async fn open(&self, protocol: Protocol) -> Result<Box<dyn UpstreamIo>, Failure> {
         let addresses = match &self.origin {
             Origin::Unix(path) => {
                 return Ok(Box::new(connect_unix(path).await.map_err(not_connected)?));
@@ -176,7 +176,7 @@ impl TlsClient {
         Ok(TlsClient { name, http1: offering(b"http/1.1"), http2: offering(b"h2") })
     }
 
-    async fn secure(&self, stream: Socket, protocol: Protocol) -> Result<Box<dyn Transport>, Failure> {
+    async fn secure(&self, stream: Socket, protocol: Protocol) -> Result<Box<dyn UpstreamIo>, Failure> {
         let connector = match protocol {
             Protocol::Http1 => &self.http1,
             Protocol::Http2 => &self.http2,

@@ -36,12 +36,12 @@ const TLS_COST: usize = 40 * 1024;
 const ROUNDS: usize = 4;
 
 type SendResult = Result<Response<Incoming>, TrySendError<Request<Body>>>;
-type Driver = Pin<Box<dyn Future<Output = hyper::Result<()>> + Send + Sync>>;
+type ConnectionFuture = Pin<Box<dyn Future<Output = hyper::Result<()>> + Send + Sync>>;
 
 pub struct Http1Connection {
     sender: http1::SendRequest<Body>,
     /// hyper's future for the connection. `None` once the connection has ended or is detached.
-    driver: Option<Driver>,
+    driver: Option<ConnectionFuture>,
     /// Dropping this tells a detached connection's task that nobody reads the response any more.
     detached: Option<oneshot::Sender<()>>,
     charge: Charge,

@@ -42,7 +42,7 @@ impl Replay {
             recording.again.push_front(piece);
         }
         recording.tries += 1;
-        Some(Body::stream(Attempt { recording: self.0.clone(), number: recording.tries }))
+        Some(Body::stream(ReplayedBody { recording: self.0.clone(), number: recording.tries }))
     }
 }
 
@@ -72,12 +72,12 @@ impl Recording {
     }
 }
 
-struct Attempt {
+struct ReplayedBody {
     recording: Arc<Mutex<Recording>>,
     number: usize,
 }
 
-impl http_body::Body for Attempt {
+impl http_body::Body for ReplayedBody {
     type Data = Bytes;
     type Error = BodyError;
 

@@ -7,11 +7,11 @@ use std::task::{Context, Poll};
 
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 
-use super::connect::Transport;
+use super::connect::UpstreamIo;
 use crate::net::{Charge, Pace, ReadLimit};
 
 pub struct UpstreamStream {
-    stream: Box<dyn Transport>,
+    stream: Box<dyn UpstreamIo>,
     read_limit: ReadLimit,
     pace: Arc<Pace>,
     /// The memory of the TLS state. Unlike hyper's buffers, it is still in use after an upgrade to a tunnel.
@@ -19,7 +19,7 @@ pub struct UpstreamStream {
 }
 
 impl UpstreamStream {
-    pub fn new(stream: Box<dyn Transport>, pace: Arc<Pace>, charge: Charge) -> UpstreamStream {
+    pub fn new(stream: Box<dyn UpstreamIo>, pace: Arc<Pace>, charge: Charge) -> UpstreamStream {
         UpstreamStream { stream, read_limit: ReadLimit::default(), pace, _charge: charge }
     }
 }
