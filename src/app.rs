@@ -9,7 +9,7 @@ use tokio::sync::watch;
 use crate::admin::{Admin, Readiness};
 use crate::base::allocator;
 use crate::base::memory::BUDGET;
-use crate::config::{Address, Config, Warm, hidden_route};
+use crate::config::{Address, Config, WarmSettings, hidden_route};
 use crate::database;
 use crate::proxy::reload::reload;
 use crate::proxy::warm;
@@ -28,7 +28,7 @@ pub struct App {
     config: &'static Config,
     proxy: &'static Proxy,
     readiness: &'static Readiness,
-    warm: watch::Sender<Vec<Warm>>,
+    warm: watch::Sender<Vec<WarmSettings>>,
     serving: Serving,
     _admin: Option<Serving>,
     _workers: Workers,
@@ -114,7 +114,7 @@ impl App {
 }
 
 /// Makes the first tries that readiness waits for, then keeps the latest list of entries warm.
-async fn warm_up(proxy: &'static Proxy, readiness: &Readiness, mut entries: watch::Receiver<Vec<Warm>>) {
+async fn warm_up(proxy: &'static Proxy, readiness: &Readiness, mut entries: watch::Receiver<Vec<WarmSettings>>) {
     proxy.catch_up().await;
     if let Some(database) = &proxy.database {
         database.first_try().await;

@@ -22,7 +22,7 @@ mod gate {
 
 const FORMATS: [&str; 4] =
     ["", "pattern = '(\\d+)-.*'", "ids = '$.id'", "ids = '$.d[*].id'\nnext = '$.n'\ntotal = '$.t'"];
-static GATES: LazyLock<[config::Gate; 4]> = LazyLock::new(|| {
+static GATES: LazyLock<[config::GateSettings; 4]> = LazyLock::new(|| {
     let route = "upstream.url = 'http://app'\n[[route]]\npath = '/{id}'\nshared = true\n[route.gate]\nsource = '/ids'";
     FORMATS.map(|keys| config::parse(&format!("{route}\n{keys}")).unwrap().routes.remove(0).gate.unwrap())
 });

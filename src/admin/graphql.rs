@@ -29,7 +29,7 @@ pub fn describe(request: &GraphqlRequest) -> Vec<String> {
 }
 
 /// What its route and its fields name. `None` stands for every table.
-pub fn dependencies(route: &config::Route, request: &GraphqlRequest) -> Option<Vec<Dependency>> {
+pub fn dependencies(route: &config::RouteSettings, request: &GraphqlRequest) -> Option<Vec<Dependency>> {
     let names: BTreeSet<&String> = request.operations().flat_map(|it| &it.listed).map(|field| &field.name).collect();
     let of_fields = names.into_iter().filter_map(|name| route.fields.get(name)).flat_map(|field| &field.depends_on);
     request.is_listed().then(|| route.depends_on.iter().flatten().chain(of_fields).cloned().collect())

@@ -20,7 +20,7 @@ pub enum AccessPolicy {
 }
 
 impl AccessPolicy {
-    pub fn new(settings: &config::Admin) -> AccessPolicy {
+    pub fn new(settings: &config::AdminSettings) -> AccessPolicy {
         match (&settings.token, &settings.listen) {
             (Some(token), _) => AccessPolicy::Token(Key::of(token)),
             (None, Address::Tcp(address)) if !address.ip().to_canonical().is_loopback() => AccessPolicy::Off,

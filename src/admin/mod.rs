@@ -65,7 +65,7 @@ impl Service for Admin {
 
 impl Admin {
     pub fn new(
-        settings: &config::Admin,
+        settings: &config::AdminSettings,
         listen: config::Address,
         proxy: &'static Proxy,
         readiness: &'static Readiness,

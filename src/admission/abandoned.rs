@@ -7,7 +7,7 @@ use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use parking_lot::Mutex;
 use tokio::sync::{Notify, watch};
 
-use crate::base::detach::{ABANDONED_WEIGHT, Upkeep};
+use crate::base::detach::{ABANDONED_WEIGHT, DisconnectPolicy};
 use crate::base::memory::{BUDGET, Reservation};
 use crate::message::problem::{Problem, Refuser};
 use crate::server::Peer;
@@ -86,10 +86,8 @@ impl WritesInFlight {
     }
 }
 
-impl Upkeep for WritePermit {
-    type Guard = AbandonedWrite;
-
-    fn client_left(&self) -> Option<AbandonedWrite> {
+impl DisconnectPolicy for WritePermit {
+    fn client_left(&self) -> Option<impl Send + 'static> {
         self.abandoned.count.fetch_add(1, Relaxed);
         if let Some(connection) = self.connection {
             *self.abandoned.by_connection.lock().entry(connection).or_default() += 1;

@@ -23,7 +23,7 @@ const FORMATS: [&str; 10] = ["xml", "html", "csv", "txt", "js", "yaml", "rss", "
 /// A rate limit, with the path and methods that identify it on every instance.
 #[derive(Clone, Copy)]
 pub struct RateLimit<'a> {
-    pub settings: &'a config::Limit,
+    pub settings: &'a config::LimitSettings,
     pub path: &'a Pattern,
     pub methods: &'a [Method],
 }

@@ -20,7 +20,7 @@ const JSON: HeaderValue = HeaderValue::from_static("application/json");
 
 /// One route's way to check its callers. Routes that send the same headers share the answers.
 pub struct AuthCheck {
-    pub settings: Arc<config::Auth>,
+    pub settings: Arc<config::AuthSettings>,
     fingerprint: Key,
     /// The route's keys for entries that a group shares. They leave out the credentials.
     pub key_rules: KeyRules,
@@ -28,7 +28,11 @@ pub struct AuthCheck {
 }
 
 impl AuthCheck {
-    pub fn new(settings: &Arc<config::Auth>, route: &config::Route, cache: &config::Cache) -> AuthCheck {
+    pub fn new(
+        settings: &Arc<config::AuthSettings>,
+        route: &config::RouteSettings,
+        cache: &config::CacheSettings,
+    ) -> AuthCheck {
         AuthCheck {
             settings: settings.clone(),
             fingerprint: settings.fingerprint_of_logins(cache),

@@ -65,7 +65,11 @@ impl ClaimState {
 
 impl Claim {
     /// `None` for a route without `shared_by`, and in shadow mode, which sends no request of its own.
-    pub fn new(route: &config::Route, cache: &config::Cache, label: &'static str) -> Option<Arc<Claim>> {
+    pub fn new(
+        route: &config::RouteSettings,
+        cache: &config::CacheSettings,
+        label: &'static str,
+    ) -> Option<Arc<Claim>> {
         let settings = route.auth.as_ref().filter(|_| !route.shadow)?;
         Some(Arc::new(Claim {
             check: AuthCheck::new(settings, route, cache),

@@ -18,16 +18,16 @@ static OVERFLOW: Mutex<Reservation> = Mutex::new(BUDGET.empty());
 
 /// Counts a body until its last clone is dropped.
 #[derive(Clone, Debug)]
-pub struct Charge {
+pub struct BodyCharge {
     _alive: Option<Arc<Alive>>,
 }
 
 /// A body with its charge, to be the owner of a `Bytes`.
-pub struct Charged<T>(pub T, pub Charge);
+pub struct ChargedBody<T>(pub T, pub BodyCharge);
 
 /// Counts charged bytes as in the store until it is dropped.
 #[derive(Default)]
-pub struct Stay(usize);
+pub struct StoredBytes(usize);
 
 #[derive(Debug)]
 struct Alive(usize);
@@ -44,14 +44,14 @@ pub fn overflow(free_in_store: impl FnOnce() -> usize) -> usize {
     overflow.bytes()
 }
 
-impl Charge {
-    pub fn of(length: usize) -> Charge {
-        let size = Charge::size_for(length);
+impl BodyCharge {
+    pub fn of(length: usize) -> BodyCharge {
+        let size = BodyCharge::size_for(length);
         let alive = (size > 0).then(|| {
             ALIVE.fetch_add(size, Relaxed);
             Arc::new(Alive(size))
         });
-        Charge { _alive: alive }
+        BodyCharge { _alive: alive }
     }
 
     pub fn size_for(length: usize) -> usize {
@@ -66,17 +66,17 @@ impl Drop for Alive {
     }
 }
 
-impl Stay {
-    pub fn of(charged: usize) -> Stay {
+impl StoredBytes {
+    pub fn of(charged: usize) -> StoredBytes {
         if charged > 0 {
             STORED.fetch_add(charged, Relaxed);
             repay(charged);
         }
-        Stay(charged)
+        StoredBytes(charged)
     }
 }
 
-impl Drop for Stay {
+impl Drop for StoredBytes {
     fn drop(&mut self) {
         if self.0 > 0 {
             STORED.fetch_sub(self.0, Relaxed);
@@ -91,7 +91,7 @@ fn repay(bytes: usize) {
     overflow.resize(rest);
 }
 
-impl<T: AsRef<[u8]>> AsRef<[u8]> for Charged<T> {
+impl<T: AsRef<[u8]>> AsRef<[u8]> for ChargedBody<T> {
     fn as_ref(&self) -> &[u8] {
         self.0.as_ref()
     }

@@ -9,27 +9,25 @@ use tokio::runtime::Handle;
 pub const ABANDONED_WEIGHT: usize = 16 << 10;
 
 /// hyper drops a handler when its client disconnects. This future runs inside the handler, and is spawned only then.
-pub struct ToTheEnd<F: Future<Output: Send> + Send + 'static, U: Upkeep> {
+pub struct RunToCompletion<F: Future<Output: Send> + Send + 'static, P: DisconnectPolicy> {
     work: Option<Pin<Box<F>>>,
-    upkeep: U,
+    policy: P,
 }
 
 /// Decides whether work goes on once its client has left, and counts it meanwhile.
-pub trait Upkeep: Unpin {
-    type Guard: Send + 'static;
-
+pub trait DisconnectPolicy: Unpin {
     /// Returns a guard that the work holds until it ends, or `None` to cancel the work.
-    fn client_left(&self) -> Option<Self::Guard>;
+    fn client_left(&self) -> Option<impl Send + 'static>;
 }
 
-pub fn to_the_end<F, U: Upkeep>(upkeep: U, work: impl FnOnce() -> F) -> ToTheEnd<F, U>
+pub fn run_to_completion<F, P: DisconnectPolicy>(policy: P, work: impl FnOnce() -> F) -> RunToCompletion<F, P>
 where
     F: Future<Output: Send> + Send + 'static,
 {
-    ToTheEnd { work: Some(boxed(work)), upkeep }
+    RunToCompletion { work: Some(boxed(work)), policy }
 }
 
-impl<F: Future<Output: Send> + Send + 'static, U: Upkeep> Future for ToTheEnd<F, U> {
+impl<F: Future<Output: Send> + Send + 'static, P: DisconnectPolicy> Future for RunToCompletion<F, P> {
     type Output = F::Output;
 
     fn poll(mut self: Pin<&mut Self>, cx: &mut Context) -> Poll<F::Output> {
@@ -41,11 +39,11 @@ impl<F: Future<Output: Send> + Send + 'static, U: Upkeep> Future for ToTheEnd<F,
     }
 }
 
-impl<F: Future<Output: Send> + Send + 'static, U: Upkeep> Drop for ToTheEnd<F, U> {
+impl<F: Future<Output: Send> + Send + 'static, P: DisconnectPolicy> Drop for RunToCompletion<F, P> {
     fn drop(&mut self) {
         if let Some(work) = self.work.take()
             && let Ok(runtime) = Handle::try_current()
-            && let Some(guard) = self.upkeep.client_left()
+            && let Some(guard) = self.policy.client_left()
         {
             runtime.spawn(async { drop((work.await, guard)) });
         }

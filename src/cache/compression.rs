@@ -11,7 +11,7 @@ use tokio::sync::mpsc;
 use super::directives::forbids_transforming;
 use super::entry::Entry;
 use super::store::Store;
-use crate::base::charge::{Charge, Charged};
+use crate::base::charge::{BodyCharge, ChargedBody};
 use crate::base::memory::BUDGET;
 use crate::message::coding::{Coding, is_encoded};
 use crate::message::fields::is_json;
@@ -84,7 +84,7 @@ fn compress(body: &[u8], coding: Coding) -> Bytes {
     };
     match packed {
         Ok(packed) if packed.len() < body.len() => {
-            Bytes::from_owner(Charged(Box::<[u8]>::from(&packed[..]), Charge::of(packed.len())))
+            Bytes::from_owner(ChargedBody(Box::<[u8]>::from(&packed[..]), BodyCharge::of(packed.len())))
         }
         _ => Bytes::new(),
     }

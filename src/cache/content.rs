@@ -8,7 +8,7 @@ use std::sync::Arc;
 use bytes::{Buf as _, BufMut as _, Bytes};
 use http::{HeaderMap, HeaderName, HeaderValue};
 
-use crate::base::charge::{Charge, Charged};
+use crate::base::charge::{BodyCharge, ChargedBody};
 
 macro_rules! names {
     ($($name:literal)*) => { [$(HeaderName::from_static($name)),*] };
@@ -32,7 +32,7 @@ const LENGTH: usize = size_of::<u32>();
 pub struct EntryContent {
     /// Where the body starts; for each header its name, the length of its value and the value; then the body.
     packed: Arc<[u8]>,
-    charge: Charge,
+    charge: BodyCharge,
 }
 
 enum Name<'a> {
@@ -64,7 +64,7 @@ impl EntryContent {
         room.put_u32_le(body_start as u32);
         room.put_slice(&fields);
         room.put_slice(body);
-        EntryContent { charge: Charge::of(packed.len()), packed }
+        EntryContent { charge: BodyCharge::of(packed.len()), packed }
     }
 
     pub fn headers(&self) -> impl Iterator<Item = (HeaderName, HeaderValue)> {
@@ -88,7 +88,7 @@ impl EntryContent {
     }
 
     pub fn lend(&self) -> LocalContent<'_> {
-        LocalContent { content: self, shared: Bytes::from_owner(Charged(self.packed.clone(), self.charge.clone())) }
+        LocalContent { content: self, shared: Bytes::from_owner(ChargedBody(self.packed.clone(), self.charge.clone())) }
     }
 
     /// The first value of a header.
@@ -106,7 +106,7 @@ impl EntryContent {
     }
 
     pub fn charged(&self) -> usize {
-        Charge::size_for(self.packed.len())
+        BodyCharge::size_for(self.packed.len())
     }
 
     fn body_start(&self) -> usize {

@@ -50,7 +50,7 @@ pub struct Credentials {
 }
 
 impl Credentials {
-    pub fn new(cache: &config::Cache) -> Credentials {
+    pub fn new(cache: &config::CacheSettings) -> Credentials {
         let headers = [&[header::AUTHORIZATION, header::COOKIE], &cache.credential_headers[..]].concat();
         let unlikely_headers =
             headers.iter().filter(|name| header_kind(name) != HeaderKind::Credential).cloned().collect();

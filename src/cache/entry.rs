@@ -9,7 +9,7 @@ use http::{HeaderName, StatusCode};
 pub use super::content::EntryContent;
 use super::record::Position;
 use super::tag::Tags;
-use crate::base::charge::Charge;
+use crate::base::charge::BodyCharge;
 use crate::base::digest::Key;
 use crate::base::time::Moment;
 
@@ -48,7 +48,7 @@ impl Entry {
     /// The bytes that count towards the memory budget for as long as any client holds the entry.
     pub fn charged(&self) -> usize {
         let compressed = self.compressed.get().into_iter().flat_map(|bodies| bodies.iter());
-        self.content.charged() + compressed.map(|body| Charge::size_for(body.len())).sum::<usize>()
+        self.content.charged() + compressed.map(|body| BodyCharge::size_for(body.len())).sum::<usize>()
     }
 
     /// The bytes of memory that the entry holds.

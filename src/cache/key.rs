@@ -69,13 +69,13 @@ pub struct RequestKey {
 pub type Fields<'a> = SmallVec<[KeyField<'a>; 8]>;
 
 impl KeyRules {
-    pub fn new(route: &config::Route, cache: &config::Cache) -> KeyRules {
+    pub fn new(route: &config::RouteSettings, cache: &config::CacheSettings) -> KeyRules {
         let omissions = Omissions::new(route, cache);
         KeyRules {
             settings: Tag::of(route.fingerprint(cache)),
             breadth: match route {
-                config::Route { shared: true, .. } => Breadth::Shared,
-                config::Route { ttl: Some(_), .. } => Breadth::Private,
+                config::RouteSettings { shared: true, .. } => Breadth::Shared,
+                config::RouteSettings { ttl: Some(_), .. } => Breadth::Private,
                 _ if !route.shared_by.is_empty() => Breadth::Private,
                 _ => Breadth::AsStated,
             },
@@ -88,7 +88,7 @@ impl KeyRules {
     }
 
     /// For the entries that the groups of a route with `shared_by` share.
-    pub fn for_groups(route: &config::Route, cache: &config::Cache) -> KeyRules {
+    pub fn for_groups(route: &config::RouteSettings, cache: &config::CacheSettings) -> KeyRules {
         KeyRules { breadth: Breadth::Group, ..KeyRules::new(route, cache) }
     }
 

@@ -40,7 +40,7 @@ pub struct MemoryCache {
 }
 
 impl MemoryCache {
-    pub fn new(settings: &config::Cache) -> Result<MemoryCache, String> {
+    pub fn new(settings: &config::CacheSettings) -> Result<MemoryCache, String> {
         let store = Arc::new(Store::new(settings.memory, settings.max_body));
         Ok(MemoryCache {
             compressor: Compressor::start(store.clone()).map_err(|error| format!("cannot start a thread: {error}"))?,

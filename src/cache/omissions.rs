@@ -16,7 +16,7 @@ pub struct Omissions {
 }
 
 impl Omissions {
-    pub fn new(route: &config::Route, cache: &config::Cache) -> Omissions {
+    pub fn new(route: &config::RouteSettings, cache: &config::CacheSettings) -> Omissions {
         let credentials = Credentials::new(cache);
         let mut headers = Vec::new();
         if route.shared {

@@ -11,7 +11,7 @@ use quick_cache::sync::{Cache, DefaultLifecycle, EntryAction};
 use quick_cache::{DefaultHashBuilder, OptionsBuilder, Weighter};
 
 use super::entry::{Entry, EntryContent, Selector};
-use crate::base::charge::{self, Stay};
+use crate::base::charge::{self, StoredBytes};
 use crate::base::digest::Key;
 use crate::base::memory::{BUDGET, Reservation, SMALL};
 use crate::base::time::Moment;
@@ -44,20 +44,20 @@ struct WeightedItem {
     item: Item,
     /// Kept here because an entry grows when it is compressed, and the cache must see each change.
     weight: usize,
-    stay: Stay,
+    stay: StoredBytes,
 }
 
 impl WeightedItem {
     fn of(entry: &Arc<Entry>) -> WeightedItem {
         let item = Item::Entry(entry.clone(), entry.content.clone());
-        WeightedItem { item, weight: entry.weight() + OVERHEAD, stay: Stay::of(entry.charged()) }
+        WeightedItem { item, weight: entry.weight() + OVERHEAD, stay: StoredBytes::of(entry.charged()) }
     }
 }
 
 /// A clone is not in the store, so its bytes do not count as stored.
 impl Clone for WeightedItem {
     fn clone(&self) -> WeightedItem {
-        WeightedItem { item: self.item.clone(), weight: self.weight, stay: Stay::default() }
+        WeightedItem { item: self.item.clone(), weight: self.weight, stay: StoredBytes::default() }
     }
 }
 
@@ -209,7 +209,7 @@ impl Store {
     pub(super) fn reweigh(&self, entry: &Arc<Entry>) {
         self.partitions(entry.is_null).0.entry(&entry.key, Some(Duration::ZERO), |_, stored| {
             if stored.item.is(entry) {
-                (stored.weight, stored.stay) = (entry.weight() + OVERHEAD, Stay::of(entry.charged()));
+                (stored.weight, stored.stay) = (entry.weight() + OVERHEAD, StoredBytes::of(entry.charged()));
             }
             EntryAction::Retain(())
         });
@@ -228,7 +228,7 @@ impl Store {
                 let vary_index = Arc::new(VaryIndex { selector: entry.selector.clone(), variants });
                 let weight = size_of::<VaryIndex>() + entry.selector.weight() + OVERHEAD;
                 let item = Item::VaryIndex(vary_index.clone());
-                self.put(base, WeightedItem { item, weight, stay: Stay::default() }, entry.is_null);
+                self.put(base, WeightedItem { item, weight, stay: StoredBytes::default() }, entry.is_null);
                 vary_index
             }
         };

@@ -9,7 +9,7 @@ use super::entry::Lifetime;
 use super::outcome::Reason;
 use super::personal::token_header;
 use crate::base::time::Moment;
-use crate::config::Route;
+use crate::config::RouteSettings;
 use crate::message::fields::{has_any, is_event_stream, members};
 
 const MAX_DEFAULT_NULL_TTL: Duration = Duration::from_secs(30);
@@ -49,7 +49,7 @@ pub struct Storable {
 }
 
 /// `chance` is a random number from 0 to 1, for the jitter.
-pub fn judge(route: &Route, caller: Caller, head: &ResponseHead, chance: f64) -> Result<Storable, Reason> {
+pub fn judge(route: &RouteSettings, caller: Caller, head: &ResponseHead, chance: f64) -> Result<Storable, Reason> {
     let ResponseHead { status, headers, now, .. } = *head;
     if route.ttl == Some(Duration::ZERO) {
         return Err(Reason::Disabled);
@@ -134,7 +134,7 @@ pub fn is_null(status: StatusCode) -> bool {
 }
 
 /// Whether a server error, which is not stored, may be given to the requests that wait for its fetch.
-pub fn may_share_error(route: &Route, status: StatusCode, headers: &HeaderMap) -> bool {
+pub fn may_share_error(route: &RouteSettings, status: StatusCode, headers: &HeaderMap) -> bool {
     status.is_server_error() && !Directives::of(headers).private && check_sharing(route, headers, true).is_ok()
 }
 
@@ -142,7 +142,7 @@ fn takes_ttl(status: StatusCode) -> bool {
     matches!(status.as_u16(), 200 | 203 | 204 | 301 | 308)
 }
 
-fn route_lifetime(route: &Route, head: &ResponseHead) -> Option<Duration> {
+fn route_lifetime(route: &RouteSettings, head: &ResponseHead) -> Option<Duration> {
     if head.is_null {
         route.null_ttl.or(route.ttl.map(|ttl| ttl.min(MAX_DEFAULT_NULL_TTL)))
     } else {
@@ -150,7 +150,7 @@ fn route_lifetime(route: &Route, head: &ResponseHead) -> Option<Duration> {
     }
 }
 
-fn check_status(route: &Route, status: StatusCode) -> Result<(), Reason> {
+fn check_status(route: &RouteSettings, status: StatusCode) -> Result<(), Reason> {
     match status.as_u16() {
         206 | 304 => Err(Reason::Partial),
         302 | 303 | 307 | 401 | 403 if route.shared => Err(Reason::LoginRequired),
@@ -172,7 +172,7 @@ fn check_permission(directives: &Directives, status: StatusCode) -> Result<(), R
 }
 
 /// The reasons against storing that not even `force_ttl` overrides.
-fn check_sharing(route: &Route, headers: &HeaderMap, is_own_lifetime: bool) -> Result<(), Reason> {
+fn check_sharing(route: &RouteSettings, headers: &HeaderMap, is_own_lifetime: bool) -> Result<(), Reason> {
     if is_event_stream(headers) || has_any(headers, &[header::TRAILER]) {
         Err(Reason::Stream)
     } else if !route.drop_set_cookie && has_any(headers, &[header::SET_COOKIE]) {
@@ -187,7 +187,12 @@ fn check_sharing(route: &Route, headers: &HeaderMap, is_own_lifetime: bool) -> R
 }
 
 /// The stale-while-revalidate and stale-if-error windows.
-fn stale_windows(route: &Route, directives: &Directives, personal: bool, is_null: bool) -> (Duration, Duration) {
+fn stale_windows(
+    route: &RouteSettings,
+    directives: &Directives,
+    personal: bool,
+    is_null: bool,
+) -> (Duration, Duration) {
     if directives.must_revalidate {
         return (Duration::ZERO, Duration::ZERO);
     }
@@ -215,11 +220,17 @@ mod tests {
     const COOKIE: Caller = Caller { has_credentials: true, ..ANONYMOUS };
     const BEARER: Caller = Caller { has_authorization: true, ..COOKIE };
 
-    fn route(ttl: Option<u64>) -> Route {
-        Route { ttl: ttl.map(Duration::from_secs), ..Route::new("/".parse().unwrap()) }
+    fn route(ttl: Option<u64>) -> RouteSettings {
+        RouteSettings { ttl: ttl.map(Duration::from_secs), ..RouteSettings::new("/".parse().unwrap()) }
     }
 
-    fn judged(route: &Route, caller: Caller, status: u16, control: &str, chance: f64) -> Result<Storable, Reason> {
+    fn judged(
+        route: &RouteSettings,
+        caller: Caller,
+        status: u16,
+        control: &str,
+        chance: f64,
+    ) -> Result<Storable, Reason> {
         let status = StatusCode::from_u16(status).unwrap();
         let headers = &headers(&[("cache-control", control)]);
         let (now, wall_clock) = (Moment(0), SystemTime::UNIX_EPOCH);
@@ -228,7 +239,7 @@ mod tests {
     }
 
     /// The seconds until an entry stops being fresh, being served and covering.
-    fn windows(route: &Route, caller: Caller, status: u16, control: &str) -> Result<[i64; 3], Reason> {
+    fn windows(route: &RouteSettings, caller: Caller, status: u16, control: &str) -> Result<[i64; 3], Reason> {
         let lifetime = judged(route, caller, status, control, 0.0)?.lifetime;
         Ok([lifetime.fresh_until, lifetime.serve_stale_until, lifetime.stale_if_error_until]
             .map(|moment| moment.0 / 1_000_000))
@@ -236,7 +247,7 @@ mod tests {
 
     #[test]
     fn the_upstream_wins_unless_the_route_forces() {
-        let (plain, forced) = (route(Some(100)), Route { force_ttl: true, ..route(Some(100)) });
+        let (plain, forced) = (route(Some(100)), RouteSettings { force_ttl: true, ..route(Some(100)) });
         assert_eq!(windows(&plain, ANONYMOUS, 200, ""), Ok([100, 100, 400]));
         assert_eq!(windows(&plain, ANONYMOUS, 404, ""), Ok([30, 30, 330]));
         assert_eq!(windows(&plain, ANONYMOUS, 200, "max-age=5, must-revalidate"), Ok([5, 5, 5]));
@@ -250,7 +261,7 @@ mod tests {
 
     #[test]
     fn no_status_outlives_what_the_route_allows() {
-        let forced = Route { force_ttl: true, ..route(Some(100)) };
+        let forced = RouteSettings { force_ttl: true, ..route(Some(100)) };
         let blanket = "max-age=86400, stale-while-revalidate=86400";
         assert_eq!(windows(&route(Some(100)), ANONYMOUS, 500, blanket), Err(Reason::Status));
         assert_eq!(windows(&route(None), ANONYMOUS, 503, blanket), Ok([5, 5, 5]));

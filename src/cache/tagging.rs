@@ -60,7 +60,7 @@ pub fn of_names(names: &[String]) -> Result<Vec<Tag>, Reason> {
 }
 
 /// Tags that match everything that a rule's templates can name, in any write.
-pub fn all_named_by(rule: &config::Write) -> impl Iterator<Item = Tag> {
+pub fn all_named_by(rule: &config::WriteSettings) -> impl Iterator<Item = Tag> {
     let changed = rule.invalidates.iter().map(|template| any_value_of(template, PathNode::subtree));
     changed.chain(rule.creates.iter().map(|template| any_value_of(template, PathNode::nulls)))
 }

@@ -195,7 +195,7 @@ pub struct AdminTarget {
 }
 
 impl AdminTarget {
-    pub fn resolve(&self) -> Result<config::Admin, config::Error> {
+    pub fn resolve(&self) -> Result<config::AdminSettings, config::Error> {
         // A variable that is set but empty gives nothing.
         let [address, token] = [&self.admin, &self.token].map(|text| text.as_deref().filter(|text| !text.is_empty()));
         let load = |address: Option<&str>| config::load_admin(self.config.as_deref(), address, token);

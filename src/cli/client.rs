@@ -23,8 +23,8 @@ pub async fn call(target: &AdminTarget, method: Method, path: &str, body: Body) 
         }
         Address::Unix(path) => Origin::Unix(path.clone()),
     };
-    let client =
-        Upstream::new(&config::Upstream { url, timeout: TIMEOUT, ca: None, max_fills: 1 }).map_err(Exit::failure)?;
+    let client = Upstream::new(&config::UpstreamSettings { url, timeout: TIMEOUT, ca: None, max_fills: 1 })
+        .map_err(Exit::failure)?;
     let mut request = Request::builder().method(method).uri(path);
     if let Some(token) = &admin.token {
         request = request.header(header::AUTHORIZATION, format!("Bearer {token}"));

@@ -11,7 +11,7 @@ use crate::patterns::template::Template;
 
 #[derive(Clone, Debug, PartialEq, Deserialize)]
 #[serde(deny_unknown_fields, expecting = "a table: write [auth], and `check` under it")]
-pub struct Auth {
+pub struct AuthSettings {
     #[serde(with = "text")]
     pub check: PathAndQuery,
     /// Makes the check a POST of this JSON.

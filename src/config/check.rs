@@ -61,10 +61,10 @@ pub fn config(config: &Config) -> Checked {
     each("route", &config.routes, |route| {
         let has_database = config.database.is_some();
         require(has_database || route.depends_on.as_ref().is_none_or(Vec::is_empty), "depends_on", NO_DATABASE)?;
-        require(has_database || route.gate.as_ref().and_then(Gate::table).is_none(), "gate.source", NO_DATABASE)
+        require(has_database || route.gate.as_ref().and_then(GateSettings::table).is_none(), "gate.source", NO_DATABASE)
     })?;
     each("write", &config.writes, write)?;
-    let reachable = |limit: &Option<Limit>| {
+    let reachable = |limit: &Option<LimitSettings>| {
         let is_local = limit.as_ref().is_none_or(|limit| !limit.fleet);
         require(is_local || config.redis.is_some(), "limit.fleet", "a fleet counts in Redis; add a [redis] table")
     };
@@ -124,7 +124,7 @@ fn overlap(a: &Address, b: &Address) -> bool {
     a.port() != 0 && a.port() == b.port() && (a.ip() == b.ip() || everywhere)
 }
 
-fn redis(redis: &Redis) -> Checked {
+fn redis(redis: &RedisSettings) -> Checked {
     let ways = [redis.url.is_some(), !redis.cluster.is_empty(), !redis.sentinels.is_empty()];
     let one = ways.into_iter().filter(|given| *given).count() == 1;
     require(one, "url", "say where Redis is with exactly one of `url`, `cluster` and `sentinels`")?;
@@ -145,7 +145,7 @@ fn redis(redis: &Redis) -> Checked {
     require(timeout, "timeout", "timeout must be from 10ms to 10s; leave it out for the default")
 }
 
-fn route(route: &Route) -> Checked {
+fn route(route: &RouteSettings) -> Checked {
     each("methods", &route.methods, |method| {
         let reads = ["GET", "HEAD", "QUERY", "POST"].contains(&method.as_str());
         require(reads, "", format_args!("a route is for GET, HEAD, QUERY and POST; put `{method}` in a [[write]]"))
@@ -182,7 +182,7 @@ fn route(route: &Route) -> Checked {
     route.gate.iter().try_for_each(|rules| within("gate", gate(rules, route)))
 }
 
-fn auth(auth: &Auth, has_database: bool) -> Checked {
+fn auth(auth: &AuthSettings, has_database: bool) -> Checked {
     let is_json = auth.body.as_ref().is_none_or(|body| serde_json::from_str::<serde_json::Value>(body).is_ok());
     require(is_json, "body", "the check's body must be JSON; write one like '{\"query\":\"{ role }\"}'")?;
     let depends_on = auth.depends_on.as_deref().unwrap_or_default();
@@ -197,7 +197,7 @@ fn auth(auth: &Auth, has_database: bool) -> Checked {
     })
 }
 
-fn shared_by(route: &Route) -> Checked {
+fn shared_by(route: &RouteSettings) -> Checked {
     if route.shared_by.is_empty() {
         return Ok(());
     }
@@ -205,7 +205,8 @@ fn shared_by(route: &Route) -> Checked {
     require(route.auth.is_some(), "shared_by", no_check)?;
     require(!route.shared, "shared_by", "`shared = true` gives everybody one answer; keep one of the two")?;
     let reads_the_check = |template: &Template| {
-        template.sources().next().is_some() && template.sources().all(|source| matches!(source, Source::Auth(_)))
+        template.sources().next().is_some()
+            && template.sources().all(|source| matches!(source, Source::AuthSettings(_)))
     };
     require(
         route.shared_by.iter().all(reads_the_check),
@@ -215,7 +216,7 @@ fn shared_by(route: &Route) -> Checked {
     )
 }
 
-fn graphql(route: &Route) -> Checked {
+fn graphql(route: &RouteSettings) -> Checked {
     let is_graphql = route.fields.is_empty() || route.may_be_graphql();
     require(is_graphql, "fields", "fields are for a GraphQL route; add `graphql = true` under its [[route]]")?;
     let is_gated = route.graphql == Some(true) && route.gate.is_some();
@@ -238,7 +239,9 @@ fn graphql(route: &Route) -> Checked {
                     require(route.path.parameter_names().any(|known| known == name), "", advice)
                 }
                 Source::Jwt(_) => require(false, "", UNVERIFIED),
-                Source::Auth(_) => require(false, "", "{auth:…} can stand only in shared_by; use another source"),
+                Source::AuthSettings(_) => {
+                    require(false, "", "{auth:…} can stand only in shared_by; use another source")
+                }
                 _ => Ok(()),
             })
         })?;
@@ -246,7 +249,7 @@ fn graphql(route: &Route) -> Checked {
     Ok(())
 }
 
-fn gate(gate: &Gate, route: &Route) -> Checked {
+fn gate(gate: &GateSettings, route: &RouteSettings) -> Checked {
     require(
         route.shared || gate.reveal_existence,
         "reveal_existence",
@@ -274,13 +277,13 @@ fn gate(gate: &Gate, route: &Route) -> Checked {
     within("reply", reply(gate.reply.as_ref()))
 }
 
-fn reply(reply: Option<&Reply>) -> Checked {
+fn reply(reply: Option<&ReplySettings>) -> Checked {
     let status = reply.and_then(|reply| reply.status);
     let is_final = status.is_none_or(|status| (200..600).contains(&status.as_u16()));
     require(is_final, "status", "a reply's status must be from 200 to 599, such as 404")
 }
 
-fn limit(limit: &Limit, path: &Pattern, has_body: bool) -> Checked {
+fn limit(limit: &LimitSettings, path: &Pattern, has_body: bool) -> Checked {
     let refusal = |source: &Source| match source {
         Source::Jwt(_) => Some(UNVERIFIED),
         Source::Response(_) => Some(TOO_LATE),
@@ -290,7 +293,7 @@ fn limit(limit: &Limit, path: &Pattern, has_body: bool) -> Checked {
     limit.key.iter().try_for_each(|key| within("key", placeholders(key, path, refusal)))
 }
 
-fn write(write: &Write) -> Checked {
+fn write(write: &WriteSettings) -> Checked {
     write.limit.iter().try_for_each(|rules| within("limit", limit(rules, &write.path, true)))?;
     each("lock", &write.lock, |template| {
         placeholders(template, &write.path, |source| matches!(source, Source::Response(_)).then_some(TOO_LATE))
@@ -324,7 +327,7 @@ fn placeholders(template: &Template, path: &Pattern, refusal: impl Fn(&Source) -
             "",
             format_args!("the path has no `{{{name}}}`; add it there, or name a source, as in `{{query:{name}}}`"),
         ),
-        Source::Auth(_) => require(false, "", "{auth:…} can stand only in shared_by; use another source"),
+        Source::AuthSettings(_) => require(false, "", "{auth:…} can stand only in shared_by; use another source"),
         Source::Argument(_) => require(
             false,
             "",

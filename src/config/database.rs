@@ -10,7 +10,7 @@ use super::text::{self, FromText};
 
 #[derive(Clone, Debug, PartialEq, Deserialize)]
 #[serde(deny_unknown_fields, expecting = "a table: write [database], and `url` under it")]
-pub struct Database {
+pub struct DatabaseSettings {
     #[serde(with = "text")]
     pub url: DatabaseUrl,
     /// PostgreSQL only.

@@ -16,7 +16,7 @@ const MAX_BYTES: usize = 1 << 20;
 /// The position of a value that no line holds.
 const NOWHERE: Range<usize> = 0..0;
 
-pub struct Document<'a> {
+pub struct ConfigDocument<'a> {
     file: Option<&'a Path>,
     text: &'a str,
     /// As written: variables are expanded in a copy.
@@ -37,10 +37,10 @@ pub fn read(file: &Path) -> Result<String, Error> {
     String::from_utf8(bytes).map_err(|_| fail("the file is not UTF-8; save it with that encoding"))
 }
 
-impl<'a> Document<'a> {
-    pub fn parse(file: Option<&'a Path>, text: &'a str) -> Result<Document<'a>, Error> {
+impl<'a> ConfigDocument<'a> {
+    pub fn parse(file: Option<&'a Path>, text: &'a str) -> Result<ConfigDocument<'a>, Error> {
         let text = text.trim_start_matches('\u{feff}');
-        let mut document = Document { file, text, root: DeTable::new(), secrets: Vec::new() };
+        let mut document = ConfigDocument { file, text, root: DeTable::new(), secrets: Vec::new() };
         match DeTable::parse(text) {
             Ok(root) => document.root = root.into_inner(),
             Err(error) => {

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use http::Method;
 
-use super::settings::{Auth, Cache, Gate, GateSource, Route, Write};
+use super::settings::{AuthSettings, CacheSettings, GateSettings, GateSource, RouteSettings, WriteSettings};
 use crate::base::digest::{Digest, Key};
 use crate::json::{JsonPath, JsonRule};
 use crate::patterns::path::Pattern;
@@ -13,17 +13,17 @@ use crate::patterns::template::Template;
 /// Raise it when an entry that an earlier release stored must not be used.
 const ENTRY_RULES_VERSION: u8 = 2;
 
-impl Route {
+impl RouteSettings {
     /// Of all that decides what is stored for this route.
-    pub fn fingerprint(&self, cache: &Cache) -> Key {
+    pub fn fingerprint(&self, cache: &CacheSettings) -> Key {
         // Taken apart in full, so that a new key does not compile until it is put in or left out.
         #[rustfmt::skip]
-        let Route {
+        let RouteSettings {
             path, methods, ttl, force_ttl, jitter, stale_while_revalidate, stale_if_error, null_ttl, error_when,
             null_when, shared, forward_credentials, drop_set_cookie, vary, ignore_headers, ignore_query, tags, shadow,
             depends_on, shared_by, auth, graphql, fields, fallback: _, gate: _, limit: _,
         } = self;
-        let Cache {
+        let CacheSettings {
             session_cookies,
             ignore_cookies,
             credential_headers,
@@ -60,10 +60,10 @@ impl Route {
     }
 }
 
-impl Auth {
+impl AuthSettings {
     /// Of how a caller is checked, and of how long that stands.
     fn fingerprint(&self) -> Key {
-        let Auth { check, body, ttl, depends_on, groupings: _ } = self;
+        let AuthSettings { check, body, ttl, depends_on, groupings: _ } = self;
         let mut digest = Digest::default();
         digest.part(check.as_str()).list(body).part(ttl.as_nanos().to_le_bytes());
         digest.part([u8::from(depends_on.is_some())]).list(depends_on.iter().flatten().map(ToString::to_string));
@@ -71,7 +71,7 @@ impl Auth {
     }
 
     /// Of all that decides what is remembered of a check.
-    pub fn fingerprint_of_logins(&self, cache: &Cache) -> Key {
+    pub fn fingerprint_of_logins(&self, cache: &CacheSettings) -> Key {
         let mut digest = Digest::default();
         digest.part(self.fingerprint().0).list(&cache.session_cookies).list(&cache.credential_headers);
         for shared_by in &self.groupings {
@@ -81,7 +81,7 @@ impl Auth {
     }
 }
 
-impl Gate {
+impl GateSettings {
     /// Of how an id is read from a request, and folded.
     pub fn fingerprint_of_ids(&self, path: &Pattern) -> Key {
         let mut digest = Digest::default();
@@ -90,7 +90,7 @@ impl Gate {
     }
 
     /// Of all that decides which ids a load finds.
-    pub fn fingerprint_of_load(&self, route: &Route) -> Key {
+    pub fn fingerprint_of_load(&self, route: &RouteSettings) -> Key {
         let mut digest = Digest::default();
         digest.part(self.fingerprint_of_ids(&route.path).0).list(route.error_when.iter().map(JsonRule::as_str));
         digest.part(match &self.source {
@@ -110,7 +110,7 @@ impl Gate {
     }
 }
 
-impl Write {
+impl WriteSettings {
     /// Of what the rule's templates invalidate, and of when they do.
     pub fn fingerprint(&self) -> Key {
         let mut digest = Digest::default();

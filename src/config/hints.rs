@@ -12,19 +12,19 @@ pub const NEEDS_QUOTES: &str = "text needs quotes";
 pub fn tables() -> [(&'static str, Vec<String>); 14] {
     [
         ("at the top of the file, above every [table]", keys::<Config>()),
-        ("under [upstream]", keys::<Upstream>()),
-        ("under [admin]", keys::<Admin>()),
-        ("under [cache]", keys::<Cache>()),
-        ("under [redis]", keys::<Redis>()),
-        ("under [database]", keys::<Database>()),
-        ("under [[route]], above its [route.gate]", keys::<Route>()),
-        ("under [auth]", keys::<Auth>()),
+        ("under [upstream]", keys::<UpstreamSettings>()),
+        ("under [admin]", keys::<AdminSettings>()),
+        ("under [cache]", keys::<CacheSettings>()),
+        ("under [redis]", keys::<RedisSettings>()),
+        ("under [database]", keys::<DatabaseSettings>()),
+        ("under [[route]], above its [route.gate]", keys::<RouteSettings>()),
+        ("under [auth]", keys::<AuthSettings>()),
         ("in a field's table under [route.fields]", keys::<GraphqlField>()),
-        ("under [route.gate]", keys::<Gate>()),
-        ("in a gate's reply or a fallback", keys::<Reply>()),
-        ("under [[write]]", keys::<Write>()),
-        ("under [route.limit] or [write.limit]", keys::<Limit>()),
-        ("under [[warm]]", keys::<Warm>()),
+        ("under [route.gate]", keys::<GateSettings>()),
+        ("in a gate's reply or a fallback", keys::<ReplySettings>()),
+        ("under [[write]]", keys::<WriteSettings>()),
+        ("under [route.limit] or [write.limit]", keys::<LimitSettings>()),
+        ("under [[warm]]", keys::<WarmSettings>()),
     ]
 }
 

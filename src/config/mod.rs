@@ -26,7 +26,7 @@ use std::path::Path;
 use std::sync::Arc;
 
 pub use check::recommendations;
-use document::Document;
+use document::ConfigDocument;
 pub use document::read;
 pub use error::Error;
 pub use hidden::hidden_route;
@@ -56,14 +56,16 @@ pub fn load_strictly(file: Option<&Path>, overrides: &Overrides) -> Result<Confi
     let text = file.map(read).transpose()?.unwrap_or_default();
     let config = load_text(file, &text, overrides)?;
     match hidden_route(&config) {
-        Some((index, message)) => Err(Document::parse(file, &text)?.error(&format!("route.{index}.path"), &message)),
+        Some((index, message)) => {
+            Err(ConfigDocument::parse(file, &text)?.error(&format!("route.{index}.path"), &message))
+        }
         None => Ok(config),
     }
 }
 
 /// Loads what was read from `file`.
 pub fn load_text(file: Option<&Path>, text: &str, overrides: &Overrides) -> Result<Config, Error> {
-    let mut document = Document::parse(file, text)?;
+    let mut document = ConfigDocument::parse(file, text)?;
     document.set::<Origin>("upstream.url", "--upstream", overrides.upstream.as_deref())?;
     document.set::<database_url::DatabaseUrl>("database.url", "--database", overrides.database.as_deref())?;
     document.set::<Address>("listen", "--listen", overrides.listen.as_deref())?;
@@ -84,9 +86,9 @@ pub fn parse(text: &str) -> Result<Config, Error> {
 }
 
 /// Reads `[admin]` alone, so that a command which calls a running instance needs none of the file's other variables.
-pub fn load_admin(file: Option<&Path>, address: Option<&str>, token: Option<&str>) -> Result<Admin, Error> {
+pub fn load_admin(file: Option<&Path>, address: Option<&str>, token: Option<&str>) -> Result<AdminSettings, Error> {
     let text = file.map(read).transpose()?.unwrap_or_default();
-    let mut document = Document::parse(file, &text)?;
+    let mut document = ConfigDocument::parse(file, &text)?;
     if file.is_some() && address.is_none() && !document.has("admin") {
         return Err(document.error("admin", "there is no [admin] table; add one and restart, or pass --admin ADDR"));
     }
@@ -107,11 +109,11 @@ fn cast_shadow(config: &mut Config) {
     }
 }
 
-fn override_catch_all(routes: &mut Vec<Route>, overrides: &Overrides) -> Result<(), Error> {
-    let is_catch_all = |route: &Route| route.path.is_catch_all() && route.methods.contains(&http::Method::GET);
+fn override_catch_all(routes: &mut Vec<RouteSettings>, overrides: &Overrides) -> Result<(), Error> {
+    let is_catch_all = |route: &RouteSettings| route.path.is_catch_all() && route.methods.contains(&http::Method::GET);
     let ttl = overrides.ttl.as_deref().map(|ttl| flag("--ttl", ttl)).transpose()?;
     if ttl.is_some() && !routes.iter().any(is_catch_all) {
-        routes.push(Route::new(flag("--ttl", "/{*path}")?));
+        routes.push(RouteSettings::new(flag("--ttl", "/{*path}")?));
     }
     match routes.iter_mut().find(|route| is_catch_all(route)) {
         Some(route) if ttl.or(route.ttl).is_some() => {

@@ -11,7 +11,7 @@ use super::text::{self, FromText};
 
 #[derive(Clone, Debug, PartialEq, Deserialize)]
 #[serde(deny_unknown_fields, expecting = "a table: write [redis], and `url` and `namespace` under it")]
-pub struct Redis {
+pub struct RedisSettings {
     #[serde(default, with = "text")]
     pub url: Option<RedisUrl>,
     #[serde(default, with = "text")]

@@ -2,12 +2,12 @@
 
 use http::{HeaderValue, Response, StatusCode, header};
 
-use super::settings::Reply;
+use super::settings::ReplySettings;
 use crate::json::Document;
 use crate::message::body::Body;
 use crate::message::problem::Problem;
 
-impl Reply {
+impl ReplySettings {
     /// Keeps the problem's `Proxy-Status` and `no-store`, and its document if this is an error with no body of its own.
     pub fn in_place_of(&self, problem: Problem, usual: StatusCode) -> Response<Body> {
         let status = self.status.unwrap_or(usual);

@@ -21,8 +21,8 @@ impl Config {
             access_log: _,
             shadow: _,
         } = self;
-        let Upstream { url, timeout, max_fills, ca } = upstream;
-        let Cache {
+        let UpstreamSettings { url, timeout, max_fills, ca } = upstream;
+        let CacheSettings {
             memory,
             max_body,
             tracked_tags,
@@ -41,7 +41,7 @@ impl Config {
             ("upstream.max_fills", *max_fills != next.upstream.max_fills),
             ("upstream.ca", *ca != next.upstream.ca),
             ("[admin]", admin.is_some() != next.admin.is_some()),
-            ("admin.listen", admins.is_some_and(|(Admin { listen, token: _ }, next)| *listen != next.listen)),
+            ("admin.listen", admins.is_some_and(|(AdminSettings { listen, token: _ }, next)| *listen != next.listen)),
             ("admin.token", admins.is_some_and(|(admin, next)| admin.token != next.token)),
             ("cache.memory", *memory != next.cache.memory),
             ("cache.max_body", *max_body != next.cache.max_body),

@@ -68,25 +68,25 @@ tables! {
         /// Forward everything, and report what caching would have done.
         shadow: Flag,
         /// The API.
-        upstream: Upstream,
+        upstream: UpstreamSettings,
         /// The listener for health checks, metrics, purges and the dashboard. Off unless given.
-        admin: Admin,
+        admin: AdminSettings,
         /// The store in memory.
-        cache: Cache,
+        cache: CacheSettings,
         /// What a fleet shares. Off unless given.
-        redis: Redis,
+        redis: RedisSettings,
         /// The database whose changes invalidate entries. Off unless given.
-        database: Database,
+        database: DatabaseSettings,
         /// How to ask the API who is calling, for routes with shared_by.
-        auth: Auth,
+        auth: AuthSettings,
         /// How to cache reads. The most specific path wins.
-        route: Vec<Route>,
+        route: Vec<RouteSettings>,
         /// What a write invalidates, creates and locks.
-        write: Vec<Write>,
+        write: Vec<WriteSettings>,
         /// Entries that are fetched at start and kept fresh.
-        warm: Vec<Warm>,
+        warm: Vec<WarmSettings>,
     }
-    Upstream requires [] {
+    UpstreamSettings requires [] {
         /// http://HOST:PORT, https://HOST or unix:PATH. Required, unless --upstream is given.
         url: String,
         /// The wait for a response's head. Default: 60s.
@@ -96,13 +96,13 @@ tables! {
         /// A PEM file whose certificates replace the system's roots.
         ca: String,
     }
-    Admin requires [] {
+    AdminSettings requires [] {
         /// Default: 127.0.0.1:9901.
         listen: String,
         /// Sent as `Authorization: Bearer TOKEN`. Without one, purges work only on loopback.
         token: Word,
     }
-    Cache requires [] {
+    CacheSettings requires [] {
         /// Default: 128MiB, or half the container's limit if that is less.
         memory: Size,
         /// Larger responses stream through. Default: 8MiB.
@@ -118,7 +118,7 @@ tables! {
         /// The tags in each of the two generations that remember writes. Default: 50000.
         tracked_tags: Count,
     }
-    Redis requires ["namespace"] {
+    RedisSettings requires ["namespace"] {
         /// One server: redis://HOST:PORT, rediss://HOST:PORT or unix:PATH.
         url: String,
         /// Some nodes of a Cluster, in place of `url`.
@@ -148,7 +148,7 @@ tables! {
         /// The wait for one call. Default: 250ms.
         timeout: Duration,
     }
-    Database requires [] {
+    DatabaseSettings requires [] {
         /// postgres://USER:PASSWORD@HOST/NAME, or mysql:// for MySQL and MariaDB. Required, unless --database is given.
         url: String,
         /// The PostgreSQL publication to follow. Default: seawall.
@@ -160,7 +160,7 @@ tables! {
         /// Caps lifetimes while the stream is down or behind. Default: 10s.
         outage_ttl: Duration,
     }
-    Auth requires ["check"] {
+    AuthSettings requires ["check"] {
         /// The API's own "who am I", such as /api/me. It is asked with the caller's credentials.
         check: String,
         /// Makes the check a POST of this JSON.
@@ -170,7 +170,7 @@ tables! {
         /// Tables, or rows such as `users.id = {response:$.id}`, whose change ends it sooner. Default: every table.
         depends_on: Vec<String>,
     }
-    Route requires ["path"] {
+    RouteSettings requires ["path"] {
         /// Such as /shops/{id}. {name} is one segment, {name:int} and {name:uuid} are typed, and {*name} is the remainder.
         path: String,
         /// Default: GET. QUERY and POST here are reads, keyed by their body.
@@ -216,11 +216,11 @@ tables! {
         /// Always forward, and report what caching would have done.
         shadow: Flag,
         /// The answer in place of seawall's own 503 when there is no stale copy.
-        fallback: Reply,
+        fallback: ReplySettings,
         /// Answers floods of ids that do not exist.
-        gate: Gate,
+        gate: GateSettings,
         /// A rate limit on what reaches the upstream.
-        limit: Limit,
+        limit: LimitSettings,
     }
     GraphqlField requires [] {
         /// Tables, or rows such as `posts.id = {arg:id}`, whose change ends a query with this field. Default: none.
@@ -228,7 +228,7 @@ tables! {
         /// A query with this field is never shared.
         personal: Flag,
     }
-    Gate requires [] {
+    GateSettings requires [] {
         /// A path on the upstream, a URL, file:PATH, redis:SET or table:TABLE.COLUMN. A path or URL may hold {page}, {offset} or {last_id}.
         source: String,
         /// The first {page}. Default: 0.
@@ -256,9 +256,9 @@ tables! {
         /// Every row is in the source, and every create passes through seawall. Then unknown ids get 404, not 429.
         complete: Flag,
         /// The gate's answer. Default: a 404.
-        reply: Reply,
+        reply: ReplySettings,
     }
-    Reply requires [] {
+    ReplySettings requires [] {
         /// Default: 404 for a gate, and 200 for a fallback.
         status: Count,
         /// Added to the response.
@@ -266,7 +266,7 @@ tables! {
         /// A string is sent as it is, and anything else as JSON.
         body: Anything,
     }
-    Write requires ["path"] {
+    WriteSettings requires ["path"] {
         /// Such as /shops/{id}.
         path: String,
         /// Default: every unsafe method. GET may be listed.
@@ -288,9 +288,9 @@ tables! {
         /// How long a lock is kept after a timeout or a lost connection. Default: 10s.
         lock_hold: Duration,
         /// A rate limit on these writes.
-        limit: Limit,
+        limit: LimitSettings,
     }
-    Limit requires ["rate"] {
+    LimitSettings requires ["rate"] {
         /// Requests past it get 429.
         rate: Rate,
         /// A template, such as {header:x-api-key}. Each value has a bucket. Default: one bucket.
@@ -298,7 +298,7 @@ tables! {
         /// One budget for all instances. Needs [redis].
         fleet: Flag,
     }
-    Warm requires ["url"] {
+    WarmSettings requires ["url"] {
         /// The URL as clients ask for it.
         url: String,
         /// The other headers that those clients send.

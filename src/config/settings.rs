@@ -9,10 +9,10 @@ use std::time::Duration;
 use http::{HeaderMap, HeaderName, Method, StatusCode};
 use serde::Deserialize;
 
-pub use super::auth::Auth;
-pub use super::database::Database;
+pub use super::auth::AuthSettings;
+pub use super::database::DatabaseSettings;
 pub use super::graphql::GraphqlField;
-pub use super::redis::{Redis, RedisUrl};
+pub use super::redis::{RedisSettings, RedisUrl};
 use super::table_names::{ColumnName, Dependency};
 use super::{machine, text, values};
 use crate::json::{JsonPath, JsonRule};
@@ -32,19 +32,19 @@ pub struct Config {
     /// Puts every route in shadow mode, and suggests routes for the traffic that has none.
     #[serde(default, with = "text")]
     pub shadow: bool,
-    pub upstream: Upstream,
-    pub admin: Option<Admin>,
+    pub upstream: UpstreamSettings,
+    pub admin: Option<AdminSettings>,
     #[serde(default)]
-    pub cache: Cache,
-    pub redis: Option<Redis>,
-    pub database: Option<Database>,
-    pub auth: Option<Auth>,
+    pub cache: CacheSettings,
+    pub redis: Option<RedisSettings>,
+    pub database: Option<DatabaseSettings>,
+    pub auth: Option<AuthSettings>,
     #[serde(default, rename = "route")]
-    pub routes: Vec<Route>,
+    pub routes: Vec<RouteSettings>,
     #[serde(default, rename = "write")]
-    pub writes: Vec<Write>,
+    pub writes: Vec<WriteSettings>,
     #[serde(default)]
-    pub warm: Vec<Warm>,
+    pub warm: Vec<WarmSettings>,
 }
 
 impl Config {
@@ -69,7 +69,7 @@ pub enum Origin {
 
 #[derive(Clone, Debug, PartialEq, Deserialize)]
 #[serde(deny_unknown_fields, expecting = "a table: write [upstream], and `url` under it")]
-pub struct Upstream {
+pub struct UpstreamSettings {
     #[serde(with = "text")]
     pub url: Origin,
     #[serde(default = "defaults::seconds::<60>", with = "text")]
@@ -83,23 +83,23 @@ pub struct Upstream {
 
 #[derive(Clone, PartialEq, Deserialize)]
 #[serde(deny_unknown_fields, expecting = "a table: write [admin], and `listen` under it")]
-pub struct Admin {
+pub struct AdminSettings {
     #[serde(default = "defaults::admin", with = "text")]
     pub listen: Address,
     #[serde(default, deserialize_with = "values::token")]
     pub token: Option<String>,
 }
 
-impl fmt::Debug for Admin {
+impl fmt::Debug for AdminSettings {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         let token = self.token.as_ref().map(|_| "hidden");
-        f.debug_struct("Admin").field("listen", &self.listen).field("token", &token).finish()
+        f.debug_struct("AdminSettings").field("listen", &self.listen).field("token", &token).finish()
     }
 }
 
 #[derive(Clone, Debug, PartialEq, Deserialize)]
 #[serde(default, deny_unknown_fields, expecting = "a table: write [cache], and its keys under it")]
-pub struct Cache {
+pub struct CacheSettings {
     #[serde(deserialize_with = "values::size")]
     pub memory: usize,
     #[serde(deserialize_with = "values::size")]
@@ -123,9 +123,9 @@ pub struct Cache {
     pub follows_database: bool,
 }
 
-impl Default for Cache {
-    fn default() -> Cache {
-        Cache {
+impl Default for CacheSettings {
+    fn default() -> CacheSettings {
+        CacheSettings {
             memory: machine::memory(),
             max_body: 8 << 20,
             session_cookies: Vec::new(),
@@ -140,7 +140,7 @@ impl Default for Cache {
 
 #[derive(Clone, Debug, PartialEq, Deserialize)]
 #[serde(deny_unknown_fields, expecting = "a table: write [[route]], and its keys under it")]
-pub struct Route {
+pub struct RouteSettings {
     #[serde(with = "text")]
     pub path: Pattern,
     #[serde(default = "defaults::read_methods", deserialize_with = "values::methods")]
@@ -169,7 +169,7 @@ pub struct Route {
     pub shared_by: Vec<Template>,
     /// No key: the `[auth]` table, on a route with `shared_by`.
     #[serde(skip)]
-    pub auth: Option<Arc<Auth>>,
+    pub auth: Option<Arc<AuthSettings>>,
     #[serde(default, with = "text")]
     pub forward_credentials: bool,
     #[serde(default, with = "text")]
@@ -194,12 +194,12 @@ pub struct Route {
     /// Always forwards, and reports what caching would have done.
     #[serde(default, with = "text")]
     pub shadow: bool,
-    pub fallback: Option<Reply>,
-    pub gate: Option<Gate>,
-    pub limit: Option<Limit>,
+    pub fallback: Option<ReplySettings>,
+    pub gate: Option<GateSettings>,
+    pub limit: Option<LimitSettings>,
 }
 
-impl Route {
+impl RouteSettings {
     /// It has a `ttl`, and that is not zero.
     pub fn has_lifetime(&self) -> bool {
         self.ttl.is_some_and(|ttl| !ttl.is_zero())
@@ -234,8 +234,8 @@ impl Route {
     }
 
     /// A route with every default.
-    pub fn new(path: Pattern) -> Route {
-        Route {
+    pub fn new(path: Pattern) -> RouteSettings {
+        RouteSettings {
             path,
             methods: defaults::read_methods(),
             ttl: None,
@@ -268,7 +268,7 @@ impl Route {
 
 #[derive(Clone, Debug, PartialEq, Deserialize)]
 #[serde(deny_unknown_fields, expecting = "a table: write [route.gate], and its keys under it")]
-pub struct Gate {
+pub struct GateSettings {
     #[serde(default, with = "text")]
     pub source: Option<GateSource>,
     #[serde(default, with = "text")]
@@ -298,7 +298,7 @@ pub struct Gate {
     /// Every row is in the source, and every create passes through seawall.
     #[serde(default, with = "text")]
     pub complete: bool,
-    pub reply: Option<Reply>,
+    pub reply: Option<ReplySettings>,
 }
 
 #[derive(Clone, Debug)]
@@ -310,7 +310,7 @@ impl PartialEq for IdPattern {
     }
 }
 
-impl Gate {
+impl GateSettings {
     /// The column, if the source is one.
     pub fn table(&self) -> Option<&ColumnName> {
         match &self.source {
@@ -346,7 +346,7 @@ pub struct Rate {
 /// A response written in the file.
 #[derive(Clone, Debug, PartialEq, Deserialize)]
 #[serde(deny_unknown_fields, expecting = "a table such as { status = 404 }")]
-pub struct Reply {
+pub struct ReplySettings {
     #[serde(default, with = "text")]
     pub status: Option<StatusCode>,
     #[serde(default, with = "text")]
@@ -357,7 +357,7 @@ pub struct Reply {
 
 #[derive(Clone, Debug, Deserialize)]
 #[serde(deny_unknown_fields, expecting = "a table: write [[write]], and its keys under it")]
-pub struct Write {
+pub struct WriteSettings {
     #[serde(with = "text")]
     pub path: Pattern,
     /// Empty: every unsafe method.
@@ -379,10 +379,10 @@ pub struct Write {
     pub lock_wait: Duration,
     #[serde(default = "defaults::seconds::<10>", with = "text")]
     pub lock_hold: Duration,
-    pub limit: Option<Limit>,
+    pub limit: Option<LimitSettings>,
 }
 
-impl Write {
+impl WriteSettings {
     /// Those that say what it invalidates and creates.
     pub fn templates(&self) -> impl Iterator<Item = &Template> {
         self.invalidates.iter().chain(&self.creates)
@@ -391,7 +391,7 @@ impl Write {
 
 #[derive(Clone, Debug, PartialEq, Deserialize)]
 #[serde(deny_unknown_fields, expecting = "a table such as { rate = \"100/s\" }")]
-pub struct Limit {
+pub struct LimitSettings {
     #[serde(with = "text")]
     pub rate: Rate,
     #[serde(default, with = "text")]
@@ -400,7 +400,7 @@ pub struct Limit {
     pub fleet: bool,
 }
 
-impl Limit {
+impl LimitSettings {
     pub fn reads_request(&self) -> bool {
         self.key.as_ref().is_some_and(Template::reads_request)
     }
@@ -408,7 +408,7 @@ impl Limit {
 
 #[derive(Clone, Debug, Deserialize)]
 #[serde(deny_unknown_fields, expecting = "a table: write [[warm]], and `url` under it")]
-pub struct Warm {
+pub struct WarmSettings {
     #[serde(with = "text")]
     pub url: PublicUrl,
     #[serde(default, deserialize_with = "values::secret_headers")]

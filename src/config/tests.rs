@@ -40,7 +40,7 @@ fn defaults() {
     assert!(config.writes[0].defaults && config.writes[0].methods.is_empty());
     assert_eq!(config.writes[0].settle, DEFAULT_SETTLE);
     let plain = self::config(ROUTE).routes.remove(0);
-    assert_eq!(format!("{plain:?}"), format!("{:?}", Route::new(plain.path.clone())));
+    assert_eq!(format!("{plain:?}"), format!("{:?}", RouteSettings::new(plain.path.clone())));
 }
 
 #[test]

@@ -24,27 +24,27 @@ pub trait FromText: Sized {
     }
 }
 
-pub trait Field: Sized {
+pub trait KeyValue: Sized {
     fn read<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error>;
 }
 
-pub fn deserialize<'de, D: Deserializer<'de>, T: Field>(deserializer: D) -> Result<T, D::Error> {
+pub fn deserialize<'de, D: Deserializer<'de>, T: KeyValue>(deserializer: D) -> Result<T, D::Error> {
     T::read(deserializer)
 }
 
-impl<T: FromText> Field for T {
+impl<T: FromText> KeyValue for T {
     fn read<'de, D: Deserializer<'de>>(deserializer: D) -> Result<T, D::Error> {
         deserializer.deserialize_any(One(PhantomData))
     }
 }
 
-impl<T: Field> Field for Option<T> {
+impl<T: KeyValue> KeyValue for Option<T> {
     fn read<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Option<T>, D::Error> {
         T::read(deserializer).map(Some)
     }
 }
 
-impl<T: FromText> Field for Vec<T> {
+impl<T: FromText> KeyValue for Vec<T> {
     fn read<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Vec<T>, D::Error> {
         deserializer.deserialize_any(Many(PhantomData))
     }

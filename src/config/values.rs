@@ -9,7 +9,7 @@ use regex::Regex;
 use serde::de::{Deserialize, Deserializer, Error};
 
 use super::settings::{IdPattern, Rate};
-use super::text::{Field, FromText, Member};
+use super::text::{FromText, KeyValue, Member};
 use crate::json::{JsonPath, JsonRule};
 use crate::patterns::path::Pattern;
 use crate::patterns::template::Template;
@@ -188,7 +188,7 @@ impl FromText for HeaderValue {
     }
 }
 
-impl Field for HeaderMap {
+impl KeyValue for HeaderMap {
     fn read<'de, D: Deserializer<'de>>(deserializer: D) -> Result<HeaderMap, D::Error> {
         const MAX_HEADERS: usize = 100;
         let table = HashMap::<Member<HeaderName>, Member<HeaderValue>>::deserialize(deserializer)?;

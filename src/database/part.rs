@@ -35,7 +35,7 @@ const QUERY_TIMEOUT: Duration = Duration::from_secs(2);
 const FIRST_TRY_TIMEOUT: Duration = Duration::from_secs(5);
 
 pub struct Database {
-    pub(super) settings: config::Database,
+    pub(super) settings: config::DatabaseSettings,
     pub(super) driver: Arc<dyn Driver>,
     pub(super) interests: watch::Sender<Arc<Interests>>,
     pub(super) tables: Tables,
@@ -56,7 +56,7 @@ pub struct StreamHealth {
 
 impl Database {
     /// It connects only once `follow` runs.
-    pub fn new(settings: &config::Database, interests: Interests) -> Database {
+    pub fn new(settings: &config::DatabaseSettings, interests: Interests) -> Database {
         let driver = driver(settings);
         Database {
             settings: settings.clone(),
@@ -188,7 +188,7 @@ fn busy_advice(table: &TableName, dependent: &str) -> String {
 }
 
 /// For `seawall check --connect`. The errors come first.
-pub async fn check_connection(settings: &config::Database, interests: &Interests) -> Vec<Finding> {
+pub async fn check_connection(settings: &config::DatabaseSettings, interests: &Interests) -> Vec<Finding> {
     let check = async {
         let mut session = queries::connect(&*driver(settings)).await?;
         let Ok(catalogue) = session.catalogue().await.map_err(|error| tracing::debug!("{error}")) else {
@@ -205,7 +205,7 @@ pub async fn check_connection(settings: &config::Database, interests: &Interests
     findings
 }
 
-fn driver(settings: &config::Database) -> Arc<dyn Driver> {
+fn driver(settings: &config::DatabaseSettings) -> Arc<dyn Driver> {
     match settings.url.engine {
         Engine::Postgres => Arc::new(Postgres::new(settings.url.clone(), &settings.publication)),
         Engine::Mysql => Arc::new(Mysql::new(settings.url.clone())),

@@ -57,7 +57,7 @@ pub struct SharedLookup<'a> {
 }
 
 impl Fleet {
-    pub fn new(redis: &Redis, settings: &config::Redis) -> Fleet {
+    pub fn new(redis: &Redis, settings: &config::RedisSettings) -> Fleet {
         let log = Log::new(redis.clone(), settings);
         Fleet {
             id: fastrand::u64(..),

@@ -30,7 +30,7 @@ pub(super) const UNLISTABLE: Rate = Rate { count: 4, per: Duration::from_secs(2)
 
 pub struct Gate {
     pub(super) route: String,
-    pub(super) settings: config::Gate,
+    pub(super) settings: config::GateSettings,
     pub(super) error_when: Option<JsonRule>,
     pub(super) state: RwLock<GateState>,
     /// The source lists every row and every create is seen, so the gate may answer 404 while it trusts its filter.
@@ -93,7 +93,7 @@ pub struct Health {
 }
 
 /// Describes a gate with a `table:` source to the database reader, which reports its new rows.
-pub fn feed_for(route: &config::Route) -> Option<GateFeed> {
+pub fn feed_for(route: &config::RouteSettings) -> Option<GateFeed> {
     let settings = route.gate.as_ref()?;
     let pattern = settings.pattern.as_ref().map(|pattern| pattern.0.clone());
     Some(GateFeed {
@@ -105,7 +105,7 @@ pub fn feed_for(route: &config::Route) -> Option<GateFeed> {
 }
 
 impl Gate {
-    pub fn new(route: &config::Route) -> Option<Arc<Gate>> {
+    pub fn new(route: &config::RouteSettings) -> Option<Arc<Gate>> {
         let settings = route.gate.clone()?;
         let follows_table = settings.table().is_some();
         let trust = if follows_table { Trust::of_table() } else { Trust::new(settings.reload) };

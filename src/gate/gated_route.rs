@@ -31,7 +31,7 @@ pub struct GatedRoute {
 }
 
 impl GatedRoute {
-    pub fn new(route: &config::Route, gate: Arc<Gate>) -> Option<GatedRoute> {
+    pub fn new(route: &config::RouteSettings, gate: Arc<Gate>) -> Option<GatedRoute> {
         let settings = route.gate.as_ref()?;
         let id = settings.id.clone()?;
         let path = route.path.folded();

@@ -21,7 +21,7 @@ impl Gate {
     /// Loads and reloads until nobody else holds the gate.
     pub async fn run(
         self: Arc<Self>,
-        upstream: &'static config::Upstream,
+        upstream: &'static config::UpstreamSettings,
         fleet: Option<&'static Fleet>,
         database: Option<&'static Database>,
     ) {
@@ -48,7 +48,7 @@ impl Gate {
     }
 
     /// Returns the time until the next load is due.
-    async fn load_if_due(self: &Arc<Self>, upstream: &config::Upstream) -> Duration {
+    async fn load_if_due(self: &Arc<Self>, upstream: &config::UpstreamSettings) -> Duration {
         let now = Moment::now();
         let Some(source) = &self.settings.source else {
             return Moment::NEVER.since(now);
@@ -74,7 +74,7 @@ impl Gate {
     pub(super) async fn load(
         self: &Arc<Self>,
         source: &GateSource,
-        upstream: &config::Upstream,
+        upstream: &config::UpstreamSettings,
         began: Moment,
     ) -> Result<(), String> {
         // A file's filter is not shared, since each instance has its own file.

@@ -22,7 +22,7 @@ pub struct Replies {
 }
 
 impl Replies {
-    pub fn new(reply: Option<&config::Reply>, verify: config::Rate) -> Replies {
+    pub fn new(reply: Option<&config::ReplySettings>, verify: config::Rate) -> Replies {
         let absent = Problem::own(StatusCode::NOT_FOUND, Refuser::Gate, "There is nothing with this id.");
         let absent = match reply {
             Some(reply) => reply.in_place_of(absent, StatusCode::NOT_FOUND),

@@ -41,7 +41,7 @@ pub struct WriteLocks {
 }
 
 impl WriteLocks {
-    pub fn new(redis: Option<(&Redis, &config::Redis)>) -> Result<WriteLocks, String> {
+    pub fn new(redis: Option<(&Redis, &config::RedisSettings)>) -> Result<WriteLocks, String> {
         let nodes = redis.map(|(redis, settings)| LockNodes::new(redis, settings)).transpose()?;
         Ok(WriteLocks { local: LocalLocks::default(), nodes })
     }
@@ -53,7 +53,7 @@ impl WriteLocks {
     /// Dropping the future gives up the wait, and whatever it has taken so far.
     pub async fn acquire(
         &'static self,
-        rules: &[&config::Write],
+        rules: &[&config::WriteSettings],
         head: &Parts,
         request: Option<&Document>,
     ) -> Result<LockGuard, Problem> {
@@ -122,7 +122,7 @@ pub fn remove_fencing_token(request: &mut HeaderMap) {
 }
 
 /// The names of a rule's locks for this request, normalised and hashed.
-fn names_of(rule: &config::Write, head: &Parts, request: Option<&Document>) -> Result<Vec<Key>, Problem> {
+fn names_of(rule: &config::WriteSettings, head: &Parts, request: Option<&Document>) -> Result<Vec<Key>, Problem> {
     if !rule.path.has_usual_values(head.uri.path()) {
         let detail = format!("A typed parameter of `{}` does not have its usual form.", rule.path.as_str());
         return Err(Problem::refusal(StatusCode::BAD_REQUEST, detail).by(Refuser::Lock));

@@ -54,7 +54,12 @@ enum Witness {
 }
 
 impl Advice {
-    pub fn new(counters: &RouteCounters, rules: &config::Route, key_rules: &KeyRules, is_configured: bool) -> Advice {
+    pub fn new(
+        counters: &RouteCounters,
+        rules: &config::RouteSettings,
+        key_rules: &KeyRules,
+        is_configured: bool,
+    ) -> Advice {
         Advice {
             route: counters.route,
             settings: key_rules.tag().0,
@@ -153,7 +158,7 @@ impl Advice {
         findings.reasons.iter().filter(|_| self.may_advise_on(pattern)).filter_map(note).collect()
     }
 
-    pub fn found_nothing(&self, rule: &config::Write, template: &Template) {
+    pub fn found_nothing(&self, rule: &config::WriteSettings, template: &Template) {
         let (write, template) = (rule.path.as_str(), template.as_str());
         if self.templates_told.lock().insert((write.to_owned(), template.to_owned())) {
             tracing::warn!(write, template, "{FOUND_NOTHING}");
@@ -161,10 +166,10 @@ impl Advice {
     }
 
     /// Forgets the templates that a reload has corrected or removed.
-    pub fn keep_templates_of(&self, rules: &[config::Write]) {
+    pub fn keep_templates_of(&self, rules: &[config::WriteSettings]) {
         self.templates_told.lock().retain(|(write, told)| {
             let rules = rules.iter().filter(|rule| rule.path.as_str() == write);
-            rules.flat_map(config::Write::templates).any(|template| template.as_str() == told)
+            rules.flat_map(config::WriteSettings::templates).any(|template| template.as_str() == told)
         });
     }
 

@@ -24,7 +24,7 @@ pub struct Candidate<'a> {
     pub counts: &'a Counts<u64>,
     pub findings: &'a EndpointFindings,
     /// Those of the route that serves it now.
-    pub rules: &'a config::Route,
+    pub rules: &'a config::RouteSettings,
 }
 
 #[derive(Serialize)]

@@ -35,7 +35,7 @@ impl Existence {
     }
 
     /// A 200 whose body the route's rules have not read may be a null or an error.
-    pub fn by_status(rules: &config::Route, status: StatusCode) -> Existence {
+    pub fn by_status(rules: &config::RouteSettings, status: StatusCode) -> Existence {
         if status.is_success() && rules.has_json_rules() {
             return Existence::Unknown;
         }

@@ -19,7 +19,7 @@ use crate::observe::shadow_report;
 const SHADOW_REPORT_INTERVAL: Duration = Duration::from_secs(60);
 
 /// Starts all of it on the caller's runtime, for as long as the process lives.
-pub fn start(proxy: &'static Proxy, upstream: &'static config::Upstream) -> Result<(), String> {
+pub fn start(proxy: &'static Proxy, upstream: &'static config::UpstreamSettings) -> Result<(), String> {
     tokio::spawn(proxy.cache.keep_sweeping());
     tokio::spawn(proxy.admission.buckets.keep_count(|| proxy.routes.load().has_fleet_limits));
     tokio::spawn(keep_reporting_shadow(proxy));
@@ -65,7 +65,11 @@ async fn follow_log(proxy: &Proxy, fleet: &Fleet) {
     tokio::join!(fleet.log().follow(apply, distrust), fleet.store().get(Key::default()));
 }
 
-pub(super) async fn keep_gate_loaded(proxy: &'static Proxy, gate: Arc<Gate>, upstream: &'static config::Upstream) {
+pub(super) async fn keep_gate_loaded(
+    proxy: &'static Proxy,
+    gate: Arc<Gate>,
+    upstream: &'static config::UpstreamSettings,
+) {
     // A gate can take another instance's filter only once it has the ids in the log.
     proxy.catch_up().await;
     gate.run(upstream, proxy.fleet.as_ref(), proxy.database.as_ref()).await;

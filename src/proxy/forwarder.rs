@@ -38,7 +38,7 @@ pub struct ClientRequest<'a> {
 }
 
 impl Forwarder {
-    pub fn new(settings: &config::Upstream) -> Result<Forwarder, String> {
+    pub fn new(settings: &config::UpstreamSettings) -> Result<Forwarder, String> {
         Ok(Forwarder { upstream: Upstream::new(settings)?, timeout: settings.timeout, grants: Grants::default() })
     }
 

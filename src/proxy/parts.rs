@@ -91,7 +91,7 @@ impl Proxy {
     }
 
     /// Whether a write to a route's entries may go unheard, here or by the instance that filled one in Redis.
-    pub(super) fn is_in_outage(&self, route: &config::Route) -> bool {
+    pub(super) fn is_in_outage(&self, route: &config::RouteSettings) -> bool {
         let outage = self.outage(Moment::now());
         outage.redis_ttl.is_some() || (outage.stream.is_some() && route.may_depend_on_database())
     }
@@ -106,11 +106,12 @@ impl Proxy {
 
 /// What a configuration wants of its database.
 pub fn database_interests(config: &Config) -> Interests {
-    let dependent = |route: &config::Route| Dependent {
+    let dependent = |route: &config::RouteSettings| Dependent {
         name: format!("the route {}", route.path.as_str()),
         depends_on: route.named_dependencies(),
     };
-    let of_auth = |auth: &config::Auth| Dependent { name: "[auth]".to_owned(), depends_on: auth.depends_on.clone() };
+    let of_auth =
+        |auth: &config::AuthSettings| Dependent { name: "[auth]".to_owned(), depends_on: auth.depends_on.clone() };
     Interests {
         dependents: config
             .routes

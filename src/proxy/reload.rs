@@ -12,7 +12,7 @@ use crate::cache::tagging::all_named_by;
 use crate::config::{self, Config};
 
 /// Returns the number of routes that are as they were.
-pub fn reload(proxy: &'static Proxy, config: &Config, upstream: &'static config::Upstream) -> usize {
+pub fn reload(proxy: &'static Proxy, config: &Config, upstream: &'static config::UpstreamSettings) -> usize {
     let (old, new) = proxy.routes.replace(config);
     if let Some(database) = &proxy.database {
         database.reload(database_interests(config));

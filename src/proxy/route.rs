@@ -24,7 +24,7 @@ use crate::observe::graphql::GraphqlAdvice;
 use crate::routes::graphql::GraphqlEndpoint;
 
 pub struct Route {
-    pub rules: config::Route,
+    pub rules: config::RouteSettings,
     pub key_rules: KeyRules,
     /// Its `shared_by`.
     pub claim: Option<Arc<Claim>>,
@@ -45,8 +45,8 @@ pub struct RunningRoutes<'a>(HashMap<&'a str, Vec<&'a Arc<Route>>>);
 impl Route {
     /// Keeps all that it can of the running routes.
     pub fn new(
-        rules: &config::Route,
-        cache: &config::Cache,
+        rules: &config::RouteSettings,
+        cache: &config::CacheSettings,
         is_configured: bool,
         running: &RunningRoutes,
     ) -> Arc<Route> {
@@ -103,7 +103,7 @@ impl Route {
     }
 
     pub fn limit(&self) -> Option<RateLimit<'_>> {
-        let config::Route { limit, path, methods, .. } = &self.rules;
+        let config::RouteSettings { limit, path, methods, .. } = &self.rules;
         Some(RateLimit { settings: limit.as_ref()?, path, methods })
     }
 
@@ -126,12 +126,12 @@ impl<'a> RunningRoutes<'a> {
         running
     }
 
-    fn at(&self, rules: &config::Route) -> impl Iterator<Item = &'a Arc<Route>> {
+    fn at(&self, rules: &config::RouteSettings) -> impl Iterator<Item = &'a Arc<Route>> {
         self.0.get(rules.path.as_str()).into_iter().flatten().copied()
     }
 
     /// The running gate if its settings are the same. A new gate takes over the ids that the old ones have learned.
-    fn gate_for(&self, rules: &config::Route) -> Option<Arc<Gate>> {
+    fn gate_for(&self, rules: &config::RouteSettings) -> Option<Arc<Gate>> {
         let has_same_gate = |old: &&Arc<Route>| {
             let old = &old.rules;
             old.gate == rules.gate && old.error_when == rules.error_when && old.methods == rules.methods

@@ -33,7 +33,7 @@ pub struct RouteTable {
 
 pub struct Routes {
     reads: Matcher<Arc<Route>>,
-    writes: Matcher<Arc<config::Write>>,
+    writes: Matcher<Arc<config::WriteSettings>>,
     /// Only then does a GET have to be looked for among the writes.
     has_writing_get: bool,
     /// The usual methods of writes, and any other that a rule lists.
@@ -58,7 +58,7 @@ pub enum RequestKind<'a> {
     Bypass(&'a Arc<Route>, BypassCause),
     /// Another safe method.
     Pass(&'a Arc<Route>),
-    Write(Option<&'a Arc<config::Write>>),
+    Write(Option<&'a Arc<config::WriteSettings>>),
     /// Only its operation tells whether it is a read.
     Graphql(GraphqlMatch),
 }
@@ -66,7 +66,7 @@ pub enum RequestKind<'a> {
 pub struct GraphqlMatch {
     pub route: Arc<Route>,
     /// The rule that applies if it is a write.
-    pub write_rule: Option<Arc<config::Write>>,
+    pub write_rule: Option<Arc<config::WriteSettings>>,
     bypass_cause: Option<BypassCause>,
 }
 
@@ -78,7 +78,11 @@ pub struct GraphqlWrite {
 }
 
 impl GraphqlMatch {
-    fn new(request: &Parts, found: &Match<Arc<Route>>, write_rule: Option<&Arc<config::Write>>) -> GraphqlMatch {
+    fn new(
+        request: &Parts,
+        found: &Match<Arc<Route>>,
+        write_rule: Option<&Arc<config::WriteSettings>>,
+    ) -> GraphqlMatch {
         let bypass_cause = bypass_cause(request, found);
         GraphqlMatch { route: found.rule.clone(), write_rule: write_rule.cloned(), bypass_cause }
     }
@@ -146,7 +150,7 @@ impl RouteTable {
 impl Routes {
     fn new(config: &Config, running: &RunningRoutes) -> Routes {
         let everything = "/{*path}".parse().expect("a valid pattern");
-        let stand_in = config::Route { shadow: config.shadow, ..config::Route::new(everything) };
+        let stand_in = config::RouteSettings { shadow: config.shadow, ..config::RouteSettings::new(everything) };
         let reads: Vec<_> = config.routes.iter().map(|rules| Route::new(rules, &config.cache, true, running)).collect();
         let naming_rules = config.writes.iter().filter(|rule| rule.templates().next().is_some());
         let mut write_methods = vec![Method::POST, Method::PUT, Method::PATCH, Method::DELETE];
@@ -233,7 +237,7 @@ impl Routes {
         self.reads.rules()
     }
 
-    pub fn write_rules(&self) -> &[Arc<config::Write>] {
+    pub fn write_rules(&self) -> &[Arc<config::WriteSettings>] {
         self.writes.rules()
     }
 
@@ -249,8 +253,8 @@ impl Routes {
         self.reads.find(path, |route| method::is_among(&route.rules.methods, method))
     }
 
-    pub fn write_rule(&self, path: &str, method: &Method) -> Option<&Arc<config::Write>> {
-        let applies = |rule: &Arc<config::Write>| {
+    pub fn write_rule(&self, path: &str, method: &Method) -> Option<&Arc<config::WriteSettings>> {
+        let applies = |rule: &Arc<config::WriteSettings>| {
             method::is_among(&rule.methods, method) || (rule.methods.is_empty() && !is_safe(method))
         };
         self.writes.find(path, applies).map(|found| found.rule)
@@ -258,10 +262,10 @@ impl Routes {
 }
 
 /// It would store anything. Shadow mode gives it only the answers that a suggested route would store.
-fn trial_rules(stand_in: &config::Route, config: &Config) -> config::Route {
+fn trial_rules(stand_in: &config::RouteSettings, config: &Config) -> config::RouteSettings {
     let own_ttl = config.routes.iter().filter(|route| route.path.is_catch_all()).find_map(|route| route.ttl);
     let ttl = own_ttl.or(Some(Duration::from_secs(PROPOSED_TTL_SECONDS)));
-    config::Route { ttl, force_ttl: true, drop_set_cookie: true, shadow: true, ..stand_in.clone() }
+    config::RouteSettings { ttl, force_ttl: true, drop_set_cookie: true, shadow: true, ..stand_in.clone() }
 }
 
 fn bypass_cause(request: &Parts, found: &Match<Arc<Route>>) -> Option<BypassCause> {
@@ -273,7 +277,7 @@ fn bypass_cause(request: &Parts, found: &Match<Arc<Route>>) -> Option<BypassCaus
 }
 
 /// Where a write rule and a route both claim a request, it is a read only if the route is the more exact.
-fn outranks(rule: &config::Write, route: &Route, method: &Method) -> bool {
+fn outranks(rule: &config::WriteSettings, route: &Route, method: &Method) -> bool {
     let (rule_rank, route_rank) = (rule.path.exactness(), route.rules.path.exactness());
     rule_rank > route_rank || (rule_rank == route_rank && method::is_among(&rule.methods, method))
 }
@@ -290,7 +294,7 @@ impl Matchable for Arc<Route> {
     }
 }
 
-impl Matchable for Arc<config::Write> {
+impl Matchable for Arc<config::WriteSettings> {
     const SPARES_PROBES: bool = false;
 
     fn path(&self) -> &Pattern {

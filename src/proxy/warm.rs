@@ -20,7 +20,7 @@ use crate::base::time::{Moment, jittered};
 use crate::cache::hot_keys::Schedule;
 use crate::cache::lookup::Lookup;
 use crate::cache::request::CacheRequest;
-use crate::config::Warm;
+use crate::config::WarmSettings;
 use crate::message::body::{Body, BodyCollector};
 use crate::message::fields::CACHE_STATUS;
 use crate::routes::graphql::GraphqlVerdict;
@@ -52,7 +52,7 @@ enum Warmth {
 }
 
 /// Resolves once each entry has been tried. They are then kept fresh until the result is dropped.
-pub async fn start(proxy: &'static Proxy, entries: &[Warm]) -> JoinSet<()> {
+pub async fn start(proxy: &'static Proxy, entries: &[WarmSettings]) -> JoinSet<()> {
     let first_try = async |entry| {
         let mut keeper = Keeper { proxy, request: request(entry), schedule: Schedule::default(), failures: 0 };
         (keeper.tend().await, keeper)
@@ -138,7 +138,7 @@ fn route_of_read(proxy: &Proxy, head: &mut Parts) -> Option<Arc<Route>> {
     }
 }
 
-fn request(entry: &Warm) -> Parts {
+fn request(entry: &WarmSettings) -> Parts {
     let (mut head, ()) = Request::new(()).into_parts();
     (head.uri, head.headers) = (entry.url.target.clone(), entry.headers.clone());
     head.headers.entry(header::HOST).or_insert(entry.url.host.clone());

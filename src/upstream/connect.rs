@@ -61,7 +61,7 @@ struct TlsClient {
 }
 
 impl Connector {
-    pub fn new(settings: &config::Upstream) -> Result<Connector, String> {
+    pub fn new(settings: &config::UpstreamSettings) -> Result<Connector, String> {
         let (host, tls) = match &settings.url {
             Origin::Unix(_) => ("localhost", None),
             Origin::Tcp { tls: false, authority } => (authority.as_str(), None),

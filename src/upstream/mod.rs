@@ -59,7 +59,7 @@ pub struct Upstream {
 
 impl Upstream {
     /// Connects to nothing yet, so an upstream that is down is no error.
-    pub fn new(settings: &config::Upstream) -> Result<Upstream, String> {
+    pub fn new(settings: &config::UpstreamSettings) -> Result<Upstream, String> {
         Ok(Upstream {
             connector: Connector::new(settings)?,
             // Deadlines are added to the clock, which "forever" would overflow.

@@ -142,7 +142,8 @@ mod tests {
         let path = directory.path().join("socket");
         let listener = UnixListener::bind(&path).unwrap();
         let timeout = Duration::from_secs(5);
-        let upstream = Upstream::new(&config::Upstream { url: Origin::Unix(path), timeout, ca: None, max_fills: 1 });
+        let upstream =
+            Upstream::new(&config::UpstreamSettings { url: Origin::Unix(path), timeout, ca: None, max_fills: 1 });
         let (held, mut given_up) = oneshot::channel::<()>();
         let endless = repeat(Bytes::from(vec![0; 1 << 16])).map(move |block| {
             let _until_dropped = &held;

@@ -177,8 +177,7 @@ pub async fn status(seawall: &Seawall, id: u32) -> u16 {
 }
 
 pub async fn until_refused(seawall: &Seawall, id: u32) {
-    eventually("the gate to load", async || crate::metrics::metric(seawall, "gate_loaded", &[]).await > 0.0)
-        .await;
+    eventually("the gate to load", async || crate::metrics::metric(seawall, "gate_loaded", &[]).await > 0.0).await;
     eventually("the gate to be sure", async || status(seawall, id).await == 404).await;
 }
 

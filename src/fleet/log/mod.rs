@@ -79,7 +79,7 @@ pub enum LogGap {
 }
 
 impl Log {
-    pub fn new(redis: Redis, settings: &config::Redis) -> Log {
+    pub fn new(redis: Redis, settings: &config::RedisSettings) -> Log {
         Log {
             redis,
             window: settings.sync_window,

@@ -41,15 +41,22 @@ impl Script {
 
 impl Redis {
     /// Connects in the background, on the caller's runtime, so Redis need not be up yet.
-    pub fn new(settings: &config::Redis) -> Result<Redis, String> {
+    pub fn new(settings: &config::RedisSettings) -> Result<Redis, String> {
         let topology = Topology::start(settings)?;
         Ok(Redis { topology, namespace: settings.namespace.as_str().into(), link_kind: LinkKind::Quick })
     }
 
     /// A client for an independent server, with the namespace, timeout and certificates of `settings`.
-    pub fn server(url: &RedisUrl, settings: &config::Redis) -> Result<Redis, String> {
+    pub fn server(url: &RedisUrl, settings: &config::RedisSettings) -> Result<Redis, String> {
         let (url, cluster, sentinels) = (Some(url.clone()), Vec::new(), Vec::new());
-        Redis::new(&config::Redis { url, cluster, sentinels, username: None, password: None, ..settings.clone() })
+        Redis::new(&config::RedisSettings {
+            url,
+            cluster,
+            sentinels,
+            username: None,
+            password: None,
+            ..settings.clone()
+        })
     }
 
     /// A client for the same servers over other connections, so that large transfers do not delay urgent calls.

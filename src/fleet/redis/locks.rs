@@ -47,7 +47,7 @@ impl Owner {
 }
 
 impl LockNodes {
-    pub fn new(redis: &Redis, settings: &config::Redis) -> Result<LockNodes, String> {
+    pub fn new(redis: &Redis, settings: &config::RedisSettings) -> Result<LockNodes, String> {
         let mut nodes: Vec<_> =
             settings.lock_nodes.iter().map(|url| Redis::server(url, settings)).collect::<Result<_, _>>()?;
         if nodes.is_empty() {

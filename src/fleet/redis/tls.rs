@@ -41,7 +41,7 @@ pub struct RedisTls {
 }
 
 impl RedisTls {
-    pub fn new(settings: &config::Redis, names: Vec<String>) -> Result<RedisTls, String> {
+    pub fn new(settings: &config::RedisSettings, names: Vec<String>) -> Result<RedisTls, String> {
         let mut roots = RootCertStore::empty();
         roots.add_parsable_certificates(match &settings.ca {
             Some(ca) => read_pem(ca, "redis.ca", "certificate")?,

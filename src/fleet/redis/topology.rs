@@ -57,7 +57,7 @@ impl LatestFailover {
 }
 
 impl Topology {
-    pub fn start(settings: &config::Redis) -> Result<Arc<Topology>, String> {
+    pub fn start(settings: &config::RedisSettings) -> Result<Arc<Topology>, String> {
         let urls = settings.url.iter().chain(&settings.cluster).chain(&settings.sentinels);
         let seeds: Vec<ConnectionInfo> = urls.map(parse).collect::<Result<_, _>>()?;
         let first = seeds.first().ok_or("redis has no url")?;

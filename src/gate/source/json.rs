@@ -58,7 +58,7 @@ impl List {
 }
 
 impl JsonFormat {
-    pub fn new(settings: &config::Gate, error_when: Option<&JsonRule>) -> Option<JsonFormat> {
+    pub fn new(settings: &config::GateSettings, error_when: Option<&JsonRule>) -> Option<JsonFormat> {
         let ids = settings.ids.clone()?;
         let (next, total) = (settings.next.clone(), settings.total.clone());
         Some(JsonFormat { list: List::of(&ids), ids, next, total, error_when: error_when.cloned() })

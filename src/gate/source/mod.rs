@@ -37,14 +37,14 @@ pub const MAX_TIME: Duration = Duration::from_secs(30 * 60);
 
 /// The servers that a source can be read from.
 pub struct Servers<'a> {
-    pub upstream: &'a config::Upstream,
+    pub upstream: &'a config::UpstreamSettings,
     pub redis: Option<&'a RedisStore>,
     pub database: Option<&'static Database>,
 }
 
 pub async fn load(
     source: &GateSource,
-    settings: &config::Gate,
+    settings: &config::GateSettings,
     error_when: Option<&JsonRule>,
     Servers { upstream, redis, database }: Servers<'_>,
     expected: usize,
@@ -122,9 +122,9 @@ async fn read_set(redis: &RedisStore, set: &str, mut loaded_ids: LoadedIds) -> R
 }
 
 async fn read_pages(
-    server: &config::Upstream,
+    server: &config::UpstreamSettings,
     template: &str,
-    settings: &config::Gate,
+    settings: &config::GateSettings,
     mut reader: PageReader,
 ) -> Result<LoadedIds, String> {
     let client = Upstream::new(server)?;
@@ -155,7 +155,7 @@ async fn read_pages(
     }
 }
 
-fn request(target: &str, settings: &config::Gate) -> Result<Request<Body>, String> {
+fn request(target: &str, settings: &config::GateSettings) -> Result<Request<Body>, String> {
     let mut request = Request::get(target).body(Body::empty()).map_err(|error| format!("a page's address: {error}"))?;
     let headers = request.headers_mut();
     let accept = if settings.ids.is_some() { "application/json, */*;q=0.5" } else { "text/plain, */*;q=0.5" };

@@ -26,7 +26,7 @@ pub struct PageReader {
 }
 
 impl PageReader {
-    pub fn new(settings: &config::Gate, error_when: Option<&JsonRule>) -> PageReader {
+    pub fn new(settings: &config::GateSettings, error_when: Option<&JsonRule>) -> PageReader {
         let loaded_ids = LoadedIds::new(settings.pattern.clone().map(|pattern| pattern.0), settings.total.is_some());
         let parameter = match settings.id.as_ref().and_then(Template::sole_source) {
             Some(Source::Path(name) | Source::Query(name)) => Some(name.clone()),

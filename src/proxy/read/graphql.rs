@@ -12,7 +12,7 @@ const MAX_TAGS: usize = 4000;
 /// Without a database, any write. With one, what its fields name if all are listed, and otherwise every table.
 pub fn dependencies(
     database: Option<&Database>,
-    rules: &config::Route,
+    rules: &config::RouteSettings,
     request: &GraphqlRequest,
     scope: &Scope,
 ) -> Dependencies {

@@ -17,7 +17,7 @@ use super::serve::{serve_refused, serve_stale, serve_with};
 use super::verify::verified;
 use super::wait::{LeadOrWait, lead_or_wait};
 use crate::admission::permit::UpstreamResult;
-use crate::base::detach::to_the_end;
+use crate::base::detach::run_to_completion;
 use crate::cache::hints::Hint;
 use crate::cache::lookup::Miss;
 use crate::cache::outcome::{Detail, Fate, Outcome, Reason};
@@ -78,7 +78,7 @@ impl Proxy {
         miss: Miss,
         suspect: Option<Box<Suspect>>,
     ) -> Pin<Box<dyn Future<Output = Answer> + Send>> {
-        let answer = to_the_end(read.clone(), || self.miss(read.clone(), miss));
+        let answer = run_to_completion(read.clone(), || self.miss(read.clone(), miss));
         if read.route.gate.is_none() {
             return Box::pin(answer);
         }

@@ -7,8 +7,8 @@ use http::{Method, header};
 use tokio::sync::SetOnce;
 
 use crate::admission::permit::PermitRequest;
-use crate::base::detach::{ABANDONED_WEIGHT, Upkeep};
-use crate::base::memory::{BUDGET, Reservation};
+use crate::base::detach::{ABANDONED_WEIGHT, DisconnectPolicy};
+use crate::base::memory::BUDGET;
 use crate::cache::outcome::Reason;
 use crate::cache::request::CacheRequest;
 use crate::proxy::forwarder::ClientRequest;
@@ -88,10 +88,8 @@ impl Read {
 }
 
 /// A miss outlives its client only while others may wait for it, and only if the memory budget has room to spare.
-impl Upkeep for Arc<Read> {
-    type Guard = Reservation;
-
-    fn client_left(&self) -> Option<Reservation> {
+impl DisconnectPolicy for Arc<Read> {
+    fn client_left(&self) -> Option<impl Send + 'static> {
         _ = self.client_left.set(());
         if self.is_leading.load(Relaxed) { BUDGET.try_reserve_spare(ABANDONED_WEIGHT) } else { None }
     }

@@ -44,7 +44,7 @@ pub struct WriteEffects {
 #[derive(Clone)]
 struct RuledMethod {
     method: Method,
-    rule: Option<Arc<config::Write>>,
+    rule: Option<Arc<config::WriteSettings>>,
 }
 
 /// What the rules' templates and the gates find in a write and its response.
@@ -64,7 +64,7 @@ struct RuleFindings {
 
 impl WriteEffects {
     /// `rule` is that of the method as sent.
-    pub fn new(routes: Arc<Routes>, rule: Option<Arc<config::Write>>, head: &Parts) -> WriteEffects {
+    pub fn new(routes: Arc<Routes>, rule: Option<Arc<config::WriteSettings>>, head: &Parts) -> WriteEffects {
         let methods = smallvec![RuledMethod { method: head.method.clone(), rule }];
         let (uri, headers, folded) = (head.uri.clone(), head.headers.clone(), fold_path(head.uri.path()));
         let graphql = head.extensions.get().cloned();
@@ -128,7 +128,7 @@ impl WriteEffects {
     }
 
     /// Each comes once, though it may be the rule of several methods.
-    pub fn rules(&self) -> impl Iterator<Item = &Arc<config::Write>> {
+    pub fn rules(&self) -> impl Iterator<Item = &Arc<config::WriteSettings>> {
         let rules = || self.methods.iter().filter_map(|known| known.rule.as_ref());
         let is_first = move |index, rule| !rules().take(index).any(|earlier| Arc::ptr_eq(earlier, rule));
         rules().enumerate().filter(move |&(index, rule)| is_first(index, rule)).map(|(_, rule)| rule)
@@ -181,7 +181,7 @@ impl WriteEffects {
 
     pub fn findings(&self, response: Option<&Document>) -> Findings {
         let rules = || self.methods.iter().map(|known| known.rule.as_deref());
-        let rejects = |rule: Option<&config::Write>| {
+        let rejects = |rule: Option<&config::WriteSettings>| {
             let rejected_when = rule.and_then(|rule| rule.rejected_when.as_ref());
             rejected_when.zip(response).is_some_and(|(condition, body)| condition.matches(body))
         };
@@ -192,7 +192,7 @@ impl WriteEffects {
         }
     }
 
-    fn expand(&self, rule: &config::Write, response: Option<&Document>) -> RuleFindings {
+    fn expand(&self, rule: &config::WriteSettings, response: Option<&Document>) -> RuleFindings {
         let parameters = self.parameters(&rule.path);
         let scope = Scope::new(&parameters, self.uri.query(), &self.headers);
         let scope = Scope { request: self.request.as_ref(), response, ..scope };
@@ -295,7 +295,13 @@ impl WriteEffects {
     }
 
     /// A template that found nothing stands for everything that it could have named.
-    fn add_named(&self, tags: &mut Vec<Tag>, rule: &config::Write, outcome: WriteOutcome, found: &RuleFindings) {
+    fn add_named(
+        &self,
+        tags: &mut Vec<Tag>,
+        rule: &config::WriteSettings,
+        outcome: WriteOutcome,
+        found: &RuleFindings,
+    ) {
         let broad_tag = |template: &Template, beneath: fn(PathNode) -> Tag| {
             if outcome.is_success() {
                 self.routes.unrouted.advice.found_nothing(rule, template);
@@ -357,7 +363,7 @@ impl RuledMethod {
     }
 }
 
-fn declared<'a>(rule: Option<&'a config::Write>, found: &'a RuleFindings) -> Declared<'a> {
+fn declared<'a>(rule: Option<&'a config::WriteSettings>, found: &'a RuleFindings) -> Declared<'a> {
     match (rule.and_then(|rule| rule.creates.as_ref()), &found.creates) {
         (Some(_), Some(paths)) => Declared::Paths(paths),
         (Some(template), None) => Declared::Beneath(template.fixed_path()),

@@ -11,7 +11,7 @@ use super::reach::WriteOutcome;
 use crate::admission::abandoned::WritePermit;
 use crate::admission::rate_limit::RateLimit;
 use crate::admission::refusal::Refusal;
-use crate::base::detach::to_the_end;
+use crate::base::detach::run_to_completion;
 use crate::base::time::Moment;
 use crate::cache::outcome::Outcome;
 use crate::config;
@@ -37,7 +37,7 @@ impl Proxy {
         &'static self,
         counters: &'static RouteCounters,
         routes: Arc<Routes>,
-        rule: Option<Arc<config::Write>>,
+        rule: Option<Arc<config::WriteSettings>>,
         head: Parts,
         body: Body,
         peer: Peer,
@@ -52,7 +52,7 @@ impl Proxy {
         };
         // From here on, the write runs to its end even if its client leaves.
         let in_flight = self.writes.begin();
-        let response = to_the_end(permit, || async move {
+        let response = run_to_completion(permit, || async move {
             // 2. Send it, once.
             let request = ClientRequest { counters, head: &head, peer: &peer };
             let add_token = |head: &mut Parts| lock.iter().for_each(|lock| lock.add_fencing_token(&mut head.headers));
@@ -93,9 +93,9 @@ async fn admit(
         body = Box::pin(read_request(proxy, effects, other_methods, &head.headers, body)).await?;
     }
     let permit = proxy.writes.admit(peer).await?;
-    let rules: Vec<&config::Write> = effects.rules().map(Arc::as_ref).collect();
+    let rules: Vec<&config::WriteSettings> = effects.rules().map(Arc::as_ref).collect();
     // The limit comes before the lock, so that a caller who is over it takes no place in the lock's queue.
-    for config::Write { limit, path, methods, .. } in &rules {
+    for config::WriteSettings { limit, path, methods, .. } in &rules {
         let Some(settings) = limit else { continue };
         let charging =
             RateLimit { settings, path, methods }.charge(&proxy.admission.buckets, head, effects.request.as_ref());

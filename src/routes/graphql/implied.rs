@@ -9,12 +9,12 @@ use crate::config;
 use crate::patterns::fold::fold_path;
 
 #[inline]
-pub fn is_graphql(route: &config::Route, request: &Parts) -> bool {
+pub fn is_graphql(route: &config::RouteSettings, request: &Parts) -> bool {
     route.graphql.unwrap_or_else(|| is_implied(route, request))
 }
 
 /// `/tags/graphql` may as well be a row, so a GET must also look like an operation.
-fn is_implied(route: &config::Route, request: &Parts) -> bool {
+fn is_implied(route: &config::RouteSettings, request: &Parts) -> bool {
     let is_get = matches!(request.method, Method::GET | Method::HEAD);
     let query = request.uri.query();
     if (is_get && query.is_none()) || !route.may_be_graphql() || !ends_in_graphql(request.uri.path()) {

@@ -63,7 +63,7 @@ pub struct FieldUse<'a, 'request> {
 }
 
 impl GraphqlEndpoint {
-    pub fn of(route: &config::Route) -> GraphqlEndpoint {
+    pub fn of(route: &config::RouteSettings) -> GraphqlEndpoint {
         let scope =
             |field: &config::GraphqlField| if field.personal { FieldScope::Personal } else { FieldScope::Group };
         GraphqlEndpoint::new(route.fields.iter().map(|(name, field)| (name.clone(), scope(field))).collect())
