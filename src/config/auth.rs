@@ -3,24 +3,28 @@
 use std::time::Duration;
 
 use http::uri::PathAndQuery;
+use schemars::JsonSchema;
 use serde::Deserialize;
 
+use super::syntax::*;
 use super::table_names::Dependency;
-use super::text::{self, FromText};
+use super::text::FromText;
 use crate::patterns::template::Template;
 
-#[derive(Clone, Debug, PartialEq, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields, expecting = "a table: write [auth], and `check` under it")]
 pub struct AuthSettings {
-    #[serde(with = "text")]
+    /// The API's own "who am I", such as /api/me. It is asked with the caller's credentials.
+    #[serde(with = "Text")]
     pub check: PathAndQuery,
     /// Makes the check a POST of this JSON.
-    #[serde(default, with = "text")]
+    #[serde(default, with = "Text")]
     pub body: Option<String>,
-    #[serde(default = "ttl", with = "text")]
+    /// How long its answer stands, and so how long a revoked login lasts. Default: 10s.
+    #[serde(default = "ttl", with = "Period")]
     pub ttl: Duration,
-    /// `None`: every table that is followed.
-    #[serde(default, with = "text")]
+    /// Tables, or rows such as `users.id = {response:$.id}`, whose change ends it sooner. Default: every table.
+    #[serde(default, with = "List")]
     pub depends_on: Option<Vec<Dependency>>,
     /// No key: each distinct `shared_by` of the routes. One check finds a caller's group under all of them.
     #[serde(skip)]

@@ -206,7 +206,7 @@ fn shared_by(route: &RouteSettings) -> Checked {
     require(!route.shared, "shared_by", "`shared = true` gives everybody one answer; keep one of the two")?;
     let reads_the_check = |template: &Template| {
         template.sources().next().is_some()
-            && template.sources().all(|source| matches!(source, Source::AuthSettings(_)))
+            && template.sources().all(|source| matches!(source, Source::Auth(_)))
     };
     require(
         route.shared_by.iter().all(reads_the_check),
@@ -239,7 +239,7 @@ fn graphql(route: &RouteSettings) -> Checked {
                     require(route.path.parameter_names().any(|known| known == name), "", advice)
                 }
                 Source::Jwt(_) => require(false, "", UNVERIFIED),
-                Source::AuthSettings(_) => {
+                Source::Auth(_) => {
                     require(false, "", "{auth:…} can stand only in shared_by; use another source")
                 }
                 _ => Ok(()),
@@ -327,7 +327,7 @@ fn placeholders(template: &Template, path: &Pattern, refusal: impl Fn(&Source) -
             "",
             format_args!("the path has no `{{{name}}}`; add it there, or name a source, as in `{{query:{name}}}`"),
         ),
-        Source::AuthSettings(_) => require(false, "", "{auth:…} can stand only in shared_by; use another source"),
+        Source::Auth(_) => require(false, "", "{auth:…} can stand only in shared_by; use another source"),
         Source::Argument(_) => require(
             false,
             "",

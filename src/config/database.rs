@@ -2,25 +2,32 @@
 
 use std::time::Duration;
 
+use schemars::JsonSchema;
 use serde::Deserialize;
 
 use super::database_url::DatabaseUrl;
+use super::syntax::*;
 use super::table_names::{Dependency, Ignored};
-use super::text::{self, FromText};
+use super::text::FromText;
 
-#[derive(Clone, Debug, PartialEq, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields, expecting = "a table: write [database], and `url` under it")]
+#[schemars(extend("required" = []))] // A flag may give `url`.
 pub struct DatabaseSettings {
-    #[serde(with = "text")]
+    /// postgres://USER:PASSWORD@HOST/NAME, or mysql:// for MySQL and MariaDB. Required, unless --database is given.
+    #[serde(with = "Text")]
     pub url: DatabaseUrl,
-    /// PostgreSQL only.
-    #[serde(default = "publication", with = "text")]
+    /// The PostgreSQL publication to follow. Default: seawall.
+    #[serde(default = "publication", with = "Word")]
     pub publication: String,
-    #[serde(default, with = "text")]
+    /// Tables, and columns such as users.last_login, whose change alone is no change.
+    #[serde(default, with = "List")]
     pub ignore: Vec<Ignored>,
-    #[serde(default = "settle", with = "text")]
+    /// What is fetched this soon after a change lives only until then. 0s if no replica is read. Default: 1s.
+    #[serde(default = "settle", with = "Period")]
     pub settle: Duration,
-    #[serde(default = "outage_ttl", with = "text")]
+    /// Caps lifetimes while the stream is down or behind. Default: 10s.
+    #[serde(default = "outage_ttl", with = "Period")]
     pub outage_ttl: Duration,
 }
 

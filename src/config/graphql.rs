@@ -1,17 +1,19 @@
 //! The `[route.fields]` table.
 
+use schemars::JsonSchema;
 use serde::Deserialize;
 
+use super::syntax::*;
 use super::table_names::Dependency;
-use super::text;
 
-#[derive(Clone, Debug, PartialEq, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields, expecting = "a table such as { depends_on = [\"posts\"] }, or {} if it adds nothing")]
 pub struct GraphqlField {
-    #[serde(default, with = "text")]
+    /// Tables, or rows such as `posts.id = {arg:id}`, whose change ends a query with this field. Default: none.
+    #[serde(default, with = "List")]
     pub depends_on: Vec<Dependency>,
-    /// A query that selects it is never shared.
-    #[serde(default, with = "text")]
+    /// A query with this field is never shared.
+    #[serde(default, with = "Flag")]
     pub personal: bool,
 }
 

@@ -18,6 +18,7 @@ mod reply;
 mod restart;
 mod schema;
 mod settings;
+mod syntax;
 pub mod table_names;
 mod text;
 mod values;

@@ -5,44 +5,56 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use redis::{ConnectionAddr, IntoConnectionInfo as _};
+use schemars::JsonSchema;
 use serde::Deserialize;
 
-use super::text::{self, FromText};
+use super::syntax::*;
+use super::text::FromText;
 
-#[derive(Clone, Debug, PartialEq, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields, expecting = "a table: write [redis], and `url` and `namespace` under it")]
 pub struct RedisSettings {
-    #[serde(default, with = "text")]
+    /// One server: redis://HOST:PORT, rediss://HOST:PORT or unix:PATH.
+    #[serde(default, with = "Text")]
     pub url: Option<RedisUrl>,
-    #[serde(default, with = "text")]
+    /// Some nodes of a Cluster, in place of `url`.
+    #[serde(default, with = "List")]
     pub cluster: Vec<RedisUrl>,
-    #[serde(default, with = "text")]
+    /// The Sentinels, in place of `url`. Needs `master`.
+    #[serde(default, with = "List")]
     pub sentinels: Vec<RedisUrl>,
-    #[serde(default, with = "text")]
+    /// The name that the Sentinels know the master by.
+    #[serde(default, with = "Word")]
     pub master: Option<String>,
-    /// These two are for the servers that hold data, and replace what the URL says.
-    #[serde(default, with = "text")]
+    /// The ACL user on the servers that hold data.
+    #[serde(default, with = "Word")]
     pub username: Option<String>,
-    #[serde(default, with = "text")]
+    /// The password on the servers that hold data.
+    #[serde(default, with = "Word")]
     pub password: Option<Password>,
     /// A PEM file whose certificates replace the system's roots.
-    #[serde(default, with = "text")]
+    #[serde(default, with = "Text")]
     pub ca: Option<PathBuf>,
-    /// PEM files of a client certificate and its private key, for a server that asks for one.
-    #[serde(default, with = "text")]
+    /// A PEM file with a client certificate, for a server that asks for one. Needs `key`.
+    #[serde(default, with = "Text")]
     pub cert: Option<PathBuf>,
-    #[serde(default, with = "text")]
+    /// A PEM file with that certificate's private key.
+    #[serde(default, with = "Text")]
     pub key: Option<PathBuf>,
-    #[serde(with = "text")]
+    /// Instances with the same namespace are one fleet.
+    #[serde(with = "Word")]
     pub namespace: String,
-    #[serde(default = "millis::<10>", with = "text")]
+    /// How long a write's response is held, so that every instance has heard of it. Default: 10ms.
+    #[serde(default = "millis::<10>", with = "Period")]
     pub sync_window: Duration,
-    #[serde(default = "millis::<10_000>", with = "text")]
+    /// Caps lifetimes while Redis is out of reach. Default: 10s.
+    #[serde(default = "millis::<10_000>", with = "Period")]
     pub outage_ttl: Duration,
-    #[serde(default = "millis::<250>", with = "text")]
+    /// The wait for one call. Default: 250ms.
+    #[serde(default = "millis::<250>", with = "Period")]
     pub timeout: Duration,
-    /// Independent servers. If there are any, locks are kept on a majority of them.
-    #[serde(default, with = "text")]
+    /// Independent servers. A write lock then needs a majority of them.
+    #[serde(default, with = "List")]
     pub lock_nodes: Vec<RedisUrl>,
 }
 

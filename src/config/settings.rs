@@ -1,4 +1,4 @@
-//! Every key of the file. docs/configuration.md is the reference.
+//! Every key of the file. Editors show each key's doc comment, and docs/configuration.md is the reference.
 
 use std::collections::BTreeMap;
 use std::fmt;
@@ -7,42 +7,57 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use http::{HeaderMap, HeaderName, Method, StatusCode};
+use schemars::JsonSchema;
 use serde::Deserialize;
 
 pub use super::auth::AuthSettings;
 pub use super::database::DatabaseSettings;
 pub use super::graphql::GraphqlField;
 pub use super::redis::{RedisSettings, RedisUrl};
+use super::syntax::*;
 use super::table_names::{ColumnName, Dependency};
+pub use super::values::{IdPattern, Rate};
 use super::{machine, text, values};
 use crate::json::{JsonPath, JsonRule};
 use crate::patterns::path::Pattern;
 use crate::patterns::template::Template;
 
-#[derive(Clone, Debug, Deserialize)]
+#[derive(Clone, Debug, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
+#[schemars(extend("required" = []))] // A flag may give `upstream`.
 pub struct Config {
-    #[serde(default = "defaults::listen", with = "text")]
+    /// Where clients connect: IP:PORT, :PORT or unix:PATH. Default: 127.0.0.1:8080.
+    #[serde(default = "defaults::listen", with = "Text")]
     pub listen: Address,
-    #[serde(default = "machine::workers", with = "text")]
+    /// Threads that serve requests. Default: the CPUs that the container may use, at most 4.
+    #[serde(default = "machine::workers", with = "Count")]
     pub workers: usize,
-    /// Logs a line for each request.
-    #[serde(default, with = "text")]
+    /// Log a line for each request.
+    #[serde(default, with = "Flag")]
     pub access_log: bool,
-    /// Puts every route in shadow mode, and suggests routes for the traffic that has none.
-    #[serde(default, with = "text")]
+    /// Forward everything, and report what caching would have done.
+    #[serde(default, with = "Flag")]
     pub shadow: bool,
+    /// The API.
     pub upstream: UpstreamSettings,
+    /// The listener for health checks, metrics, purges and the dashboard. Off unless given.
     pub admin: Option<AdminSettings>,
+    /// The store in memory.
     #[serde(default)]
     pub cache: CacheSettings,
+    /// What a fleet shares. Off unless given.
     pub redis: Option<RedisSettings>,
+    /// The database whose changes invalidate entries. Off unless given.
     pub database: Option<DatabaseSettings>,
+    /// How to ask the API who is calling, for routes with shared_by.
     pub auth: Option<AuthSettings>,
+    /// How to cache reads. The most specific path wins.
     #[serde(default, rename = "route")]
     pub routes: Vec<RouteSettings>,
+    /// What a write invalidates, creates and locks.
     #[serde(default, rename = "write")]
     pub writes: Vec<WriteSettings>,
+    /// Entries that are fetched at start and kept fresh.
     #[serde(default)]
     pub warm: Vec<WarmSettings>,
 }
@@ -67,26 +82,33 @@ pub enum Origin {
     Unix(PathBuf),
 }
 
-#[derive(Clone, Debug, PartialEq, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields, expecting = "a table: write [upstream], and `url` under it")]
+#[schemars(extend("required" = []))] // A flag may give `url`.
 pub struct UpstreamSettings {
-    #[serde(with = "text")]
+    /// http://HOST:PORT, https://HOST or unix:PATH. Required, unless --upstream is given.
+    #[serde(with = "Text")]
     pub url: Origin,
-    #[serde(default = "defaults::seconds::<60>", with = "text")]
+    /// The wait for a response's head. Default: 60s.
+    #[serde(default = "defaults::seconds::<60>", with = "Period")]
     pub timeout: Duration,
-    #[serde(default = "defaults::max_fills", with = "text")]
+    /// Cache fills in flight. The rest queue, then get a stale copy or 503. Default: 256.
+    #[serde(default = "defaults::max_fills", with = "Count")]
     pub max_fills: usize,
     /// A PEM file whose certificates replace the system's roots.
-    #[serde(default, with = "text")]
+    #[serde(default, with = "Text")]
     pub ca: Option<PathBuf>,
 }
 
-#[derive(Clone, PartialEq, Deserialize)]
+#[derive(Clone, PartialEq, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields, expecting = "a table: write [admin], and `listen` under it")]
 pub struct AdminSettings {
-    #[serde(default = "defaults::admin", with = "text")]
+    /// Default: 127.0.0.1:9901.
+    #[serde(default = "defaults::admin", with = "Text")]
     pub listen: Address,
+    /// Sent as `Authorization: Bearer TOKEN`. Without one, purges work only on loopback.
     #[serde(default, deserialize_with = "values::token")]
+    #[schemars(with = "Word")]
     pub token: Option<String>,
 }
 
@@ -97,26 +119,31 @@ impl fmt::Debug for AdminSettings {
     }
 }
 
-#[derive(Clone, Debug, PartialEq, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields, expecting = "a table: write [cache], and its keys under it")]
 pub struct CacheSettings {
+    /// Default: 128MiB, or half the container's limit if that is less.
     #[serde(deserialize_with = "values::size")]
+    #[schemars(with = "Size")]
     pub memory: usize,
+    /// Larger responses stream through. Default: 8MiB.
     #[serde(deserialize_with = "values::size")]
+    #[schemars(with = "Size")]
     pub max_body: usize,
-    /// Empty: every cookie identifies a caller. A name may end in `*`.
-    #[serde(with = "text")]
+    /// The cookies that identify a caller. A name may end in `*`. Default: every cookie.
+    #[serde(with = "List")]
     pub session_cookies: Vec<String>,
-    /// Left out of keys and fills on routes with a `ttl`. A name may hold `*`.
-    #[serde(with = "text")]
+    /// Cookies that routes with a ttl leave out of keys and fills. Default: well-known analytics cookies.
+    #[serde(with = "List")]
     pub ignore_cookies: Vec<String>,
-    /// Like `Authorization` and `Cookie`, these are left out of a shared route's fills.
-    #[serde(with = "text")]
+    /// Headers that a shared route's fills go without, as they do Authorization. Default: X-Api-Key and the like.
+    #[serde(with = "List")]
     pub credential_headers: Vec<HeaderName>,
-    #[serde(with = "text")]
+    /// Entries of one version never answer for another.
+    #[serde(with = "Word")]
     pub version: String,
-    /// The tags in each of the two generations that remember writes.
-    #[serde(with = "text")]
+    /// The tags in each of the two generations that remember writes. Default: 50000.
+    #[serde(with = "Count")]
     pub tracked_tags: usize,
     /// No key: whether there is a `[database]`, without which entries lack its tags.
     #[serde(skip)]
@@ -138,64 +165,86 @@ impl Default for CacheSettings {
     }
 }
 
-#[derive(Clone, Debug, PartialEq, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields, expecting = "a table: write [[route]], and its keys under it")]
 pub struct RouteSettings {
-    #[serde(with = "text")]
+    /// Such as /shops/{id}. {name} is one segment, {name:int} and {name:uuid} are typed, and {*name} is the remainder.
+    #[serde(with = "Text")]
     pub path: Pattern,
+    /// Default: GET. QUERY and POST here are reads, keyed by their body.
     #[serde(default = "defaults::read_methods", deserialize_with = "values::methods")]
+    #[schemars(with = "Methods")]
     pub methods: Vec<Method>,
-    #[serde(default, with = "text")]
+    /// The lifetime of a response that states none. 0s never caches.
+    #[serde(default, with = "Period")]
     pub ttl: Option<Duration>,
-    #[serde(default, with = "text")]
+    /// The route's lifetimes beat all that the upstream says, no-cache and no-store too.
+    #[serde(default, with = "Flag")]
     pub force_ttl: bool,
-    #[serde(default = "defaults::jitter", with = "text")]
+    /// Each lifetime is cut by a random share up to this. Default: 0.2.
+    #[serde(default = "defaults::jitter", with = "Share")]
     pub jitter: f64,
-    /// `Duration::MAX` is "forever".
+    /// How long the old copy answers while it is refreshed. It adds to ttl. Default: none.
     #[serde(default, deserialize_with = "values::duration_or_forever")]
-    pub stale_while_revalidate: Option<Duration>,
-    #[serde(default, with = "text")]
+    #[schemars(with = "Window")]
+    pub stale_while_revalidate: Option<Duration>, // `Duration::MAX` stands for "forever".
+    /// How long the old copy covers for a failing upstream. Default: 5m.
+    #[serde(default, with = "Period")]
     pub stale_if_error: Option<Duration>,
-    #[serde(default, with = "text")]
+    /// The lifetime of a 404, a 410 or a match of null_when. Default: ttl, at most 30s.
+    #[serde(default, with = "Period")]
     pub null_ttl: Option<Duration>,
-    #[serde(default, with = "text")]
+    /// A filter for errors inside a 200, such as `@.code != 200`. They are never stored.
+    #[serde(default, with = "Text")]
     pub error_when: Option<JsonRule>,
-    #[serde(default, with = "text")]
+    /// A filter for "not found" inside a 200, such as `@.data == null`.
+    #[serde(default, with = "Text")]
     pub null_when: Option<JsonRule>,
-    #[serde(default, with = "text")]
+    /// Every caller gets the same answer, fetched without credentials.
+    #[serde(default, with = "Flag")]
     pub shared: bool,
-    /// Callers whose checks give the same values share entries.
+    /// Callers share entries if the check in [auth] gives them the same values, such as {auth:$.role}.
     #[serde(default, deserialize_with = "text::one_or_many")]
+    #[schemars(with = "TextOrList")]
     pub shared_by: Vec<Template>,
     /// No key: the `[auth]` table, on a route with `shared_by`.
     #[serde(skip)]
     pub auth: Option<Arc<AuthSettings>>,
-    #[serde(default, with = "text")]
+    /// Send the caller's credentials with a shared fetch.
+    #[serde(default, with = "Flag")]
     pub forward_credentials: bool,
-    #[serde(default, with = "text")]
+    /// Store the response without Set-Cookie and headers that carry a token.
+    #[serde(default, with = "Flag")]
     pub drop_set_cookie: bool,
-    #[serde(default, with = "text")]
+    /// Request headers to add to the key.
+    #[serde(default, with = "List")]
     pub vary: Vec<HeaderName>,
-    #[serde(default, with = "text")]
+    /// Request headers to leave out of the key, even if Vary names them.
+    #[serde(default, with = "List")]
     pub ignore_headers: Vec<HeaderName>,
-    /// A name may hold `*`.
-    #[serde(default, with = "text")]
+    /// Query parameters to leave out of the key and the fill, such as utm_*.
+    #[serde(default, with = "List")]
     pub ignore_query: Vec<String>,
-    #[serde(default, with = "text")]
+    /// Names that a write or a purge can invalidate, such as shop:{id}.
+    #[serde(default, with = "List")]
     pub tags: Vec<Template>,
-    /// `None`: every table that is followed.
-    #[serde(default, with = "text")]
+    /// Tables, or rows such as `shops.id = {id}`, whose change ends an entry. Default: every table.
+    #[serde(default, with = "List")]
     pub depends_on: Option<Vec<Dependency>>,
-    /// `None`: it goes by the request's path.
-    #[serde(default, with = "text")]
+    /// Queries are reads, and all else is a write. Default: for a path that ends in graphql, under a catch-all or a route that lists POST.
+    #[serde(default, with = "Flag")]
     pub graphql: Option<bool>,
+    /// GraphQL fields, by name. A query whose root and object fields are all here depends only on what they name.
     #[serde(default)]
     pub fields: BTreeMap<String, GraphqlField>,
-    /// Always forwards, and reports what caching would have done.
-    #[serde(default, with = "text")]
+    /// Always forward, and report what caching would have done.
+    #[serde(default, with = "Flag")]
     pub shadow: bool,
+    /// The answer in place of seawall's own 503 when there is no stale copy.
     pub fallback: Option<ReplySettings>,
+    /// Answers floods of ids that do not exist.
     pub gate: Option<GateSettings>,
+    /// A rate limit on what reaches the upstream.
     pub limit: Option<LimitSettings>,
 }
 
@@ -235,79 +284,56 @@ impl RouteSettings {
 
     /// A route with every default.
     pub fn new(path: Pattern) -> RouteSettings {
-        RouteSettings {
-            path,
-            methods: defaults::read_methods(),
-            ttl: None,
-            force_ttl: false,
-            jitter: defaults::jitter(),
-            stale_while_revalidate: None,
-            stale_if_error: None,
-            null_ttl: None,
-            error_when: None,
-            null_when: None,
-            shared: false,
-            shared_by: Vec::new(),
-            auth: None,
-            forward_credentials: false,
-            drop_set_cookie: false,
-            vary: Vec::new(),
-            ignore_headers: Vec::new(),
-            ignore_query: Vec::new(),
-            tags: Vec::new(),
-            depends_on: None,
-            graphql: None,
-            fields: BTreeMap::new(),
-            shadow: false,
-            fallback: None,
-            gate: None,
-            limit: None,
-        }
+        let defaults = toml::from_str("path = '/'").expect("a route needs only its path");
+        RouteSettings { path, ..defaults }
     }
 }
 
-#[derive(Clone, Debug, PartialEq, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields, expecting = "a table: write [route.gate], and its keys under it")]
 pub struct GateSettings {
-    #[serde(default, with = "text")]
+    /// A path on the upstream, a URL, file:PATH, redis:SET or table:TABLE.COLUMN. A path or URL may hold {page}, {offset} or {last_id}.
+    #[serde(default, with = "Text")]
     pub source: Option<GateSource>,
-    #[serde(default, with = "text")]
+    /// The first {page}. Default: 0.
+    #[serde(default, with = "Count")]
     pub first_page: u64,
-    #[serde(default, with = "text")]
+    /// A JSONPath into each page, such as `$.data[*].id`. Default: one id a line.
+    #[serde(default, with = "Text")]
     pub ids: Option<JsonPath>,
-    #[serde(default, with = "text")]
+    /// A JSONPath to the next page's URL. Default: the Link header.
+    #[serde(default, with = "Text")]
     pub next: Option<JsonPath>,
-    #[serde(default, with = "text")]
+    /// A JSONPath to the number of ids. A load that finds clearly fewer has failed.
+    #[serde(default, with = "Text")]
     pub total: Option<JsonPath>,
+    /// Sent to the source.
     #[serde(default, deserialize_with = "values::secret_headers")]
+    #[schemars(with = "HeaderTable")]
     pub headers: HeaderMap,
-    /// Loading fills in the default, the path's last parameter.
-    #[serde(default, with = "text")]
+    /// A template for the id that a request asks for. Default: the path's last parameter.
+    #[serde(default, with = "Text")]
     pub id: Option<Template>,
-    /// Anchored at both ends.
-    #[serde(default, with = "text")]
-    pub pattern: Option<IdPattern>,
-    #[serde(default = "defaults::false_positive_rate", with = "text")]
+    /// A regular expression for the whole id. A mismatch counts as absent, and a capture group is the id.
+    #[serde(default, with = "Text")]
+    pub pattern: Option<IdPattern>, // Anchored at both ends when it is read.
+    /// The share of unknown ids that the filter lets through. Default: 0.001.
+    #[serde(default = "defaults::false_positive_rate", with = "Share")]
     pub false_positive_rate: f64,
-    #[serde(default = "defaults::seconds::<300>", with = "text")]
+    /// The time between loads. Default: 5m.
+    #[serde(default = "defaults::seconds::<300>", with = "Period")]
     pub reload: Duration,
-    #[serde(default = "defaults::verify", with = "text")]
+    /// Absent ids that are still checked with the upstream. Default: 10/s.
+    #[serde(default = "defaults::verify", with = "Frequency")]
     pub verify: Rate,
-    #[serde(default, with = "text")]
+    /// Accept that anyone can learn which ids exist. A gate needs this, or `shared` on its route.
+    #[serde(default, with = "Flag")]
     pub reveal_existence: bool,
-    /// Every row is in the source, and every create passes through seawall.
-    #[serde(default, with = "text")]
+    /// Every row is in the source, and every create passes through seawall. Then unknown ids get 404, not 429.
+    #[serde(default, with = "Flag")]
     pub complete: bool,
+    /// The gate's answer. Default: a 404.
     pub reply: Option<ReplySettings>,
-}
-
-#[derive(Clone, Debug)]
-pub struct IdPattern(pub regex::Regex);
-
-impl PartialEq for IdPattern {
-    fn eq(&self, other: &IdPattern) -> bool {
-        self.0.as_str() == other.0.as_str()
-    }
 }
 
 impl GateSettings {
@@ -337,48 +363,58 @@ pub enum GateSource {
     Table(ColumnName),
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Rate {
-    pub count: u32,
-    pub per: Duration,
-}
-
 /// A response written in the file.
-#[derive(Clone, Debug, PartialEq, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields, expecting = "a table such as { status = 404 }")]
 pub struct ReplySettings {
-    #[serde(default, with = "text")]
+    /// Default: 404 for a gate, and 200 for a fallback.
+    #[serde(default, with = "Count")]
     pub status: Option<StatusCode>,
-    #[serde(default, with = "text")]
+    /// Added to the response.
+    #[serde(default, with = "HeaderTable")]
     pub headers: HeaderMap,
+    /// A string is sent as it is, and anything else as JSON.
     #[serde(default, deserialize_with = "values::body")]
+    #[schemars(with = "serde_json::Value")]
     pub body: Option<String>,
 }
 
-#[derive(Clone, Debug, Deserialize)]
+#[derive(Clone, Debug, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields, expecting = "a table: write [[write]], and its keys under it")]
 pub struct WriteSettings {
-    #[serde(with = "text")]
+    /// Such as /shops/{id}.
+    #[serde(with = "Text")]
     pub path: Pattern,
-    /// Empty: every unsafe method.
+    /// Default: every unsafe method. GET may be listed.
     #[serde(default, deserialize_with = "values::methods")]
+    #[schemars(with = "Methods")]
     pub methods: Vec<Method>,
-    #[serde(default = "defaults::yes", with = "text")]
+    /// If false, only what this rule names is invalidated. Default: true.
+    #[serde(default = "defaults::yes", with = "Flag")]
     pub defaults: bool,
-    #[serde(default, with = "text")]
+    /// Templates for tags, paths and prefixes, such as shop:{id} or /search/*.
+    #[serde(default, with = "List")]
     pub invalidates: Vec<Template>,
-    #[serde(default, with = "text")]
+    /// A template for the new row's path, such as /shops/{response:$.id}.
+    #[serde(default, with = "Text")]
     pub creates: Option<Template>,
-    #[serde(default, with = "text")]
+    /// A filter for refusals inside a 2xx, which invalidate nothing.
+    #[serde(default, with = "Text")]
     pub rejected_when: Option<JsonRule>,
-    #[serde(default = "defaults::settle", with = "text")]
+    /// What is fetched this soon after the write lives only until then. Default: 1s.
+    #[serde(default = "defaults::settle", with = "Period")]
     pub settle: Duration,
+    /// A template, or a list of them. Writes with the same lock run one at a time.
     #[serde(default, deserialize_with = "text::one_or_many")]
+    #[schemars(with = "TextOrList")]
     pub lock: Vec<Template>,
-    #[serde(default = "defaults::seconds::<10>", with = "text")]
+    /// The wait for a lock, which ends in 503. Default: 10s.
+    #[serde(default = "defaults::seconds::<10>", with = "Period")]
     pub lock_wait: Duration,
-    #[serde(default = "defaults::seconds::<10>", with = "text")]
+    /// How long a lock is kept after a timeout or a lost connection. Default: 10s.
+    #[serde(default = "defaults::seconds::<10>", with = "Period")]
     pub lock_hold: Duration,
+    /// A rate limit on these writes.
     pub limit: Option<LimitSettings>,
 }
 
@@ -389,14 +425,17 @@ impl WriteSettings {
     }
 }
 
-#[derive(Clone, Debug, PartialEq, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields, expecting = "a table such as { rate = \"100/s\" }")]
 pub struct LimitSettings {
-    #[serde(with = "text")]
+    /// Requests past it get 429.
+    #[serde(with = "Frequency")]
     pub rate: Rate,
-    #[serde(default, with = "text")]
+    /// A template, such as {header:x-api-key}. Each value has a bucket. Default: one bucket.
+    #[serde(default, with = "Text")]
     pub key: Option<Template>,
-    #[serde(default, with = "text")]
+    /// One budget for all instances. Needs [redis].
+    #[serde(default, with = "Flag")]
     pub fleet: bool,
 }
 
@@ -406,12 +445,15 @@ impl LimitSettings {
     }
 }
 
-#[derive(Clone, Debug, Deserialize)]
+#[derive(Clone, Debug, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields, expecting = "a table: write [[warm]], and `url` under it")]
 pub struct WarmSettings {
-    #[serde(with = "text")]
+    /// The URL as clients ask for it.
+    #[serde(with = "Text")]
     pub url: PublicUrl,
+    /// The other headers that those clients send.
     #[serde(default, deserialize_with = "values::secret_headers")]
+    #[schemars(with = "HeaderTable")]
     pub headers: HeaderMap,
 }
 

@@ -1,4 +1,4 @@
-//! `#[serde(with = "text")]` reads a key through `FromText`, and so an `Option` or a list of the same.
+//! Reads a key's value through `FromText`, alone or as an `Option` or a list.
 //!
 //! Integers and booleans are read as their text, so that `workers = "${WORKERS}"` works too.
 
@@ -28,10 +28,6 @@ pub trait KeyValue: Sized {
     fn read<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error>;
 }
 
-pub fn deserialize<'de, D: Deserializer<'de>, T: KeyValue>(deserializer: D) -> Result<T, D::Error> {
-    T::read(deserializer)
-}
-
 impl<T: FromText> KeyValue for T {
     fn read<'de, D: Deserializer<'de>>(deserializer: D) -> Result<T, D::Error> {
         deserializer.deserialize_any(One(PhantomData))
@@ -46,31 +42,13 @@ impl<T: KeyValue> KeyValue for Option<T> {
 
 impl<T: FromText> KeyValue for Vec<T> {
     fn read<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Vec<T>, D::Error> {
-        deserializer.deserialize_any(Many(PhantomData))
+        deserializer.deserialize_any(Many { allows_one: false, member: PhantomData })
     }
 }
 
 /// A list, or its one member without the brackets.
 pub fn one_or_many<'de, D: Deserializer<'de>, T: FromText>(deserializer: D) -> Result<Vec<T>, D::Error> {
-    deserializer.deserialize_any(OneOrMany(PhantomData))
-}
-
-struct OneOrMany<T>(PhantomData<T>);
-
-impl<'de, T: FromText> Visitor<'de> for OneOrMany<T> {
-    type Value = Vec<T>;
-
-    fn expecting(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        write!(f, "{}, or a list of them", T::EXPECTED)
-    }
-
-    fn visit_str<E: Error>(self, text: &str) -> Result<Vec<T>, E> {
-        One(PhantomData).visit_str(text).map(|one| vec![one])
-    }
-
-    fn visit_seq<A: SeqAccess<'de>>(self, members: A) -> Result<Vec<T>, A::Error> {
-        Many(PhantomData).visit_seq(members)
-    }
+    deserializer.deserialize_any(Many { allows_one: true, member: PhantomData })
 }
 
 /// A member of a list or a table.
@@ -109,13 +87,27 @@ impl<T: FromText> Visitor<'_> for One<T> {
     }
 }
 
-struct Many<T>(PhantomData<T>);
+struct Many<T> {
+    allows_one: bool,
+    member: PhantomData<T>,
+}
 
 impl<'de, T: FromText> Visitor<'de> for Many<T> {
     type Value = Vec<T>;
 
     fn expecting(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        write!(f, "a list in [brackets], each member {}", T::EXPECTED)
+        if self.allows_one {
+            write!(f, "{}, or a list of them", T::EXPECTED)
+        } else {
+            write!(f, "a list in [brackets], each member {}", T::EXPECTED)
+        }
+    }
+
+    fn visit_str<E: Error>(self, text: &str) -> Result<Vec<T>, E> {
+        if !self.allows_one {
+            return Err(E::invalid_type(Unexpected::Str(text), &self));
+        }
+        T::from_text(text).map(|one| vec![one]).map_err(E::custom)
     }
 
     fn visit_seq<A: SeqAccess<'de>>(self, mut members: A) -> Result<Vec<T>, A::Error> {

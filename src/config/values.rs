@@ -1,4 +1,4 @@
-//! How each kind of value is spelled.
+//! Parses each kind of value from its text.
 
 use std::collections::HashMap;
 use std::path::PathBuf;
@@ -8,7 +8,6 @@ use http::{HeaderMap, HeaderName, HeaderValue, Method, StatusCode};
 use regex::Regex;
 use serde::de::{Deserialize, Deserializer, Error};
 
-use super::settings::{IdPattern, Rate};
 use super::text::{FromText, KeyValue, Member};
 use crate::json::{JsonPath, JsonRule};
 use crate::patterns::path::Pattern;
@@ -81,34 +80,40 @@ impl FromText for Duration {
     }
 }
 
-struct Window(Duration);
+struct DurationOrForever(Duration);
 
-impl FromText for Window {
+impl FromText for DurationOrForever {
     const EXPECTED: &str = "a duration such as \"1m\", or \"forever\"";
 
-    fn from_text(text: &str) -> Result<Window, String> {
+    fn from_text(text: &str) -> Result<DurationOrForever, String> {
         if text.trim().eq_ignore_ascii_case("forever") { Ok(Duration::MAX) } else { Duration::from_text(text) }
-            .map(Window)
+            .map(DurationOrForever)
     }
 }
 
 pub fn duration_or_forever<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Option<Duration>, D::Error> {
-    Window::read(deserializer).map(|window| Some(window.0))
+    DurationOrForever::read(deserializer).map(|window| Some(window.0))
 }
 
-struct Size(usize);
+struct ByteCount(usize);
 
-impl FromText for Size {
+impl FromText for ByteCount {
     const EXPECTED: &str = "a size such as \"512KiB\", \"128MiB\" or \"1GB\"";
 
-    fn from_text(text: &str) -> Result<Size, String> {
+    fn from_text(text: &str) -> Result<ByteCount, String> {
         let bytes = text.parse::<bytesize::ByteSize>().ok().and_then(|size| isize::try_from(size.0).ok());
-        bytes.map(|bytes| Size(bytes.unsigned_abs())).ok_or_else(|| Self::mismatch(text))
+        bytes.map(|bytes| ByteCount(bytes.unsigned_abs())).ok_or_else(|| Self::mismatch(text))
     }
 }
 
 pub fn size<'de, D: Deserializer<'de>>(deserializer: D) -> Result<usize, D::Error> {
-    Size::read(deserializer).map(|size| size.0)
+    ByteCount::read(deserializer).map(|size| size.0)
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Rate {
+    pub count: u32,
+    pub per: Duration,
 }
 
 impl FromText for Rate {
@@ -145,6 +150,15 @@ pub fn methods<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Vec<Method>
         Err(D::Error::custom("list at least one method, or leave the key out"))
     } else {
         Ok(methods)
+    }
+}
+
+#[derive(Clone, Debug)]
+pub struct IdPattern(pub Regex);
+
+impl PartialEq for IdPattern {
+    fn eq(&self, other: &IdPattern) -> bool {
+        self.0.as_str() == other.0.as_str()
     }
 }
 

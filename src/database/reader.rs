@@ -47,7 +47,7 @@ struct StreamReader<'a> {
 }
 
 #[derive(Default)]
-struct Batch {
+struct ChangeBatch {
     changes: Changes,
     /// Those that made the changes.
     commits: Vec<Commit>,
@@ -64,7 +64,7 @@ enum Timing {
 
 #[derive(Default)]
 struct BatchQueue {
-    batch: Mutex<Batch>,
+    batch: Mutex<ChangeBatch>,
     filled: Notify,
 }
 
@@ -118,10 +118,12 @@ impl StreamReader<'_> {
             } else if now.since(*transaction_began.get_or_insert(now)) > LARGE_TRANSACTION {
                 // Once is enough.
                 transaction_began = Some(Moment::NEVER);
-                self.fresh.add(Batch { timing: Some(Timing::HeldUp), ..Batch::default() });
+                self.fresh.add(ChangeBatch { timing: Some(Timing::HeldUp), ..ChangeBatch::default() });
             }
             match event {
-                Event::Backlog => self.fresh.add(Batch { timing: Some(Timing::HeldUp), ..Batch::default() }),
+                Event::Backlog => {
+                    self.fresh.add(ChangeBatch { timing: Some(Timing::HeldUp), ..ChangeBatch::default() })
+                }
                 Event::Rows(relation, rows) => translator.rows(&relation, &rows, &mut changes),
                 Event::Table(name) => translator.table(&name, &mut changes),
                 Event::Everything => translator.everything(&mut changes),
@@ -129,11 +131,11 @@ impl StreamReader<'_> {
                     let changes = std::mem::take(&mut changes);
                     let commits = if changes.is_empty() { Vec::new() } else { vec![commit] };
                     let timing = Some(Timing::Arrived { at: now, lag: lag.commit(commit.time, now) });
-                    self.fresh.add(Batch { changes, commits, position: commit.position, timing });
+                    self.fresh.add(ChangeBatch { changes, commits, position: commit.position, timing });
                 }
                 Event::Keepalive(position) => {
                     let timing = Some(Timing::Arrived { at: now, lag: lag.keepalive() });
-                    self.fresh.add(Batch { position, timing, ..Batch::default() });
+                    self.fresh.add(ChangeBatch { position, timing, ..ChangeBatch::default() });
                 }
             }
         }
@@ -175,7 +177,7 @@ impl StreamReader<'_> {
 
     /// Batches stay apart, since with a synchronous standby and steady writes the latest one is never visible yet.
     async fn confirm(&self) -> Error {
-        let (mut held, mut pause) = (VecDeque::<Batch>::new(), Duration::ZERO);
+        let (mut held, mut pause) = (VecDeque::<ChangeBatch>::new(), Duration::ZERO);
         loop {
             if held.is_empty() {
                 self.unconfirmed.filled.notified().await;
@@ -236,8 +238,8 @@ fn is_news_to_catalogue(event: &Event, translator: &Translator) -> bool {
     }
 }
 
-impl Batch {
-    fn merge(&mut self, later: Batch) {
+impl ChangeBatch {
+    fn merge(&mut self, later: ChangeBatch) {
         self.changes.merge(later.changes);
         // Commits become visible nearly in order, so the earliest and the latest stand for those between.
         self.commits.truncate(MAX_COMMITS);
@@ -248,12 +250,12 @@ impl Batch {
 }
 
 impl BatchQueue {
-    fn add(&self, batch: Batch) {
+    fn add(&self, batch: ChangeBatch) {
         self.batch.lock().merge(batch);
         self.filled.notify_one();
     }
 
-    fn take(&self) -> Batch {
+    fn take(&self) -> ChangeBatch {
         std::mem::take(&mut self.batch.lock())
     }
 }

@@ -39,7 +39,7 @@ struct WriteShape {
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
-enum Cause {
+enum PossibleCause {
     Table(String),
     Write(WriteShape),
 }
@@ -63,7 +63,7 @@ struct Staleness {
     member: Option<String>,
     follows_database: bool,
     /// How many of the changes each came before.
-    causes: BTreeMap<Cause, u64>,
+    causes: BTreeMap<PossibleCause, u64>,
 }
 
 pub struct StalenessReport {
@@ -100,10 +100,12 @@ impl UnseenChanges {
     /// Returns the advice if this is the endpoint's first change.
     pub fn saw_change(&self, route: &'static str, pattern: &str, change: UnseenChange) -> Option<String> {
         *self.totals.lock().entry(route).or_default() += 1;
-        let mut causes: Vec<Cause> = change.tables.iter().flatten().cloned().map(Cause::Table).collect();
+        let mut causes: Vec<PossibleCause> =
+            change.tables.iter().flatten().cloned().map(PossibleCause::Table).collect();
         let writes = self.writes.lock();
-        causes
-            .extend(writes.iter().filter(|(_, at)| **at >= change.since).map(|(shape, _)| Cause::Write(shape.clone())));
+        causes.extend(
+            writes.iter().filter(|(_, at)| **at >= change.since).map(|(shape, _)| PossibleCause::Write(shape.clone())),
+        );
         drop(writes);
 
         let mut first_advice = None;
@@ -180,8 +182,8 @@ impl Staleness {
         let (mut tables, mut writes) = (Vec::new(), Vec::new());
         for (cause, _) in causes {
             match cause {
-                Cause::Table(name) => tables.push(format!("{name:?}")),
-                Cause::Write(shape) => writes.push(shape),
+                PossibleCause::Table(name) => tables.push(format!("{name:?}")),
+                PossibleCause::Write(shape) => writes.push(shape),
             }
         }
         tables.truncate(NAMED_CAUSES);

@@ -27,7 +27,7 @@ pub struct Layout {
 #[derive(Clone, Copy)]
 struct Field {
     size: Size,
-    spelling: Spelling,
+    spelling: CellFormat,
 }
 
 #[derive(Clone, Copy)]
@@ -38,7 +38,7 @@ enum Size {
 }
 
 #[derive(Clone, Copy)]
-enum Spelling {
+enum CellFormat {
     Signed,
     Unsigned,
     Latin1,
@@ -70,14 +70,16 @@ impl Layout {
             let spelling = match wire_type {
                 MYSQL_TYPE_TINY | MYSQL_TYPE_SHORT | MYSQL_TYPE_INT24 | MYSQL_TYPE_LONG | MYSQL_TYPE_LONGLONG => {
                     if is_unsigned {
-                        Spelling::Unsigned
+                        CellFormat::Unsigned
                     } else {
-                        Spelling::Signed
+                        CellFormat::Signed
                     }
                 }
-                MYSQL_TYPE_STRING if collation == BINARY_COLLATION && char_capacity(metadata)? == 16 => Spelling::Uuid,
-                _ if LATIN1_COLLATIONS.contains(&collation) => Spelling::Latin1,
-                _ => Spelling::AsLogged,
+                MYSQL_TYPE_STRING if collation == BINARY_COLLATION && char_capacity(metadata)? == 16 => {
+                    CellFormat::Uuid
+                }
+                _ if LATIN1_COLLATIONS.contains(&collation) => CellFormat::Latin1,
+                _ => CellFormat::AsLogged,
             };
             fields.push(Field { size: size(wire_type, metadata)?, spelling });
         }
@@ -140,18 +142,18 @@ impl Field {
         };
         let value = take(data, length)?;
         Some(match self.spelling {
-            Spelling::Unsigned => decimal(little_endian(&value)),
-            Spelling::Signed => {
+            CellFormat::Unsigned => decimal(little_endian(&value)),
+            CellFormat::Signed => {
                 let unused_bits = 64 - 8 * length;
                 decimal((little_endian(&value) << unused_bits) as i64 >> unused_bits)
             }
-            Spelling::Latin1 if !value.is_ascii() => value.iter().map(from_latin1).collect::<String>().into(),
-            Spelling::Uuid => {
+            CellFormat::Latin1 if !value.is_ascii() => value.iter().map(from_latin1).collect::<String>().into(),
+            CellFormat::Uuid => {
                 let mut padded = [0; 16];
                 padded.get_mut(..length)?.copy_from_slice(&value);
                 format!("{:032x}", u128::from_be_bytes(padded)).into()
             }
-            Spelling::Latin1 | Spelling::AsLogged => value,
+            CellFormat::Latin1 | CellFormat::AsLogged => value,
         })
     }
 }

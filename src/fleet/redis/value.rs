@@ -20,7 +20,7 @@ pub(super) const MAX_TTL: Duration = Duration::from_secs(24 * 3600);
 const USUAL_OVERHEAD: usize = 1024;
 
 #[derive(Serialize, Deserialize)]
-struct Envelope {
+struct ValueFrame {
     /// Random. claim.lua reads it to skip a value that the caller has already seen.
     id: [u8; ID_LENGTH],
     version: u8,
@@ -70,7 +70,7 @@ fn encode(ttl: Duration, metadata: &impl Serialize, payload: &[u8]) -> Option<(V
     }
     let mut room = BUDGET.try_reserve(estimate)?;
     let id = fastrand::u64(..).to_le_bytes();
-    let envelope = Envelope { id, version: VERSION, ttl_millis: millis(ttl), written: Moment::now().0 };
+    let envelope = ValueFrame { id, version: VERSION, ttl_millis: millis(ttl), written: Moment::now().0 };
     let mut bytes = postcard::to_extend(&(envelope, metadata), Vec::with_capacity(estimate)).ok()?;
     bytes.extend_from_slice(payload);
     bytes.extend(checksum(&bytes));
@@ -97,7 +97,7 @@ impl StoredValue {
     /// Returns the metadata and the payload. `None` for damaged bytes, a pointer or another version.
     pub fn decode<'a, T: Deserialize<'a>>(&'a self) -> Option<(T, &'a [u8], ClockOffset)> {
         let (bytes, sum) = self.bytes.split_last_chunk()?;
-        let (envelope, rest) = postcard::take_from_bytes::<Envelope>(bytes).ok()?;
+        let (envelope, rest) = postcard::take_from_bytes::<ValueFrame>(bytes).ok()?;
         // Hosts share no clock, so the time of writing is derived from the TTL that Redis has counted down.
         let written = self.expires - Duration::from_millis(envelope.ttl_millis);
         if envelope.version != VERSION || checksum(bytes) != *sum || written > Moment::now() {

@@ -20,7 +20,7 @@ const MAX_PARSED: usize = 256 << 10;
 const WRITE_WAIT: Duration = Duration::from_secs(1);
 const DATABASE_WAIT: Duration = Duration::from_millis(100);
 
-enum Comparison {
+enum RefreshResult {
     Same,
     Different { member: Option<String> },
     Unknown,
@@ -37,9 +37,9 @@ pub fn compare_with_previous(proxy: &'static Proxy, read: &Arc<Read>, old: &Arc<
     let (path, old, new) = (read.request.head.uri.path().to_owned(), old.clone(), new.clone());
     tokio::spawn(async move {
         let member = match compare(&old, &new).await {
-            Comparison::Same => return proxy.unseen.saw_same_answer(route, pattern),
-            Comparison::Unknown => return,
-            Comparison::Different { member } => member,
+            RefreshResult::Same => return proxy.unseen.saw_same_answer(route, pattern),
+            RefreshResult::Unknown => return,
+            RefreshResult::Different { member } => member,
         };
         _ = tokio::time::timeout(WRITE_WAIT, proxy.writes.finished()).await;
         tokio::time::sleep(DATABASE_WAIT).await;
@@ -61,20 +61,20 @@ fn was_trusted(proxy: &Proxy, entry: &Entry) -> bool {
     !entry.lifetime.unsettled && proxy.cache.validity(entry) == Validity::Valid
 }
 
-async fn compare(old: &Entry, new: &Entry) -> Comparison {
+async fn compare(old: &Entry, new: &Entry) -> RefreshResult {
     if old.status != new.status {
-        return Comparison::Different { member: None };
+        return RefreshResult::Different { member: None };
     }
     if let (Some(old), Some(new)) = (parse(old).await, parse(new).await) {
         return match first_difference(old.root(), new.root()) {
-            Some(member) => Comparison::Different { member: Some(member) },
-            None => Comparison::Same,
+            Some(member) => RefreshResult::Different { member: Some(member) },
+            None => RefreshResult::Same,
         };
     }
     match is_same_content(old, &new.content.headers().collect(), new.content.body()).await {
-        Some(true) => Comparison::Same,
-        Some(false) => Comparison::Different { member: None },
-        None => Comparison::Unknown,
+        Some(true) => RefreshResult::Same,
+        Some(false) => RefreshResult::Different { member: None },
+        None => RefreshResult::Unknown,
     }
 }
 
