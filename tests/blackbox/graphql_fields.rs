@@ -72,6 +72,22 @@ async fn a_listed_query_depends_on_what_its_fields_name() {
 }
 
 #[tokio::test]
+async fn an_alias_hides_no_row_from_a_path_into_the_response() {
+    let postgres = postgres_with_shops().await;
+    let upstream = Upstream::answering(|_| Reply::json(r#"{"data":{"best":{"id":1},"other":{"key":2}}}"#)).await;
+    let route = format!("{ROUTE}fields.top = {{ depends_on = ['shops.id = {{response:$..id}}'] }}");
+    let seawall = following(&upstream, &database::config(&postgres.url(), &route)).await;
+    let whole = send(&seawall, "{ best: top { id } }");
+    let hiding = send(&seawall, "{ best: top { id } other: top(skip: 1) { key: id } }");
+    for read in [&whole, &hiding] {
+        repeat_until(read.clone(), Response::is_hit).await;
+    }
+    postgres.sql("UPDATE shops SET name = 'c' WHERE id = 2").await;
+    send(&seawall, "mutation { change }").await;
+    assert_eq!((whole.await.is_hit(), hiding.await.is_hit()), (true, false));
+}
+
+#[tokio::test]
 async fn only_a_listed_query_without_a_personal_field_is_shared() {
     let upstream = Upstream::answering(|call| {
         let role = if call.header("authorization").is_some() { "staff" } else { "guest" };

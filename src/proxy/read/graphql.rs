@@ -2,6 +2,7 @@
 
 use crate::cache::tag::Tag;
 use crate::config;
+use crate::config::table_names::Dependency;
 use crate::database::{Database, Dependencies};
 use crate::patterns::template::Scope;
 use crate::routes::graphql::GraphqlRequest;
@@ -22,22 +23,29 @@ pub fn dependencies(
     if !request.is_listed() {
         return database.dependencies(None, scope);
     }
-    // An alias could hide some of the rows from a path into the response.
-    let has_aliases = request.operations().any(|operation| operation.has_aliases);
-    let scope = Scope { response: scope.response.filter(|_| !has_aliases), ..*scope };
+    let resolve = |depends_on: &[Dependency], scope: Scope| {
+        let response = scope.response.filter(|_| !may_hide_rows(request, depends_on));
+        database.dependencies(Some(depends_on), &Scope { response, ..scope })
+    };
 
-    let mut all = database.dependencies(Some(rules.depends_on.as_deref().unwrap_or_default()), &scope);
+    let mut all = resolve(rules.depends_on.as_deref().unwrap_or_default(), *scope);
     request.for_each_listed_field(|field| {
         let Some(listed) = rules.fields.get(field.name()).filter(|_| all.tags.len() <= MAX_TAGS) else { return };
-        let scope = Scope { argument: Some(&|path| field.argument(path)), ..scope };
-        let more = database.dependencies(Some(&listed.depends_on), &scope);
+        let more = resolve(&listed.depends_on, Scope { argument: Some(&|path| field.argument(path)), ..*scope });
         all.tags.extend(more.tags);
         all.max_age = all.max_age.or(more.max_age);
     });
     if all.tags.len() > MAX_TAGS {
-        return Dependencies { max_age: all.max_age, ..database.dependencies(None, &scope) };
+        return Dependencies { max_age: all.max_age, ..database.dependencies(None, scope) };
     }
     all.tags.sort_unstable();
     all.tags.dedup();
     all
+}
+
+/// Whether an alias touches a name in a path into the response, which could then find only some of the rows.
+fn may_hide_rows(request: &GraphqlRequest, depends_on: &[Dependency]) -> bool {
+    let templates = depends_on.iter().filter_map(Dependency::template).filter(|template| template.reads_response());
+    let mut names = templates.flat_map(|template| template.as_str().split(|c: char| !c.is_alphanumeric() && c != '_'));
+    names.any(|name| request.renames(name))
 }

@@ -7,7 +7,7 @@ use quick_cache::sync::Cache;
 use sha2::{Digest as _, Sha256};
 
 use super::cause::WriteCause;
-use super::envelope::Spelling;
+use super::envelope::RawDocument;
 use super::operation::{FieldScope, Listing, Operation};
 use crate::base::digest::{Digest, Key};
 
@@ -41,7 +41,7 @@ impl Documents {
     }
 
     /// The operation of a request that has a document, its hash, or both.
-    pub fn operation(&self, document: Option<Spelling>, hash: Option<&str>, name: Option<&str>) -> Parsed {
+    pub fn operation(&self, document: Option<RawDocument>, hash: Option<&str>, name: Option<&str>) -> Parsed {
         let mut digest = Digest::default();
         digest.part(self.fingerprint.0).part(name.unwrap_or_default()).part([u8::from(hash.is_some())]);
         digest.part(hash.unwrap_or_default());
@@ -99,7 +99,7 @@ mod tests {
 
     #[test]
     fn a_document_is_parsed_once_for_each_listing() {
-        let spelling = Some(Spelling::Plain("{ parsedOnce { id } }"));
+        let spelling = Some(RawDocument::Plain("{ parsedOnce { id } }"));
         let operation = |listing| Documents::new(listing).operation(spelling, None, None).unwrap();
         let first = operation(Listing::new());
         assert!(Arc::ptr_eq(&first, &operation(Listing::new())));

@@ -31,7 +31,7 @@ pub struct Envelopes<'a> {
 
 #[derive(Default)]
 pub struct Envelope<'a> {
-    pub document: Option<Spelling<'a>>,
+    pub document: Option<RawDocument<'a>>,
     pub operation_name: Option<Cow<'a, str>>,
     /// Both are JSON.
     pub variables: Option<Cow<'a, str>>,
@@ -40,7 +40,7 @@ pub struct Envelope<'a> {
 
 /// A document as it stands in the request.
 #[derive(Clone, Copy)]
-pub enum Spelling<'a> {
+pub enum RawDocument<'a> {
     JsonString(&'a str),
     UrlEncoded(&'a str),
     Plain(&'a str),
@@ -67,7 +67,7 @@ impl<'a> Envelopes<'a> {
         if media_type.eq_ignore_ascii_case("application/json") {
             Envelopes::from_json(text)
         } else if media_type.eq_ignore_ascii_case("application/graphql") {
-            Ok(Envelopes::single(Envelope { document: Some(Spelling::Plain(text)), ..Envelope::default() }))
+            Ok(Envelopes::single(Envelope { document: Some(RawDocument::Plain(text)), ..Envelope::default() }))
         } else {
             Err(WriteCause::NotJson)
         }
@@ -81,7 +81,7 @@ impl<'a> Envelopes<'a> {
         if !text.trim_ascii_start().starts_with('[') {
             return Envelope::from_json(text).map(Envelopes::single);
         }
-        let Batch(members) = serde_json::from_str(text).map_err(|_| WriteCause::Ambiguous)?;
+        let BatchMembers(members) = serde_json::from_str(text).map_err(|_| WriteCause::Ambiguous)?;
         match members.len() {
             0 => Err(WriteCause::Ambiguous),
             1..=MAX_BATCH => {
@@ -99,7 +99,7 @@ impl<'a> Envelope<'a> {
         for (name, value) in Members::parse(text)?.0 {
             match (name, value.get()) {
                 (_, "null") if PARAMETERS.contains(&name) => {}
-                ("query", json) => envelope.document = Some(Spelling::JsonString(json)),
+                ("query", json) => envelope.document = Some(RawDocument::JsonString(json)),
                 ("operationName", json) => envelope.operation_name = Some(plain_string(json)?.into()),
                 ("variables", json) => envelope.variables = Some(json.into()),
                 ("extensions", json) => envelope.extensions = Some(json.into()),
@@ -114,7 +114,7 @@ impl<'a> Envelope<'a> {
         for pair in query.split('&') {
             let (name, value) = pair.split_once('=').unwrap_or((pair, ""));
             let is_refused = match name {
-                "query" => envelope.document.replace(Spelling::UrlEncoded(value)).is_some(),
+                "query" => envelope.document.replace(RawDocument::UrlEncoded(value)).is_some(),
                 "operationName" => envelope.operation_name.replace(url_decoded(value)?.into()).is_some(),
                 "variables" => envelope.variables.replace(url_decoded(value)?.into()).is_some(),
                 "extensions" => envelope.extensions.replace(url_decoded(value)?.into()).is_some(),
@@ -128,21 +128,21 @@ impl<'a> Envelope<'a> {
     }
 }
 
-impl<'a> Spelling<'a> {
+impl<'a> RawDocument<'a> {
     pub fn add_to(self, digest: &mut Digest) {
         let (form, text) = match self {
-            Spelling::JsonString(text) => ("json", text),
-            Spelling::UrlEncoded(text) => ("url", text),
-            Spelling::Plain(text) => ("plain", text),
+            RawDocument::JsonString(text) => ("json", text),
+            RawDocument::UrlEncoded(text) => ("url", text),
+            RawDocument::Plain(text) => ("plain", text),
         };
         digest.part(form).recurring_part(text.as_bytes());
     }
 
     pub fn decoded(self) -> Result<String, WriteCause> {
         match self {
-            Spelling::JsonString(json) => serde_json::from_str(json).map_err(|_| WriteCause::Ambiguous),
-            Spelling::UrlEncoded(text) => url_decoded(text),
-            Spelling::Plain(text) => Ok(text.to_owned()),
+            RawDocument::JsonString(json) => serde_json::from_str(json).map_err(|_| WriteCause::Ambiguous),
+            RawDocument::UrlEncoded(text) => url_decoded(text),
+            RawDocument::Plain(text) => Ok(text.to_owned()),
         }
     }
 }
@@ -253,22 +253,22 @@ impl<'de> de::Visitor<'de> for Members<'de> {
 }
 
 /// The members of a batch. It keeps one more than `MAX_BATCH` at most.
-struct Batch<'a>(Vec<&'a RawValue>);
+struct BatchMembers<'a>(Vec<&'a RawValue>);
 
-impl<'de> Deserialize<'de> for Batch<'de> {
+impl<'de> Deserialize<'de> for BatchMembers<'de> {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        deserializer.deserialize_seq(Batch(Vec::new()))
+        deserializer.deserialize_seq(BatchMembers(Vec::new()))
     }
 }
 
-impl<'de> de::Visitor<'de> for Batch<'de> {
-    type Value = Batch<'de>;
+impl<'de> de::Visitor<'de> for BatchMembers<'de> {
+    type Value = BatchMembers<'de>;
 
     fn expecting(&self, f: &mut fmt::Formatter) -> fmt::Result {
         f.write_str("an array")
     }
 
-    fn visit_seq<A: SeqAccess<'de>>(mut self, mut members: A) -> Result<Batch<'de>, A::Error> {
+    fn visit_seq<A: SeqAccess<'de>>(mut self, mut members: A) -> Result<BatchMembers<'de>, A::Error> {
         while let Some(member) = members.next_element()? {
             if self.0.len() <= MAX_BATCH {
                 self.0.push(member);

@@ -44,8 +44,8 @@ pub struct Operation {
     /// Its root fields and object fields that are not listed.
     pub unlisted: Vec<String>,
     pub is_personal: bool,
-    /// Some field has another name in the response.
-    pub has_aliases: bool,
+    /// Its aliases, and the names that they replace in the response.
+    pub renamed: Vec<String>,
     pub defaults: Value,
 }
 
@@ -97,7 +97,7 @@ impl Operation {
             name: operation.name().map(text_of),
             tokens,
             is_personal: selected.listed.iter().any(|field| listing.get(&field.name) == Some(&FieldScope::Personal)),
-            has_aliases: selected.has_aliases,
+            renamed: selected.renamed.into_iter().collect(),
             listed: selected.listed.into_iter().collect(),
             unlisted: selected.unlisted.into_iter().collect(),
             defaults: Value::of_defaults(operation.variable_definitions())?,
@@ -108,7 +108,7 @@ impl Operation {
     pub fn weight(&self) -> usize {
         let text = |text: &String| text.len() + 2 * size_of::<String>();
         let listed: usize = self.listed.iter().map(|field| text(&field.name) + field.arguments.weight()).sum();
-        let names: usize = self.unlisted.iter().chain(&self.name).map(text).sum();
+        let names: usize = self.unlisted.iter().chain(&self.renamed).chain(&self.name).map(text).sum();
         size_of::<Operation>() + listed + names + self.defaults.weight()
     }
 }
@@ -119,7 +119,7 @@ struct Selected {
     listed: HashSet<ListedField>,
     unlisted: BTreeSet<String>,
     is_streaming: bool,
-    has_aliases: bool,
+    renamed: BTreeSet<String>,
 }
 
 impl Selected {
@@ -161,7 +161,9 @@ impl Selected {
 
     fn note_field(&mut self, field: &cst::Field, is_root: bool, listing: &Listing) -> Option<()> {
         let name = text_of(field.name()?);
-        self.has_aliases |= field.alias().is_some();
+        if let Some(alias) = field.alias() {
+            self.renamed.extend([text_of(alias.name()?), name.clone()]);
+        }
         if listing.contains_key(&name) {
             self.listed.insert(ListedField { name, arguments: Value::of_arguments(field.arguments())? });
         } else if field.selection_set().is_some() || (is_root && name != "__typename") {

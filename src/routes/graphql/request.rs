@@ -194,6 +194,11 @@ impl GraphqlRequest {
         self.operations().flat_map(|operation| &operation.unlisted).map(String::as_str).collect()
     }
 
+    /// Whether an alias gives this name to another field, or takes it from its own.
+    pub fn renames(&self, name: &str) -> bool {
+        self.operations().any(|operation| operation.renamed.binary_search_by(|known| known.as_str().cmp(name)).is_ok())
+    }
+
     pub fn is_personal(&self) -> bool {
         self.operations().any(|operation| operation.is_personal)
     }
