@@ -12,7 +12,7 @@ use tokio::time::{Instant, sleep};
 
 use crate::base::digest::Key;
 use crate::base::time::jittered;
-use crate::fleet::redis::locks::{Attempt, LockNodes, Owner};
+use crate::fleet::redis::locks::{LockAttempt, LockNodes, Owner};
 
 /// How long an instance that dies or is paused keeps its locks.
 const LEASE_TTL: Duration = Duration::from_secs(3);
@@ -90,8 +90,8 @@ impl LockLease {
         let began = Instant::now();
         loop {
             match self.nodes.take(name, &self.owner, LEASE_TTL).await {
-                Attempt::Taken(token) => return Ok(token),
-                Attempt::Unreachable if arrived.elapsed().min(self.nodes.outage()) > OUTAGE_GRACE => {
+                LockAttempt::Taken(token) => return Ok(token),
+                LockAttempt::Unreachable if arrived.elapsed().min(self.nodes.outage()) > OUTAGE_GRACE => {
                     return Err(Unreachable);
                 }
                 // Pause for a share of the wait so far, so that polling adds little to it.

@@ -32,7 +32,7 @@ pub struct LockNodes {
 pub struct Owner(String);
 
 #[derive(Debug, PartialEq, Eq)]
-pub enum Attempt {
+pub enum LockAttempt {
     /// Holds a fencing token that is higher than any earlier one for this lock.
     Taken(u64),
     Busy,
@@ -65,19 +65,19 @@ impl LockNodes {
         self.silent_since.lock().map_or(Duration::ZERO, |since| since.elapsed())
     }
 
-    pub async fn take(&self, name: Key, owner: &Owner, lease: Duration) -> Attempt {
+    pub async fn take(&self, name: Key, owner: &Owner, lease: Duration) -> LockAttempt {
         let arguments =
             (&owner.0, millis(lease), WAITER_TIMEOUT_MILLIS, TOKEN_RETENTION_MILLIS, self.highest_token.load(Relaxed));
         let answers = self.on_all(&TAKE, name, arguments).await;
         let tokens = || answers.iter().flatten().copied().filter(|token| *token > 0);
         if let Some(token) = tokens().max().filter(|_| self.is_majority(tokens().count())) {
             self.highest_token.fetch_max(token, Relaxed);
-            return Attempt::Taken(token);
+            return LockAttempt::Taken(token);
         }
         // Release a minority of grants, since they may keep another write from its majority.
         let granted = self.nodes.iter().zip(&answers).filter(|(_, answer)| matches!(answer, Ok(1..)));
         join_all(granted.map(|(node, _)| run(node, &RELEASE, name, &owner.0))).await;
-        if self.is_majority(answers.iter().flatten().count()) { Attempt::Busy } else { Attempt::Unreachable }
+        if self.is_majority(answers.iter().flatten().count()) { LockAttempt::Busy } else { LockAttempt::Unreachable }
     }
 
     /// Renews the lock, and returns whether a majority confirmed it. Those nodes record `token`, so the next is higher.

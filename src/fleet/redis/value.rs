@@ -1,4 +1,4 @@
-//! The format of a value in Redis: an envelope and metadata (both in postcard), a raw payload, and a CRC-32.
+//! The format of a value in Redis: a header and metadata (both in postcard), a raw payload, and a CRC-32.
 //! Values count towards the memory budget while this process holds them.
 
 use std::time::Duration;
@@ -70,8 +70,8 @@ fn encode(ttl: Duration, metadata: &impl Serialize, payload: &[u8]) -> Option<(V
     }
     let mut room = BUDGET.try_reserve(estimate)?;
     let id = fastrand::u64(..).to_le_bytes();
-    let envelope = ValueFrame { id, version: VERSION, ttl_millis: millis(ttl), written: Moment::now().0 };
-    let mut bytes = postcard::to_extend(&(envelope, metadata), Vec::with_capacity(estimate)).ok()?;
+    let header = ValueFrame { id, version: VERSION, ttl_millis: millis(ttl), written: Moment::now().0 };
+    let mut bytes = postcard::to_extend(&(header, metadata), Vec::with_capacity(estimate)).ok()?;
     bytes.extend_from_slice(payload);
     bytes.extend(checksum(&bytes));
     let fits = bytes.len() <= MAX_VALUE && room.try_grow(bytes.capacity().saturating_sub(estimate));
@@ -97,14 +97,14 @@ impl StoredValue {
     /// Returns the metadata and the payload. `None` for damaged bytes, a pointer or another version.
     pub fn decode<'a, T: Deserialize<'a>>(&'a self) -> Option<(T, &'a [u8], ClockOffset)> {
         let (bytes, sum) = self.bytes.split_last_chunk()?;
-        let (envelope, rest) = postcard::take_from_bytes::<ValueFrame>(bytes).ok()?;
+        let (header, rest) = postcard::take_from_bytes::<ValueFrame>(bytes).ok()?;
         // Hosts share no clock, so the time of writing is derived from the TTL that Redis has counted down.
-        let written = self.expires - Duration::from_millis(envelope.ttl_millis);
-        if envelope.version != VERSION || checksum(bytes) != *sum || written > Moment::now() {
+        let written = self.expires - Duration::from_millis(header.ttl_millis);
+        if header.version != VERSION || checksum(bytes) != *sum || written > Moment::now() {
             return None;
         }
         let (metadata, payload) = postcard::take_from_bytes(rest).ok()?;
-        Some((metadata, payload, ClockOffset(written.0.saturating_sub(envelope.written))))
+        Some((metadata, payload, ClockOffset(written.0.saturating_sub(header.written))))
     }
 
     /// If this is a pointer, the length of the value that it points to.
