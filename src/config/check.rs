@@ -205,8 +205,7 @@ fn shared_by(route: &RouteSettings) -> Checked {
     require(route.auth.is_some(), "shared_by", no_check)?;
     require(!route.shared, "shared_by", "`shared = true` gives everybody one answer; keep one of the two")?;
     let reads_the_check = |template: &Template| {
-        template.sources().next().is_some()
-            && template.sources().all(|source| matches!(source, Source::Auth(_)))
+        template.sources().next().is_some() && template.sources().all(|source| matches!(source, Source::Auth(_)))
     };
     require(
         route.shared_by.iter().all(reads_the_check),
@@ -239,9 +238,7 @@ fn graphql(route: &RouteSettings) -> Checked {
                     require(route.path.parameter_names().any(|known| known == name), "", advice)
                 }
                 Source::Jwt(_) => require(false, "", UNVERIFIED),
-                Source::Auth(_) => {
-                    require(false, "", "{auth:…} can stand only in shared_by; use another source")
-                }
+                Source::Auth(_) => require(false, "", "{auth:…} can stand only in shared_by; use another source"),
                 _ => Ok(()),
             })
         })?;

@@ -19,7 +19,8 @@ fn check(text: impl AsRef<[u8]>, value: &str) -> (i32, String) {
     fs::write(directory.path().join("seawall.toml"), &text).unwrap();
     let text = String::from_utf8_lossy(text.as_ref());
     let variable = regex::Regex::new(r"\$\{(\w+)\}").unwrap();
-    let variables = variable.captures_iter(&text).map(|found| (found[1].to_owned(), value));
+    let value_of = |name: &str| if name == "DATABASE_URL" { "postgres://app@127.0.0.1/app" } else { value };
+    let variables = variable.captures_iter(&text).map(|found| (found[1].to_owned(), value_of(&found[1])));
     let mut command = crate::harness::command();
     let output = command.current_dir(&directory).envs(variables).args(["check", "seawall.toml"]).output().unwrap();
     (output.status.code().unwrap(), String::from_utf8([output.stdout, output.stderr].concat()).unwrap())
