@@ -112,18 +112,21 @@ async def seawall(binary: str, library_port: int, folder: Path, more: str) -> As
     port, admin_port = free_port(), free_port()
     config = folder / "seawall.toml"
     config.write_text(Path(__file__).with_name("seawall.toml").read_text() + more)
-    ports = {"PORT": str(port), "ADMIN_PORT": str(admin_port), "LIBRARY_PORT": str(library_port), "RUST_LOG": "warn"}
+    ports = {"PORT": str(port), "ADMIN_PORT": str(admin_port), "LIBRARY_PORT": str(library_port)}
     process = await asyncio.create_subprocess_exec(binary, "--config", config, env=os.environ | ports)
     try:
         for _ in range(100):
             await asyncio.sleep(0.1)
+            if process.returncode is not None:
+                raise RuntimeError("seawall did not start")
             with contextlib.suppress(RuntimeError):
                 await run(binary, "health", "--admin", f"127.0.0.1:{admin_port}")
                 break
         yield port
     finally:
         # The profile is written on a normal exit.
-        process.send_signal(signal.SIGINT)
+        if process.returncode is None:
+            process.send_signal(signal.SIGINT)
         await process.wait()
 
 
@@ -143,8 +146,9 @@ async def main(binary: str, folder: Path) -> None:
                              stdout=subprocess.DEVNULL, cwd=folder)
     try:
         # The second instance starts empty, and finds the first one's entries in Redis.
+        fleet = f'[redis]\nurl = "redis://127.0.0.1:{redis_port}"\nnamespace = "library"\n'
         for loads in (lighter, lighter + WRITES):
-            async with seawall(binary, library_port, folder, f'[redis]\nurl = "redis://127.0.0.1:{redis_port}"\n') as port:
+            async with seawall(binary, library_port, folder, fleet) as port:
                 for load in loads:
                     await send(load, port, folder)
     finally:
