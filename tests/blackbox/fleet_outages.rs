@@ -31,7 +31,8 @@ async fn a_silent_redis_slows_only_the_first_requests_and_gets_the_outbox_when_i
     let (redis, _upstream, [a, b]) = pair(Deployment::Single, QUICK).await;
     b.prime(&["/rows/1"]).await;
     redis.servers[0].pause();
-    a.assert_ends(a.request("PUT", "/rows/2"), &["/rows/2"], &["/rows/3"]).await;
+    // Light traffic asks the upstream during an outage, so no other entry is sure to be a hit.
+    a.assert_ends(a.request("PUT", "/rows/2"), &["/rows/2"], &[]).await;
     a.request("PUT", "/rows/1").await;
     let began = Instant::now();
     for id in 10..50 {
@@ -201,4 +202,13 @@ async fn a_refusal_is_explained_and_never_repeats_the_password() {
         seawall.wait_for_log(cause).await;
         assert!(!seawall.log().contains("hush"));
     }
+}
+
+#[tokio::test]
+async fn the_first_write_after_redis_dies_is_not_read_old_on_another_instance() {
+    let (mut redis, _upstream, [a, b]) = pair(Deployment::Single, "sync_window = '500ms'").await;
+    b.prime(&["/rows/1"]).await;
+    redis.servers[0].kill();
+    a.request("PUT", "/rows/1").await;
+    assert_eq!(b.get("/rows/1").await.text(), "v2");
 }

@@ -127,11 +127,10 @@ impl Log {
     pub async fn publish(&self, record: Record) -> Delivery {
         let (ticket, mut polls) = (self.queue(record), self.appended.subscribe());
         let appended = polls.wait_for(|appended| appended.ticket >= ticket || appended.failed).await.map(|seen| *seen);
-        let Some(appended) = appended.ok().filter(|appended| appended.ticket >= ticket) else {
-            return Delivery::Queued;
-        };
-        tokio::time::sleep(appended.window).await;
-        Delivery::Complete
+        let Ok(appended) = appended else { return Delivery::Queued };
+        // After a failure too: other instances trust their last poll for a window, and only then find Redis gone.
+        tokio::time::sleep(appended.window.max(self.window)).await;
+        if appended.ticket >= ticket { Delivery::Complete } else { Delivery::Queued }
     }
 
     /// Queues a record for the log, and returns its ticket.
