@@ -6,8 +6,45 @@ use std::path::PathBuf;
 
 use http::uri::{Authority, PathAndQuery};
 
-use super::settings::{Address, GateSource, Origin, PublicUrl};
+use super::table_names::ColumnName;
 use super::text::FromText;
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Address {
+    Tcp(SocketAddr),
+    Unix(PathBuf),
+}
+
+/// Where requests are sent.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Origin {
+    Tcp { tls: bool, authority: Authority },
+    Unix(PathBuf),
+}
+
+/// A URL as clients ask for it. Nothing connects to its host.
+#[derive(Clone, Debug)]
+pub struct PublicUrl {
+    pub host: http::HeaderValue,
+    pub target: http::Uri,
+}
+
+/// A target may hold `{page}`, `{offset}` or `{last_id}`.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum GateSource {
+    Upstream {
+        target: String,
+    },
+    Url {
+        origin: Origin,
+        target: String,
+    },
+    File(PathBuf),
+    /// The name of a set in Redis.
+    Set(String),
+    /// A column in the database.
+    Table(ColumnName),
+}
 
 /// The path after `unix:` or `file:`, which may also be written as in a URL.
 fn path_after(scheme: &str, text: &str) -> Option<Result<PathBuf, String>> {

@@ -6,6 +6,7 @@ use http::uri::PathAndQuery;
 use schemars::JsonSchema;
 use serde::Deserialize;
 
+use super::defaults;
 use super::syntax::*;
 use super::table_names::Dependency;
 use super::text::FromText;
@@ -21,7 +22,7 @@ pub struct AuthSettings {
     #[serde(default, with = "Text")]
     pub body: Option<String>,
     /// How long its answer stands, and so how long a revoked login lasts. Default: 10s.
-    #[serde(default = "ttl", with = "Period")]
+    #[serde(default = "defaults::seconds::<10>", with = "Period")]
     pub ttl: Duration,
     /// Tables, or rows such as `users.id = {response:$.id}`, whose change ends it sooner. Default: every table.
     #[serde(default, with = "List")]
@@ -29,10 +30,6 @@ pub struct AuthSettings {
     /// No key: each distinct `shared_by` of the routes. One check finds a caller's group under all of them.
     #[serde(skip)]
     pub groupings: Vec<Vec<Template>>,
-}
-
-fn ttl() -> Duration {
-    Duration::from_secs(10)
 }
 
 impl FromText for PathAndQuery {

@@ -6,8 +6,13 @@ use std::time::Duration;
 
 use http::Method;
 
-use super::graphql::is_graphql_name;
-use super::settings::*;
+use super::address::{Address, GateSource};
+use super::auth::AuthSettings;
+use super::gate::GateSettings;
+use super::redis::RedisSettings;
+use super::reply::ReplySettings;
+use super::route::{LimitSettings, RouteSettings, WriteSettings};
+use super::settings::Config;
 use super::text::FromText;
 use crate::message::method::{is_among, is_safe};
 use crate::patterns::path::{Pattern, Segment};
@@ -244,6 +249,10 @@ fn graphql(route: &RouteSettings) -> Checked {
         })?;
     }
     Ok(())
+}
+
+fn is_graphql_name(name: &str) -> bool {
+    name.starts_with(|c: char| !c.is_ascii_digit()) && name.chars().all(|c| c.is_ascii_alphanumeric() || c == '_')
 }
 
 fn gate(gate: &GateSettings, route: &RouteSettings) -> Checked {

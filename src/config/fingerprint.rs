@@ -4,7 +4,11 @@ use std::time::Duration;
 
 use http::Method;
 
-use super::settings::{AuthSettings, CacheSettings, GateSettings, GateSource, RouteSettings, WriteSettings};
+use super::address::GateSource;
+use super::auth::AuthSettings;
+use super::gate::GateSettings;
+use super::route::{RouteSettings, WriteSettings};
+use super::settings::CacheSettings;
 use crate::base::digest::{Digest, Key};
 use crate::json::{JsonPath, JsonRule};
 use crate::patterns::path::Pattern;

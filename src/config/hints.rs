@@ -3,6 +3,12 @@
 use serde::de::DeserializeOwned;
 use serde::de::value::{self, MapDeserializer};
 
+use super::auth::AuthSettings;
+use super::database::DatabaseSettings;
+use super::gate::GateSettings;
+use super::redis::RedisSettings;
+use super::reply::ReplySettings;
+use super::route::*;
 use super::settings::*;
 
 /// What follows it in a message repeats the value.

@@ -5,17 +5,19 @@ mod auth;
 mod check;
 mod database;
 pub mod database_url;
+mod defaults;
 mod document;
 mod error;
 mod expand;
 mod fingerprint;
-mod graphql;
+mod gate;
 mod hidden;
 mod hints;
 mod machine;
 mod redis;
 mod reply;
 mod restart;
+mod route;
 mod schema;
 mod settings;
 mod syntax;
@@ -26,14 +28,23 @@ mod values;
 use std::path::Path;
 use std::sync::Arc;
 
+pub use address::{Address, GateSource, Origin, PublicUrl};
+pub use auth::AuthSettings;
 pub use check::recommendations;
+pub use database::DatabaseSettings;
+pub use defaults::DEFAULT_SETTLE;
 use document::ConfigDocument;
 pub use document::read;
 pub use error::Error;
+pub use gate::GateSettings;
 pub use hidden::hidden_route;
+pub use redis::{RedisSettings, RedisUrl};
+pub use reply::ReplySettings;
+pub use route::{GraphqlField, LimitSettings, RouteSettings, WriteSettings};
 pub use schema::schema;
 pub use settings::*;
 use text::FromText;
+pub use values::Rate;
 
 /// The flags that override the file, as they were typed.
 #[derive(Clone, Debug, Default)]

@@ -8,6 +8,7 @@ use redis::{ConnectionAddr, IntoConnectionInfo as _};
 use schemars::JsonSchema;
 use serde::Deserialize;
 
+use super::defaults;
 use super::syntax::*;
 use super::text::FromText;
 
@@ -45,21 +46,17 @@ pub struct RedisSettings {
     #[serde(with = "Word")]
     pub namespace: String,
     /// How long a write's response is held, so that every instance has heard of it. Default: 10ms.
-    #[serde(default = "millis::<10>", with = "Period")]
+    #[serde(default = "defaults::millis::<10>", with = "Period")]
     pub sync_window: Duration,
     /// Caps lifetimes while Redis is out of reach. Default: 10s.
-    #[serde(default = "millis::<10_000>", with = "Period")]
+    #[serde(default = "defaults::seconds::<10>", with = "Period")]
     pub outage_ttl: Duration,
     /// The wait for one call. Default: 250ms.
-    #[serde(default = "millis::<250>", with = "Period")]
+    #[serde(default = "defaults::millis::<250>", with = "Period")]
     pub timeout: Duration,
     /// Independent servers. A write lock then needs a majority of them.
     #[serde(default, with = "List")]
     pub lock_nodes: Vec<RedisUrl>,
-}
-
-fn millis<const COUNT: u64>() -> Duration {
-    Duration::from_millis(COUNT)
 }
 
 /// It may hold a password, so it is never shown.

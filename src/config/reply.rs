@@ -1,11 +1,29 @@
 //! A response that is written in the file.
 
-use http::{HeaderValue, Response, StatusCode, header};
+use http::{HeaderMap, HeaderValue, Response, StatusCode, header};
+use schemars::JsonSchema;
+use serde::Deserialize;
 
-use super::settings::ReplySettings;
+use super::syntax::*;
+use super::values;
 use crate::json::Document;
 use crate::message::body::Body;
 use crate::message::problem::Problem;
+
+#[derive(Clone, Debug, PartialEq, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields, expecting = "a table such as { status = 404 }")]
+pub struct ReplySettings {
+    /// Default: 404 for a gate, and 200 for a fallback.
+    #[serde(default, with = "Count")]
+    pub status: Option<StatusCode>,
+    /// Added to the response.
+    #[serde(default, with = "HeaderTable")]
+    pub headers: HeaderMap,
+    /// A string is sent as it is, and anything else as JSON.
+    #[serde(default, deserialize_with = "values::body")]
+    #[schemars(with = "serde_json::Value")]
+    pub body: Option<String>,
+}
 
 impl ReplySettings {
     /// Keeps the problem's `Proxy-Status` and `no-store`, and its document if this is an error with no body of its own.

@@ -8,6 +8,8 @@ use http::{HeaderMap, HeaderName, HeaderValue, Method, StatusCode};
 use regex::Regex;
 use serde::de::{Deserialize, Deserializer, Error};
 
+use super::database_url::DatabaseUrl;
+use super::table_names::{Dependency, Ignored};
 use super::text::{FromText, KeyValue, Member};
 use crate::json::{JsonPath, JsonRule};
 use crate::patterns::path::Pattern;
@@ -34,6 +36,9 @@ parsed! { |own, _| own;
     Template: "a template such as \"shop:{id}\"",
     JsonPath: "a JSONPath such as \"$.data[*].id\"",
     JsonRule: "a filter such as \"@.data == null\"",
+    DatabaseUrl: "a URL such as \"postgres://user:password@host/database\" or \"mysql://…\"",
+    Ignored: "a table or a column, such as \"sessions\" or \"users.last_login\"",
+    Dependency: "a table or some of its rows, such as \"categories\" or \"shops.id = {id}\"",
 }
 
 parsed! { |_, mismatch| mismatch;
