@@ -14,7 +14,7 @@ use crate::database;
 use crate::proxy::reload::reload;
 use crate::proxy::warm;
 use crate::proxy::{Proxy, background};
-use crate::server::{Listener, Serving, Workers};
+use crate::server::{Listener, Serving, start_workers};
 
 const PUBLISHING: Duration = Duration::from_secs(5);
 /// How long a Redis that is out of reach has to come back for the outbox.
@@ -26,12 +26,11 @@ pub struct App {
     pub admin_address: Option<Address>,
     /// As at the start. A reload changes nothing that is read from here.
     config: &'static Config,
-    proxy: &'static Proxy,
+    pub proxy: &'static Proxy,
     readiness: &'static Readiness,
     warm: watch::Sender<Vec<WarmSettings>>,
     serving: Serving,
     _admin: Option<Serving>,
-    _workers: Workers,
 }
 
 impl App {
@@ -44,7 +43,7 @@ impl App {
         let admin_listener =
             config.admin.as_ref().map(|admin| bind(&admin.listen, "admin.listen or --admin")).transpose()?;
         let (proxy, readiness) = (forever(Proxy::new(config)?), forever(Readiness::default()));
-        let workers = Workers::start(config.workers).map_err(|error| format!("cannot start the workers: {error}"))?;
+        let workers = start_workers(config.workers).map_err(|error| format!("cannot start the workers: {error}"))?;
 
         tokio::spawn(allocator::limit_slack());
         background::start(proxy, &config.upstream)?;
@@ -52,13 +51,13 @@ impl App {
         tokio::spawn(warm_up(proxy, readiness, warm.subscribe()));
 
         let (address, admin_address) = (listener.address(), admin_listener.as_ref().map(Listener::address));
-        let serving = workers.serve(listener, proxy);
+        let serving = Serving::on(workers, listener, proxy);
         let admin = config.admin.as_ref().zip(admin_listener).map(|(settings, listener)| {
             tracing::info!(address = %listener.address(), "admin listening");
             Serving::here(listener, forever(Admin::new(settings, address.clone(), proxy, readiness)))
         });
         tracing::info!(%address, upstream = %config.upstream.url, workers = config.workers, "listening");
-        Ok(App { address, admin_address, config, proxy, readiness, warm, serving, _admin: admin, _workers: workers })
+        Ok(App { address, admin_address, config, proxy, readiness, warm, serving, _admin: admin })
     }
 
     /// Resolves when `/readyz` would pass.
@@ -86,10 +85,6 @@ impl App {
         self.readiness.leaving.notified().await;
         self.serving.send_clients_away();
         tracing::info!("sending clients elsewhere");
-    }
-
-    pub fn report_shadow(&self) {
-        background::report_shadow(self.proxy);
     }
 
     /// Fails `/readyz`, and finishes what is in flight.

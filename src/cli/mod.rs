@@ -3,7 +3,7 @@
 mod arguments;
 mod check;
 mod client;
-pub mod config_watch;
+mod config_watch;
 mod explain;
 mod logging;
 mod output;
@@ -20,6 +20,7 @@ use self::output::{Exit, print};
 use crate::app::App;
 use crate::config;
 use crate::message::body::Body;
+use crate::proxy::background::report_shadow;
 use crate::proxy::purge::Purge;
 
 pub fn main() -> ExitCode {
@@ -83,7 +84,7 @@ async fn serve(arguments: &Arguments) -> Result<(), Exit> {
         _ = async { tokio::join!(watcher.follow(&app, hangup), app.leave_when_asked()) } => {}
         _ = terminate.recv() => tracing::info!("draining"),
         _ = interrupt.recv() => {
-            app.report_shadow();
+            report_shadow(app.proxy);
             return Ok(());
         }
     }

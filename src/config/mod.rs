@@ -59,10 +59,6 @@ pub struct Overrides {
     pub access_log: bool,
 }
 
-pub fn load(file: Option<&Path>, overrides: &Overrides) -> Result<Config, Error> {
-    load_text(file, &file.map(read).transpose()?.unwrap_or_default(), overrides)
-}
-
 /// Also refuses a route that can never match. A run only warns of one, since the rest of its file works.
 pub fn load_strictly(file: Option<&Path>, overrides: &Overrides) -> Result<Config, Error> {
     let text = file.map(read).transpose()?.unwrap_or_default();

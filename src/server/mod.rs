@@ -26,4 +26,4 @@ mod workers;
 pub use self::listener::Listener;
 pub use self::service::{Peer, Reply, Service};
 pub use self::serving::Serving;
-pub use self::workers::Workers;
+pub use self::workers::start_workers;

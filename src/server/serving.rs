@@ -33,7 +33,8 @@ impl Serving {
         Serving::on(vec![Handle::current()], listener, service)
     }
 
-    pub(super) fn on(runtimes: Vec<Handle>, listener: Listener, service: &'static dyn Service) -> Serving {
+    /// Distributes the listener's connections over the runtimes, round-robin.
+    pub fn on(runtimes: Vec<Handle>, listener: Listener, service: &'static dyn Service) -> Serving {
         let state = ListenerState::new(service, &listener.address());
         let acceptor = runtimes[0].clone().spawn(accept(listener, state.clone(), runtimes));
         Serving { state, acceptor }
