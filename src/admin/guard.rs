@@ -22,7 +22,7 @@ pub enum AccessPolicy {
 impl AccessPolicy {
     pub fn new(settings: &config::AdminSettings) -> AccessPolicy {
         match (&settings.token, &settings.listen) {
-            (Some(token), _) => AccessPolicy::Token(Key::of(token)),
+            (Some(token), _) => AccessPolicy::Token(Key::of(&token.0)),
             (None, Address::Tcp(address)) if !address.ip().to_canonical().is_loopback() => AccessPolicy::Off,
             (None, _) => AccessPolicy::Local,
         }

@@ -47,38 +47,12 @@ pub struct Arguments {
     #[arg(short, long, value_name = "FILE", env = "SEAWALL_CONFIG", global = true)]
     pub config: Option<PathBuf>,
     #[command(flatten)]
-    pub flags: Flags,
+    pub flags: Overrides,
     /// Where to serve health checks, metrics and the dashboard, such as 127.0.0.1:9901 [default: off]
     #[arg(long, value_name = "ADDR", global = true)]
     pub admin: Option<String>,
     #[command(subcommand)]
     pub command: Option<Command>,
-}
-
-// The flags that override the file. A doc comment here would replace the help's first line.
-#[derive(Args, Clone, Default)]
-pub struct Flags {
-    /// The API: http://HOST:PORT, https://HOST or unix:PATH
-    #[arg(long, value_name = "URL")]
-    upstream: Option<String>,
-    /// Follow this database, so that its changes invalidate: postgres://USER:PASSWORD@HOST/NAME or mysql://…
-    #[arg(long, value_name = "URL")]
-    database: Option<String>,
-    /// Cache every GET whose response states no lifetime for this long, such as 30s
-    #[arg(long, value_name = "DURATION")]
-    ttl: Option<String>,
-    /// Let --ttl beat what the API says, no-cache and no-store too
-    #[arg(long)]
-    force_ttl: bool,
-    /// Forward every request, and report what caching would have done
-    #[arg(long)]
-    shadow: bool,
-    /// Log a line for each request
-    #[arg(long)]
-    access_log: bool,
-    /// Where clients connect: IP:PORT, :PORT or unix:PATH [default: 127.0.0.1:8080]
-    #[arg(long, value_name = "ADDR")]
-    listen: Option<String>,
 }
 
 impl Arguments {
@@ -87,7 +61,7 @@ impl Arguments {
         let before = self.flags.clone();
         let after = match &self.command {
             Some(Command::Check { flags, .. }) => flags.clone(),
-            _ => Flags::default(),
+            _ => Overrides::default(),
         };
         Overrides {
             upstream: after.upstream.or(before.upstream),
@@ -112,7 +86,7 @@ pub enum Command {
         #[arg(long)]
         connect: bool,
         #[command(flatten)]
-        flags: Flags,
+        flags: Overrides,
     },
     /// Ask a running instance what it would do with a request, and why
     Explain(ExplainArguments),
@@ -229,7 +203,7 @@ mod tests {
 
     fn target(line: &str) -> (String, Option<String>) {
         let admin = purge(line).unwrap().admin.resolve().unwrap();
-        (admin.listen.to_string(), admin.token)
+        (admin.listen.to_string(), admin.token.map(|token| token.0))
     }
 
     #[test]

@@ -27,7 +27,7 @@ pub async fn call(target: &AdminTarget, method: Method, path: &str, body: Body) 
         .map_err(Exit::failure)?;
     let mut request = Request::builder().method(method).uri(path);
     if let Some(token) = &admin.token {
-        request = request.header(header::AUTHORIZATION, format!("Bearer {token}"));
+        request = request.header(header::AUTHORIZATION, format!("Bearer {}", token.0));
     }
     let unreachable = |cause| {
         let listen = &admin.listen;

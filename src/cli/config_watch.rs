@@ -31,7 +31,7 @@ pub struct ConfigWatcher {
 
 impl ConfigWatcher {
     pub fn load(file: Option<PathBuf>, overrides: Overrides) -> Result<(ConfigWatcher, Config), config::Error> {
-        let running = file.as_deref().map(config::read).transpose()?.unwrap_or_default();
+        let running = config::read(file.as_deref())?;
         let config = config::load_text(file.as_deref(), &running, &overrides)?;
         // A pipe can be read only once.
         Ok((ConfigWatcher { file: file.filter(|file| file.is_file()), overrides, running }, config))
@@ -49,7 +49,7 @@ impl ConfigWatcher {
         loop {
             let asked = timeout(POLL, hangup.recv()).await.is_ok();
             let path = file.clone();
-            let Ok(content) = tokio::task::spawn_blocking(move || config::read(&path)).await else { continue };
+            let Ok(content) = tokio::task::spawn_blocking(move || config::read(Some(&path))).await else { continue };
             if content != seen {
                 due = Some(Instant::now() + self.stillness(&content));
                 seen = content;

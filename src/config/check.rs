@@ -2,6 +2,7 @@
 
 use std::collections::HashMap;
 use std::fmt::Display;
+use std::net::SocketAddr;
 use std::time::Duration;
 
 use http::Method;
@@ -34,6 +35,10 @@ fn require(holds: bool, key: impl Display, message: impl Display) -> Checked {
     if holds { Ok(()) } else { Err(Fault { key: key.to_string(), message: message.to_string() }) }
 }
 
+fn if_given<T>(key: &str, item: &Option<T>, check: impl FnOnce(&T) -> Checked) -> Checked {
+    within(key, item.as_ref().map_or(Ok(()), check))
+}
+
 fn within(key: impl Display, checked: Checked) -> Checked {
     checked.map_err(|fault| Fault { key: format!("{key}.{}", fault.key), ..fault })
 }
@@ -54,8 +59,8 @@ pub fn config(config: &Config) -> Checked {
     let tags = (16..=10_000_000).contains(&config.cache.tracked_tags);
     require(tags, "cache.tracked_tags", "tracked_tags must be from 16 to 10000000; leave it out for the default")?;
     addresses(config)?;
-    config.redis.iter().try_for_each(|settings| within("redis", redis(settings)))?;
-    config.auth.iter().try_for_each(|settings| within("auth", auth(settings, config.database.is_some())))?;
+    if_given("redis", &config.redis, redis)?;
+    if_given("auth", &config.auth, |settings| auth(settings, config.database.is_some()))?;
     each("route", &config.routes, route)?;
     each("route", &config.routes, shared_by)?;
     each("route", &config.routes, |route| {
@@ -123,8 +128,7 @@ fn addresses(config: &Config) -> Checked {
 fn overlap(a: &Address, b: &Address) -> bool {
     let (Address::Tcp(a), Address::Tcp(b)) = (a, b) else { return a == b };
     // `[::]` takes IPv4 too.
-    let covers =
-        |a: &std::net::SocketAddr, b: &std::net::SocketAddr| a.ip().is_unspecified() && (a.is_ipv6() || b.is_ipv4());
+    let covers = |a: &SocketAddr, b: &SocketAddr| a.ip().is_unspecified() && (a.is_ipv6() || b.is_ipv4());
     let everywhere = covers(a, b) || covers(b, a);
     a.port() != 0 && a.port() == b.port() && (a.ip() == b.ip() || everywhere)
 }
@@ -155,8 +159,11 @@ fn route(route: &RouteSettings) -> Checked {
         let reads = ["GET", "HEAD", "QUERY", "POST"].contains(&method.as_str());
         require(reads, "", format_args!("a route is for GET, HEAD, QUERY and POST; put `{method}` in a [[write]]"))
     })?;
-    let forced = route.force_ttl;
-    require(!forced || route.ttl.is_some(), "force_ttl", "there is no lifetime to force; add `ttl = \"30s\"`")?;
+    require(
+        !route.force_ttl || route.ttl.is_some(),
+        "force_ttl",
+        "there is no lifetime to force; add `ttl = \"30s\"`",
+    )?;
     require((0.0..=1.0).contains(&route.jitter), "jitter", "jitter is a share from 0 to 1; write 0.2 for 20%")?;
     require(
         route.shared || !route.forward_credentials,
@@ -182,9 +189,9 @@ fn route(route: &RouteSettings) -> Checked {
         dependency.template().map_or(Ok(()), |template| placeholders(template, &route.path, refusal))
     })?;
     graphql(route)?;
-    within("fallback", reply(route.fallback.as_ref()))?;
-    route.limit.iter().try_for_each(|rules| within("limit", limit(rules, &route.path, has_body)))?;
-    route.gate.iter().try_for_each(|rules| within("gate", gate(rules, route)))
+    if_given("fallback", &route.fallback, reply)?;
+    if_given("limit", &route.limit, |rules| limit(rules, &route.path, has_body))?;
+    if_given("gate", &route.gate, |rules| gate(rules, route))
 }
 
 fn auth(auth: &AuthSettings, has_database: bool) -> Checked {
@@ -243,7 +250,7 @@ fn graphql(route: &RouteSettings) -> Checked {
                     require(route.path.parameter_names().any(|known| known == name), "", advice)
                 }
                 Source::Jwt(_) => require(false, "", UNVERIFIED),
-                Source::Auth(_) => require(false, "", "{auth:…} can stand only in shared_by; use another source"),
+                Source::Auth(_) => require(false, "", ONLY_IN_SHARED_BY),
                 _ => Ok(()),
             })
         })?;
@@ -265,27 +272,25 @@ fn gate(gate: &GateSettings, route: &RouteSettings) -> Checked {
     let knows = gate.source.is_some() || gate.pattern.is_some();
     require(knows, "source", "a gate must know which ids exist; add a `source`, a `pattern` or both")?;
     require(gate.id.is_some(), "id", "the path has no parameter to gate; add one, or `id = \"{query:id}\"`")?;
-    gate.id.iter().try_for_each(|id| {
+    if_given("id", &gate.id, |id| {
         let constant = id.sources().next().is_none();
-        require(!constant, "id", "this id is the same for every request; write a placeholder, like \"{id}\"")?;
-        let refusal = |source: &Source| match source {
+        require(!constant, "", "this id is the same for every request; write a placeholder, like \"{id}\"")?;
+        placeholders(id, &route.path, |source| match source {
             Source::Jwt(_) => Some(UNVERIFIED),
             Source::Request(_) | Source::Response(_) => {
                 Some("a gate decides before any body is read; take its id from the path, query, a header or a cookie")
             }
             _ => None,
-        };
-        within("id", placeholders(id, &route.path, refusal))
+        })
     })?;
     let rate = (1e-9..=0.5).contains(&gate.false_positive_rate);
     require(rate, "false_positive_rate", "false_positive_rate must be from 1e-9 to 0.5; write 0.001 for 0.1%")?;
     require(gate.reload >= MIN_RELOAD, "reload", "reload must be at least 50ms; write one like \"5m\"")?;
-    within("reply", reply(gate.reply.as_ref()))
+    if_given("reply", &gate.reply, reply)
 }
 
-fn reply(reply: Option<&ReplySettings>) -> Checked {
-    let status = reply.and_then(|reply| reply.status);
-    let is_final = status.is_none_or(|status| (200..600).contains(&status.as_u16()));
+fn reply(reply: &ReplySettings) -> Checked {
+    let is_final = reply.status.is_none_or(|status| (200..600).contains(&status.as_u16()));
     require(is_final, "status", "a reply's status must be from 200 to 599, such as 404")
 }
 
@@ -296,11 +301,11 @@ fn limit(limit: &LimitSettings, path: &Pattern, has_body: bool) -> Checked {
         Source::Request(_) if !has_body => Some("a GET has no body for {request:…} to read; use another source"),
         _ => None,
     };
-    limit.key.iter().try_for_each(|key| within("key", placeholders(key, path, refusal)))
+    if_given("key", &limit.key, |key| placeholders(key, path, refusal))
 }
 
 fn write(write: &WriteSettings) -> Checked {
-    write.limit.iter().try_for_each(|rules| within("limit", limit(rules, &write.path, true)))?;
+    if_given("limit", &write.limit, |rules| limit(rules, &write.path, true))?;
     each("lock", &write.lock, |template| {
         placeholders(template, &write.path, |source| matches!(source, Source::Response(_)).then_some(TOO_LATE))
     })?;
@@ -313,16 +318,17 @@ fn write(write: &WriteSettings) -> Checked {
         let stray = text.strip_suffix("/*").unwrap_or(&text).contains('*');
         require(!stray, "", "a star can only end a path, as a whole segment; write a prefix like \"/search/*\"")
     })?;
-    write.creates.iter().try_for_each(|creates| {
+    if_given("creates", &write.creates, |creates| {
         let is_path = creates.prefix().starts_with('/') && !literal_text(creates).contains('*');
-        require(is_path, "creates", "creates is the new row's path; write one like \"/shops/{response:$.id}\"")?;
+        require(is_path, "", "creates is the new row's path; write one like \"/shops/{response:$.id}\"")?;
         let refusal = |source: &Source| matches!(source, Source::Jwt(_)).then_some(UNVERIFIED);
-        within("creates", placeholders(creates, &write.path, refusal))
+        placeholders(creates, &write.path, refusal)
     })
 }
 
 const NO_DATABASE: &str = "no database is followed; add a [database] table, or pass --database URL";
 const UNVERIFIED: &str = "nothing verifies {jwt:…}, so it can stand only in invalidates and lock; use another source";
+const ONLY_IN_SHARED_BY: &str = "{auth:…} can stand only in shared_by; use another source";
 const TOO_LATE: &str = "this is needed before the request is sent, so there is no {response:…} yet; use another source";
 
 /// `refusal` says why a source makes no sense where the template stands.
@@ -333,7 +339,7 @@ fn placeholders(template: &Template, path: &Pattern, refusal: impl Fn(&Source) -
             "",
             format_args!("the path has no `{{{name}}}`; add it there, or name a source, as in `{{query:{name}}}`"),
         ),
-        Source::Auth(_) => require(false, "", "{auth:…} can stand only in shared_by; use another source"),
+        Source::Auth(_) => require(false, "", ONLY_IN_SHARED_BY),
         Source::Argument(_) => require(
             false,
             "",

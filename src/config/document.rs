@@ -25,7 +25,9 @@ pub struct ConfigDocument<'a> {
     secrets: Vec<(usize, String)>,
 }
 
-pub fn read(file: &Path) -> Result<String, Error> {
+/// Without a file, the text is empty.
+pub fn read(file: Option<&Path>) -> Result<String, Error> {
+    let Some(file) = file else { return Ok(String::new()) };
     let fail = |message: &str| Error::at(file.display(), message);
     let mut bytes = Vec::new();
     File::open(file)

@@ -46,22 +46,38 @@ pub use settings::*;
 use text::FromText;
 pub use values::Rate;
 
-/// The flags that override the file, as they were typed.
-#[derive(Clone, Debug, Default)]
+// The flags that override the file. A doc comment here would replace the help's first line.
+#[derive(clap::Args, Clone, Default)]
 pub struct Overrides {
+    /// The API: http://HOST:PORT, https://HOST or unix:PATH
+    #[arg(long, value_name = "URL")]
     pub upstream: Option<String>,
+    /// Follow this database, so that its changes invalidate: postgres://USER:PASSWORD@HOST/NAME or mysql://…
+    #[arg(long, value_name = "URL")]
     pub database: Option<String>,
+    /// Cache every GET whose response states no lifetime for this long, such as 30s
+    #[arg(long, value_name = "DURATION")]
     pub ttl: Option<String>,
+    /// Let --ttl beat what the API says, no-cache and no-store too
+    #[arg(long)]
     pub force_ttl: bool,
-    pub listen: Option<String>,
-    pub admin: Option<String>,
+    /// Forward every request, and report what caching would have done
+    #[arg(long)]
     pub shadow: bool,
+    /// Log a line for each request
+    #[arg(long)]
     pub access_log: bool,
+    /// Where clients connect: IP:PORT, :PORT or unix:PATH [default: 127.0.0.1:8080]
+    #[arg(long, value_name = "ADDR")]
+    pub listen: Option<String>,
+    // Subcommands take `--admin` too, so the command line declares it as a global flag.
+    #[arg(skip)]
+    pub admin: Option<String>,
 }
 
 /// Also refuses a route that can never match. A run only warns of one, since the rest of its file works.
 pub fn load_strictly(file: Option<&Path>, overrides: &Overrides) -> Result<Config, Error> {
-    let text = file.map(read).transpose()?.unwrap_or_default();
+    let text = read(file)?;
     let config = load_text(file, &text, overrides)?;
     match hidden_route(&config) {
         Some((index, message)) => {
@@ -95,7 +111,7 @@ pub fn parse(text: &str) -> Result<Config, Error> {
 
 /// Reads `[admin]` alone, so that a command which calls a running instance needs none of the file's other variables.
 pub fn load_admin(file: Option<&Path>, address: Option<&str>, token: Option<&str>) -> Result<AdminSettings, Error> {
-    let text = file.map(read).transpose()?.unwrap_or_default();
+    let text = read(file)?;
     let mut document = ConfigDocument::parse(file, &text)?;
     if file.is_some() && address.is_none() && !document.has("admin") {
         return Err(document.error("admin", "there is no [admin] table; add one and restart, or pass --admin ADDR"));

@@ -1,6 +1,5 @@
 //! The `[redis]` table.
 
-use std::fmt;
 use std::path::PathBuf;
 use std::time::Duration;
 
@@ -11,6 +10,7 @@ use serde::Deserialize;
 use super::defaults;
 use super::syntax::*;
 use super::text::FromText;
+use super::values::Secret;
 
 #[derive(Clone, Debug, PartialEq, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields, expecting = "a table: write [redis], and `url` and `namespace` under it")]
@@ -32,7 +32,7 @@ pub struct RedisSettings {
     pub username: Option<String>,
     /// The password on the servers that hold data.
     #[serde(default, with = "Word")]
-    pub password: Option<Password>,
+    pub password: Option<Secret>,
     /// A PEM file whose certificates replace the system's roots.
     #[serde(default, with = "Text")]
     pub ca: Option<PathBuf>,
@@ -59,24 +59,9 @@ pub struct RedisSettings {
     pub lock_nodes: Vec<RedisUrl>,
 }
 
-/// It may hold a password, so it is never shown.
-#[derive(Clone, PartialEq, Eq)]
-pub struct RedisUrl(pub String);
-
-#[derive(Clone, PartialEq, Eq)]
-pub struct Password(pub String);
-
-impl fmt::Debug for RedisUrl {
-    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        f.write_str("hidden")
-    }
-}
-
-impl fmt::Debug for Password {
-    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        f.write_str("hidden")
-    }
-}
+/// It may hold a password.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct RedisUrl(pub Secret);
 
 impl FromText for RedisUrl {
     const EXPECTED: &str = "a URL such as \"redis://127.0.0.1:6379\", \"rediss://user:password@host\" or \"unix:PATH\"";
@@ -87,16 +72,7 @@ impl FromText for RedisUrl {
             ConnectionAddr::TcpTls { insecure: true, .. } => {
                 Err("certificates are always checked; remove #insecure, and name your authority in `ca`".to_owned())
             }
-            _ => Ok(RedisUrl(text.trim().to_owned())),
+            _ => Ok(RedisUrl(Secret(text.trim().to_owned()))),
         }
-    }
-}
-
-impl FromText for Password {
-    const EXPECTED: &str = "text in quotes";
-
-    fn from_text(text: &str) -> Result<Password, String> {
-        // A secret that was read from a file often ends in a line break.
-        Ok(Password(text.trim_end_matches(['\r', '\n']).to_owned()))
     }
 }

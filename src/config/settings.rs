@@ -1,6 +1,5 @@
 //! The top of the file, and its small tables. Editors show each key's doc comment; docs/configuration.md is the reference.
 
-use std::fmt;
 use std::path::PathBuf;
 use std::time::Duration;
 
@@ -14,6 +13,7 @@ use super::database::DatabaseSettings;
 use super::redis::RedisSettings;
 use super::route::{RouteSettings, WriteSettings};
 use super::syntax::*;
+use super::values::Secret;
 use super::{defaults, machine, values};
 
 #[derive(Clone, Debug, Deserialize, JsonSchema)]
@@ -81,7 +81,7 @@ pub struct UpstreamSettings {
     pub ca: Option<PathBuf>,
 }
 
-#[derive(Clone, PartialEq, Deserialize, JsonSchema)]
+#[derive(Clone, Debug, PartialEq, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields, expecting = "a table: write [admin], and `listen` under it")]
 pub struct AdminSettings {
     /// Default: 127.0.0.1:9901.
@@ -90,14 +90,7 @@ pub struct AdminSettings {
     /// Sent as `Authorization: Bearer TOKEN`. Without one, purges work only on loopback.
     #[serde(default, deserialize_with = "values::token")]
     #[schemars(with = "Word")]
-    pub token: Option<String>,
-}
-
-impl fmt::Debug for AdminSettings {
-    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        let token = self.token.as_ref().map(|_| "hidden");
-        f.debug_struct("AdminSettings").field("listen", &self.listen).field("token", &token).finish()
-    }
+    pub token: Option<Secret>,
 }
 
 #[derive(Clone, Debug, PartialEq, Deserialize, JsonSchema)]

@@ -89,7 +89,7 @@ fn debug_hides_secrets() {
     let config = config(&format!("admin.token = 'hush'\n{GATE}headers = {{ X-Key = 'hush' }}"));
     assert!(!format!("{config:?}").contains("hush"));
     assert_eq!(config.routes[0].gate.as_ref().unwrap().headers["x-key"], "hush");
-    assert_eq!(config.admin.unwrap().token.unwrap(), "hush");
+    assert_eq!(config.admin.unwrap().token.unwrap().0, "hush");
 }
 
 #[test]

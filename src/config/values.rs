@@ -1,6 +1,7 @@
 //! Parses each kind of value from its text.
 
 use std::collections::HashMap;
+use std::fmt;
 use std::path::PathBuf;
 use std::time::Duration;
 
@@ -180,6 +181,25 @@ impl FromText for IdPattern {
     }
 }
 
+/// Text that `Debug` does not show.
+#[derive(Clone, PartialEq, Eq)]
+pub struct Secret(pub String);
+
+impl fmt::Debug for Secret {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        f.write_str("hidden")
+    }
+}
+
+impl FromText for Secret {
+    const EXPECTED: &str = "text in quotes";
+
+    fn from_text(text: &str) -> Result<Secret, String> {
+        // A secret that was read from a file often ends in a line break.
+        Ok(Secret(text.trim_end_matches(['\r', '\n']).to_owned()))
+    }
+}
+
 pub struct Token(String);
 
 impl FromText for Token {
@@ -195,8 +215,8 @@ impl FromText for Token {
     }
 }
 
-pub fn token<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Option<String>, D::Error> {
-    Token::read(deserializer).map(|token| Some(token.0))
+pub fn token<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Option<Secret>, D::Error> {
+    Token::read(deserializer).map(|token| Some(Secret(token.0)))
 }
 
 impl FromText for HeaderValue {

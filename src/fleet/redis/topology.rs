@@ -260,7 +260,7 @@ fn slot(key: &str) -> u16 {
 }
 
 /// Selects RESP3, which reports a closed connection at once and lets one connection both subscribe and query.
-fn parse(url: &RedisUrl) -> Result<ConnectionInfo, String> {
+fn parse(RedisUrl(url): &RedisUrl) -> Result<ConnectionInfo, String> {
     let server = url.0.as_str().into_connection_info().map_err(|_| "a Redis URL is not valid")?;
     let login = server.redis_settings().clone().set_protocol(ProtocolVersion::RESP3).set_skip_set_lib_name();
     Ok(server.set_redis_settings(login).set_tcp_settings(TcpSettings::default().set_nodelay(true)))
