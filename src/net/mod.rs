@@ -5,6 +5,7 @@ mod charge;
 mod deadline;
 mod flow;
 mod socket;
+pub mod tls;
 
 pub use self::alarm::Alarm;
 pub use self::charge::{Charge, Need, Pauses, is_memory_short};

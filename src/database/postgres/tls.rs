@@ -1,12 +1,10 @@
 //! TLS, with as much checking as the URL's `sslmode` asks for.
 
-use std::path::Path;
 use std::sync::Arc;
 
 use rustls::client::danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier};
 use rustls::client::{verify_server_cert_signed_by_trust_anchor, verify_server_name};
 use rustls::crypto::{WebPkiSupportedAlgorithms, verify_tls12_signature, verify_tls13_signature};
-use rustls::pki_types::pem::PemObject;
 use rustls::pki_types::{CertificateDer, PrivateKeyDer, ServerName, UnixTime};
 use rustls::server::ParsedCertificate;
 use rustls::{ClientConfig, DigitallySignedStruct, RootCertStore, SignatureScheme};
@@ -16,43 +14,32 @@ use tokio_rustls::client::TlsStream;
 
 use crate::config::database_url::{DatabaseUrl, TlsMode};
 use crate::database::driver::Error;
+use crate::net::tls::{client_builder, read_pem};
+
+const NOT_PEM: &str = "is not in PEM form, or is encrypted";
 
 pub async fn handshake(url: &DatabaseUrl, socket: TcpStream) -> Result<TlsStream<TcpStream>, Error> {
     let name = ServerName::try_from(url.host.clone()).map_err(|error| Error(format!("the URL's host: {error}")))?;
-    let connected = TlsConnector::from(Arc::new(client_config(url)?)).connect(name, socket).await;
+    let connected = TlsConnector::from(Arc::new(client_config(url).map_err(Error)?)).connect(name, socket).await;
     connected.map_err(|error| Error(format!("TLS failed: {error}; check the URL's host, sslmode and sslrootcert")))
 }
 
-fn client_config(url: &DatabaseUrl) -> Result<ClientConfig, Error> {
+fn client_config(url: &DatabaseUrl) -> Result<ClientConfig, String> {
     let mut roots = RootCertStore::empty();
     if url.tls >= TlsMode::VerifyCa {
         roots.add_parsable_certificates(match &url.ca {
-            Some(ca) => read_pem(ca, "sslrootcert")?,
+            Some(ca) => read_pem(ca, "the URL's sslrootcert", NOT_PEM)?,
             None => rustls_native_certs::load_native_certs().certs,
         });
     }
-    #[expect(deprecated, reason = "ring lacks post-quantum key exchange, but is small and links statically")]
-    let provider = rustls::crypto::ring::default_provider();
-    let verifier = Verifier { mode: url.tls, roots, algorithms: provider.signature_verification_algorithms };
-    let builder = ClientConfig::builder_with_provider(Arc::new(provider))
-        .with_safe_default_protocol_versions()
-        .map_err(|error| Error(error.to_string()))?
-        .dangerous()
-        .with_custom_certificate_verifier(Arc::new(verifier));
+    let builder = client_builder()?;
+    let algorithms = builder.crypto_provider().signature_verification_algorithms;
+    let verifier = Verifier { mode: url.tls, roots, algorithms };
+    let builder = builder.dangerous().with_custom_certificate_verifier(Arc::new(verifier));
     let (Some(cert), Some(key)) = (&url.cert, &url.key) else { return Ok(builder.with_no_client_auth()) };
-    let key: PrivateKeyDer = read_pem(key, "sslkey")?.remove(0);
-    let config = builder.with_client_auth_cert(read_pem(cert, "sslcert")?, key);
-    config.map_err(|error| Error(format!("cannot use sslcert with sslkey: {error}")))
-}
-
-/// Returns at least one item.
-fn read_pem<T: PemObject>(path: &Path, parameter: &str) -> Result<Vec<T>, Error> {
-    let file = std::fs::read(path).map_err(|error| Error(format!("cannot read the URL's {parameter}: {error}")))?;
-    let pem = file.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&file);
-    match T::pem_slice_iter(pem).collect::<Result<Vec<T>, _>>() {
-        Ok(items) if !items.is_empty() => Ok(items),
-        _ => Err(Error(format!("the URL's {parameter} is not in PEM form, or is encrypted"))),
-    }
+    let key: PrivateKeyDer = read_pem(key, "the URL's sslkey", NOT_PEM)?.remove(0);
+    let config = builder.with_client_auth_cert(read_pem(cert, "the URL's sslcert", NOT_PEM)?, key);
+    config.map_err(|error| format!("cannot use sslcert with sslkey: {error}"))
 }
 
 #[derive(Debug)]

@@ -5,21 +5,22 @@
 
 use std::io;
 use std::net::IpAddr;
-use std::path::Path;
 use std::sync::Arc;
 
 use futures_util::future::select_ok;
-use rustls::pki_types::pem::PemObject;
+use rustls::RootCertStore;
 use rustls::pki_types::{CertificateDer, PrivateKeyDer, ServerName};
-use rustls::{ClientConfig, RootCertStore};
 use tokio::net::{TcpStream, lookup_host};
 use tokio_rustls::TlsConnector;
 use tokio_rustls::client::TlsStream;
 
 use crate::config;
+use crate::net::tls::{client_builder, read_pem};
 
 /// The text of rustls's error for a certificate that lists other names.
 const WRONG_NAME: &str = "not valid for name";
+const NO_CERTIFICATE: &str = "holds no certificate in PEM form";
+const NO_KEY: &str = "holds no unencrypted private key in PEM form";
 
 /// A part of an error's text, and the advice for it.
 const ADVICE: [(&str, &str); 4] = [
@@ -44,19 +45,14 @@ impl RedisTls {
     pub fn new(settings: &config::RedisSettings, names: Vec<String>) -> Result<RedisTls, String> {
         let mut roots = RootCertStore::empty();
         roots.add_parsable_certificates(match &settings.ca {
-            Some(ca) => read_pem(ca, "redis.ca", "certificate")?,
+            Some(ca) => read_pem(ca, "redis.ca", NO_CERTIFICATE)?,
             None => rustls_native_certs::load_native_certs().certs,
         });
-        #[expect(deprecated, reason = "ring lacks post-quantum key exchange, but is small and links statically")]
-        let provider = rustls::crypto::ring::default_provider();
-        let builder = ClientConfig::builder_with_provider(Arc::new(provider))
-            .with_safe_default_protocol_versions()
-            .map_err(|error| error.to_string())?
-            .with_root_certificates(roots);
+        let builder = client_builder()?.with_root_certificates(roots);
         let config = match (&settings.cert, &settings.key) {
             (Some(cert), Some(key)) => {
-                let chain: Vec<CertificateDer> = read_pem(cert, "redis.cert", "certificate")?;
-                let key: PrivateKeyDer = read_pem(key, "redis.key", "unencrypted private key")?.remove(0);
+                let chain: Vec<CertificateDer> = read_pem(cert, "redis.cert", NO_CERTIFICATE)?;
+                let key: PrivateKeyDer = read_pem(key, "redis.key", NO_KEY)?.remove(0);
                 let config = builder.with_client_auth_cert(chain, key);
                 config.map_err(|error| format!("cannot use redis.cert with redis.key: {error}"))?
             }
@@ -95,14 +91,4 @@ impl RedisTls {
 
 pub fn advice(error: &str) -> Option<&'static str> {
     ADVICE.iter().find(|(sign, _)| error.contains(sign)).map(|(_, advice)| *advice)
-}
-
-/// Returns at least one item.
-fn read_pem<T: PemObject>(path: &Path, setting: &str, contents: &str) -> Result<Vec<T>, String> {
-    let file = std::fs::read(path).map_err(|error| format!("cannot read {setting}: {error}"))?;
-    let pem = file.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&file);
-    match T::pem_slice_iter(pem).collect::<Result<Vec<T>, _>>() {
-        Ok(items) if !items.is_empty() => Ok(items),
-        _ => Err(format!("{setting} holds no {contents} in PEM form")),
-    }
 }
