@@ -8,10 +8,12 @@ use super::driver::Error;
 use super::part::Database;
 use super::reader;
 use super::recorder::Recorder;
-use super::relay::{self, LeaseRequest, ReaderRelay};
+use super::relay;
 use crate::base::digest::{Digest, Key};
 use crate::base::time::Moment;
 use crate::cache::record::Record;
+use crate::fleet::redis::reader::LeaseRequest;
+use crate::fleet::shared_cache::Fleet;
 
 const FIRST_RETRY: Duration = Duration::from_millis(50);
 const LONGEST_RETRY: Duration = Duration::from_secs(2);
@@ -22,18 +24,18 @@ const CATALOGUE_SHARE: u32 = 50;
 const LONGEST_CATALOGUE_POLL: Duration = Duration::from_secs(30);
 
 /// Follows the database for as long as the process lives. `log` applies a record here at once, and queues it for the
-/// fleet. `relay` is for an instance of a fleet.
-pub async fn follow(database: &Database, log: &(dyn Fn(Record) + Sync), relay: Option<&dyn ReaderRelay>) {
+/// fleet.
+pub async fn follow(database: &Database, log: &(dyn Fn(Record) + Sync), fleet: Option<&Fleet>) {
     let recorder = Recorder { database, log };
     // First, since a fleet's heartbeat would otherwise make this instance ready before it knows any table.
     tokio::join!(read_catalogue(recorder), database.queries.prepare());
     let barrier = database.barrier.serve(&database.queries);
-    tokio::join!(barrier, poll_catalogue(recorder), follow_across_reloads(recorder, relay));
+    tokio::join!(barrier, poll_catalogue(recorder), follow_across_reloads(recorder, fleet));
 }
 
 /// Lets another instance take over at once, for a process that is about to end.
-pub async fn resign(database: &Database, relay: &dyn ReaderRelay) {
-    relay.exchange(group_of(database), LeaseRequest::Release).await;
+pub async fn resign(database: &Database, fleet: &Fleet) {
+    fleet.reader_lease(group_of(database), LeaseRequest::Release).await;
 }
 
 /// Returns the time until the next reading.
@@ -55,42 +57,42 @@ async fn poll_catalogue(recorder: Recorder<'_>) {
 }
 
 /// A gate that a reload brings needs a stream that has looked out for its ids from the start.
-async fn follow_across_reloads(recorder: Recorder<'_>, relay: Option<&dyn ReaderRelay>) {
+async fn follow_across_reloads(recorder: Recorder<'_>, fleet: Option<&Fleet>) {
     let database = recorder.database;
     let mut interests = database.interests.subscribe();
     loop {
         let (group, gates) = (group_of(database), database.interests().gate_settings());
         tokio::select! {
-            () = keep_a_stream(recorder, relay, group) => {}
+            () = keep_a_stream(recorder, fleet, group) => {}
             () = async { _ = interests.wait_for(|interests| interests.gate_settings() != gates).await } => {}
         }
         database.state.stop();
-        if let Some(relay) = relay {
-            relay.exchange(group, LeaseRequest::Release).await;
+        if let Some(fleet) = fleet {
+            fleet.reader_lease(group, LeaseRequest::Release).await;
         }
     }
 }
 
-async fn keep_a_stream(recorder: Recorder<'_>, relay: Option<&dyn ReaderRelay>, group: Key) {
+async fn keep_a_stream(recorder: Recorder<'_>, fleet: Option<&Fleet>, group: Key) {
     let database = recorder.database;
     let mut pause = Duration::ZERO;
     loop {
-        match relay {
-            Some(relay) => relay::listen(database, relay, group, Moment::now() + pause).await,
+        match fleet {
+            Some(fleet) => relay::listen(database, fleet, group, Moment::now() + pause).await,
             None => sleep(pause).await,
         }
         let began = Moment::now();
-        let error = match relay {
-            Some(relay) => tokio::select! {
+        let error = match fleet {
+            Some(fleet) => tokio::select! {
                 error = reader::read(recorder) => error,
-                () = relay::hold(database, relay, group) => Error("another instance has become the reader".into()),
+                () = relay::hold(database, fleet, group) => Error("another instance has become the reader".into()),
             },
             None => reader::read(recorder).await,
         };
         database.state.stop();
         report(database, &error);
-        if let Some(relay) = relay {
-            relay.exchange(group, LeaseRequest::Release).await;
+        if let Some(fleet) = fleet {
+            fleet.reader_lease(group, LeaseRequest::Release).await;
         }
         // A stream that fails at once must not be reopened at once, since each new one empties the cache.
         let lasted = database.state.current_at().since(began) > LONGEST_RETRY;

@@ -20,7 +20,7 @@ mod queries;
 mod reader;
 mod recorder;
 mod relay;
-mod state;
+pub mod state;
 mod tables;
 mod tags;
 #[cfg(test)]
@@ -33,5 +33,3 @@ pub use self::driver::{Finding, LogPosition, Severity};
 pub use self::follow::{follow, resign};
 pub use self::interests::{Dependent, GateFeed, Interests};
 pub use self::part::{Database, StreamHealth, check_connection};
-pub use self::relay::{LeaseRequest, ReaderLease, ReaderRelay};
-pub use self::state::StreamProgress;

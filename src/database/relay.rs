@@ -3,59 +3,30 @@
 
 use std::time::Duration;
 
-use async_trait::async_trait;
 use tokio::time::{sleep, timeout};
 
 use super::driver::KEEPALIVE_INTERVAL;
 use super::part::Database;
-use super::state::StreamProgress;
 use crate::base::digest::Key;
 use crate::base::time::Moment;
+use crate::fleet::redis::reader::{LeaseRequest, ReaderLease};
+use crate::fleet::shared_cache::Fleet;
 
 /// Often enough to hear of a stream that is held up before any commit behind it is 100 ms old.
 const POLL: Duration = Duration::from_millis(40);
 const POLL_FOR_A_WRITE: Duration = Duration::from_millis(1);
 
-/// What the database needs of the fleet. Instances with the same `group` share a reader.
-#[async_trait]
-pub trait ReaderRelay: Send + Sync {
-    /// `None` if Redis is out of reach.
-    async fn exchange(&self, group: Key, request: LeaseRequest) -> Option<ReaderLease>;
-
-    /// Resolves once every record so far is in the fleet's log.
-    async fn flush(&self);
-
-    /// Resolves once this instance has applied all that is in the fleet's log now.
-    async fn catch_up(&self);
-}
-
-#[derive(Clone, Copy)]
-pub enum LeaseRequest {
-    Look,
-    /// Takes the lease if it is free, or renews it, and leaves this heartbeat.
-    Hold(Option<StreamProgress>),
-    Release,
-}
-
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub enum ReaderLease {
-    Free,
-    Mine,
-    /// With the holder's heartbeat, unless it has no stream yet.
-    Taken(Option<StreamProgress>),
-}
-
 /// Goes by the reader's heartbeat, until this instance gets the lease. It does not try for that before `not_before`.
-pub async fn listen(database: &Database, relay: &dyn ReaderRelay, group: Key, not_before: Moment) {
+pub async fn listen(database: &Database, fleet: &Fleet, group: Key, not_before: Moment) {
     let state = &database.state;
     loop {
         let request = if Moment::now() < not_before { LeaseRequest::Look } else { LeaseRequest::Hold(None) };
-        match relay.exchange(group, request).await {
+        match fleet.reader_lease(group, request).await {
             Some(ReaderLease::Mine) if Moment::now() >= not_before => return state.stop(),
             Some(ReaderLease::Taken(Some(progress))) => {
                 // The log holds what was missed meanwhile, and that must be applied before entries are trusted again.
                 if !state.is_up(Moment::now()) {
-                    relay.catch_up().await;
+                    fleet.log().read_anew().await;
                 }
                 state.advance(progress);
             }
@@ -71,14 +42,14 @@ pub async fn listen(database: &Database, relay: &dyn ReaderRelay, group: Key, no
 }
 
 /// Renews the lease and the heartbeat, until another instance has the lease. Without Redis the reader reads on.
-pub async fn hold(database: &Database, relay: &dyn ReaderRelay, group: Key) {
+pub async fn hold(database: &Database, fleet: &Fleet, group: Key) {
     let (mut progress, mut in_log) = (database.state.subscribe(), None);
     loop {
         let latest = *progress.borrow_and_update();
-        if timeout(KEEPALIVE_INTERVAL, relay.flush()).await.is_ok() {
+        if timeout(KEEPALIVE_INTERVAL, fleet.log().flush()).await.is_ok() {
             in_log = latest;
         }
-        match relay.exchange(group, LeaseRequest::Hold(in_log)).await {
+        match fleet.reader_lease(group, LeaseRequest::Hold(in_log)).await {
             Some(ReaderLease::Taken(_)) => return,
             Some(_) => _ = timeout(KEEPALIVE_INTERVAL, progress.changed()).await,
             None => sleep(KEEPALIVE_INTERVAL).await,

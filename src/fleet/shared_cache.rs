@@ -7,6 +7,7 @@ use http::HeaderMap;
 
 use super::leases::{Lease, LeaseAttempt, LeaseOutcome};
 use super::log::Log;
+use super::redis::reader::{LeaseRequest, ReaderLease};
 use super::redis::store::RedisStore;
 use super::redis::value::StoredValue;
 use super::redis::{Redis, entries};
@@ -20,7 +21,6 @@ use crate::cache::record::Position;
 use crate::cache::request::CacheRequest;
 use crate::cache::tag_table::Validity;
 use crate::config;
-use crate::database::{LeaseRequest, ReaderLease, ReaderRelay};
 
 /// The longest wait for another instance's fetch. Its upstream may be stuck while this instance's works.
 const LONGEST_WAIT: Duration = Duration::from_secs(10);
@@ -227,20 +227,10 @@ impl Fleet {
     pub async fn forget_login(&self, login: Key) -> bool {
         !self.log.is_cut_off() && self.redis.forget_login(login).await
     }
-}
 
-#[async_trait::async_trait]
-impl ReaderRelay for Fleet {
-    async fn exchange(&self, group: Key, request: LeaseRequest) -> Option<ReaderLease> {
+    /// Instances with the same `group` share one reader of the database. `None` if Redis is out of reach.
+    pub async fn reader_lease(&self, group: Key, request: LeaseRequest) -> Option<ReaderLease> {
         self.redis.reader_lease(group, self.id, request).await.ok()
-    }
-
-    async fn flush(&self) {
-        self.log.flush().await;
-    }
-
-    async fn catch_up(&self) {
-        self.log.read_anew().await;
     }
 }
 

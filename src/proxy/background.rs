@@ -9,7 +9,7 @@ use crate::auth::claim::Claim;
 use crate::base::digest::Key;
 use crate::cache::record::Record;
 use crate::config;
-use crate::database::{self, Database, ReaderRelay};
+use crate::database::{self, Database};
 use crate::fleet::log::LogGap;
 use crate::fleet::shared_cache::Fleet;
 use crate::gate::{DistrustReason, Gate};
@@ -40,8 +40,7 @@ fn follow_database(proxy: &'static Proxy, database: &'static Database) -> std::i
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
     std::thread::Builder::new().name("database".to_owned()).spawn(move || {
         let log = |record| proxy.invalidator().append_change(record);
-        let relay = proxy.fleet.as_ref().map(|fleet| fleet as &dyn ReaderRelay);
-        runtime.block_on(database::follow(database, &log, relay));
+        runtime.block_on(database::follow(database, &log, proxy.fleet.as_ref()));
     })?;
     Ok(())
 }

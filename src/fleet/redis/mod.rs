@@ -8,7 +8,7 @@ mod link;
 pub mod locks;
 pub mod log;
 mod logins;
-mod reader;
+pub mod reader;
 pub mod store;
 mod tls;
 mod topology;

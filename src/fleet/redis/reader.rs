@@ -5,12 +5,29 @@ use std::time::Duration;
 use super::{Error, Redis, Script};
 use crate::base::digest::Key;
 use crate::base::time::Moment;
-use crate::database::{LeaseRequest, LogPosition, ReaderLease, StreamProgress};
+use crate::database::driver::LogPosition;
+use crate::database::state::StreamProgress;
 
 static READER: Script = Script::new(include_str!("reader.lua"));
 
 /// A reader that dies is replaced after this long.
 const LEASE_MILLIS: u64 = 2000;
+
+#[derive(Clone, Copy)]
+pub enum LeaseRequest {
+    Look,
+    /// Takes the lease if it is free, or renews it, and leaves this heartbeat.
+    Hold(Option<StreamProgress>),
+    Release,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum ReaderLease {
+    Free,
+    Mine,
+    /// With the holder's heartbeat, unless it has no stream yet.
+    Taken(Option<StreamProgress>),
+}
 
 impl Redis {
     pub async fn reader_lease(&self, group: Key, me: u64, request: LeaseRequest) -> Result<ReaderLease, Error> {
