@@ -5,13 +5,11 @@ use std::time::Duration;
 use tokio::task::AbortHandle;
 
 use super::redis::log::Cursor;
-use super::redis::store::{ClaimResult, OPEN_FOR, RedisStore};
+use super::redis::store::{ClaimResult, LEASE_TTL, OPEN_FOR, RedisStore};
 use super::redis::value::{EncodedValue, StoredValue};
 use crate::base::digest::Key;
 use crate::base::time::{Moment, jittered};
 
-/// A holder that dies delays the others by this long at most.
-const LEASE_TTL: Duration = Duration::from_secs(2);
 const FIRST_PAUSE: Duration = Duration::from_millis(4);
 const LONGEST_PAUSE: Duration = Duration::from_millis(100);
 
@@ -61,11 +59,7 @@ impl LeaseAttempt<'_> {
                 Some(Cursor { epoch, sequence }) => format!("{id}:{epoch}:{sequence}"),
                 None => id.to_string(),
             };
-            match self
-                .store
-                .claim(self.key, &self.seen, self.follows_vary_index, (&token, &replaced_holder), LEASE_TTL)
-                .await
-            {
+            match self.store.claim(self.key, &self.seen, self.follows_vary_index, (&token, &replaced_holder)).await {
                 Ok(ClaimResult::Value(stored)) => {
                     self.seen = stored.id().to_vec();
                     return LeaseOutcome::Value(stored);
@@ -100,7 +94,7 @@ impl Lease {
         let renewal = tokio::spawn(async move {
             loop {
                 tokio::time::sleep(LEASE_TTL / 3).await;
-                if let Ok(false) = renewer.renew(key, &held, LEASE_TTL).await {
+                if let Ok(false) = renewer.renew(key, &held).await {
                     break;
                 }
             }

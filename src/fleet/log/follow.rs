@@ -59,7 +59,7 @@ impl Log {
     }
 
     fn is_starting(&self) -> bool {
-        self.synced_at.load(Ordering::Relaxed) == Moment::LONG_AGO.0
+        self.synced_at.load() == Moment::LONG_AGO
     }
 
     fn mark_cut_off(&self) {
@@ -75,7 +75,8 @@ impl Log {
 impl<A: Fn(&Record) -> Position, D: Fn(LogGap)> Follower<'_, A, D> {
     async fn read_to_end(&mut self) -> Result<(), Error> {
         let log = self.log;
-        let deadline = Moment::now() + log.timeout * if log.is_starting() { STARTUP_TIMEOUT_FACTOR } else { 1 };
+        let timeouts = if log.is_starting() { STARTUP_TIMEOUT_FACTOR } else { 1 };
+        let deadline = Moment::now() + log.redis.timeout() * timeouts;
         loop {
             let sent = Moment::now();
             let is_synced = self.poll(sent, deadline).await?;
@@ -94,11 +95,11 @@ impl<A: Fn(&Record) -> Position, D: Fn(LogGap)> Follower<'_, A, D> {
     /// True if the poll reached the log's end, and every owed record has been appended.
     async fn poll(&mut self, sent: Moment, deadline: Moment) -> Result<bool, Error> {
         let log = self.log;
-        log.polled_at.store(sent.0, Ordering::Relaxed);
+        log.polled_at.store(sent);
         // This poll satisfies every request for one so far.
         log.wanted.notified().now_or_never();
         let (lines, ticket) = log.outbox.lock().batch(sent);
-        let (seen, before) = (log.positions.lock().seen(), *log.appended.borrow());
+        let (seen, before) = (log.positions.lock().seen, *log.appended.borrow());
         let page = self.client.exchange(seen, &lines).await?;
         let (end, window, now) = (page.end, page.window, Moment::now());
         if end.epoch != seen.epoch {
@@ -121,12 +122,12 @@ impl<A: Fn(&Record) -> Position, D: Fn(LogGap)> Follower<'_, A, D> {
         if outbox.unsent() > 0 {
             log.wanted.notify_one();
         }
-        Ok(ticket >= self.owed && log.positions.lock().seen() == end)
+        Ok(ticket >= self.owed && log.positions.lock().seen == end)
     }
 
     fn read(&mut self, page: LogPage) {
         let (LogPage { end, lines, .. }, now) = (page, Moment::now());
-        if end.epoch != self.log.positions.lock().seen().epoch {
+        if end.epoch != self.log.positions.lock().seen.epoch {
             if self.coverage.is_some() {
                 tracing::warn!("Redis was flushed, restarted or failed over; everything will be fetched again");
                 (self.on_gap)(LogGap::Outage);
@@ -150,7 +151,7 @@ impl<A: Fn(&Record) -> Position, D: Fn(LogGap)> Follower<'_, A, D> {
 
     /// Skips records that will not be read, all older than `before`, and invalidates everything in their place.
     fn skip_to(&mut self, cursor: Cursor, before: Moment) {
-        if cursor == self.log.positions.lock().seen() {
+        if cursor == self.log.positions.lock().seen {
             return;
         }
         // An instance that is starting has missed nothing that it relies on.
@@ -178,7 +179,7 @@ impl<A: Fn(&Record) -> Position, D: Fn(LogGap)> Follower<'_, A, D> {
             (self.on_gap)(LogGap::Outage);
         }
         *log.coverage.write() = self.coverage;
-        log.synced_at.store(sent.0, Ordering::Release);
+        log.synced_at.store(sent);
         log.cut_off.store(false, Ordering::Release);
     }
 }

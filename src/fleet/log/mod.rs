@@ -12,9 +12,10 @@ mod follow;
 mod outbox;
 mod positions;
 
-use std::sync::atomic::{AtomicBool, AtomicI64, Ordering};
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
+use crossbeam_utils::atomic::AtomicCell;
 use parking_lot::{Mutex, RwLock};
 use tokio::sync::{Notify, watch};
 
@@ -29,10 +30,9 @@ use crate::config;
 pub struct Log {
     redis: Redis,
     window: Duration,
-    timeout: Duration,
     /// When the last poll was sent, and when the last poll that reached the log's end was sent.
-    polled_at: AtomicI64,
-    synced_at: AtomicI64,
+    polled_at: AtomicCell<Moment>,
+    synced_at: AtomicCell<Moment>,
     /// Redis is out of reach, or this instance has not caught up since it was.
     cut_off: AtomicBool,
     wanted: Notify,
@@ -83,9 +83,8 @@ impl Log {
         Log {
             redis,
             window: settings.sync_window,
-            timeout: settings.timeout,
-            polled_at: AtomicI64::new(Moment::LONG_AGO.0),
-            synced_at: AtomicI64::new(Moment::LONG_AGO.0),
+            polled_at: Moment::LONG_AGO.into(),
+            synced_at: Moment::LONG_AGO.into(),
             cut_off: AtomicBool::new(false),
             wanted: Notify::new(),
             appended: watch::Sender::default(),
@@ -98,11 +97,11 @@ impl Log {
     /// Whether a read that arrives now may use memory at once. Halfway through the window, it requests the next poll.
     #[inline]
     pub fn is_current(&self, now: Moment) -> bool {
-        let (synced_at, ahead) = (Moment(self.synced_at.load(Ordering::Acquire)), now - self.window / 2);
+        let (synced_at, ahead) = (self.synced_at.load(), now - self.window / 2);
         if synced_at > ahead || self.is_cut_off() {
             return true;
         }
-        if Moment(self.polled_at.load(Ordering::Relaxed)) <= ahead {
+        if self.polled_at.load() <= ahead {
             self.wanted.notify_one();
         }
         synced_at > now - self.window

@@ -8,16 +8,12 @@ use crate::fleet::redis::log::{Cursor, RETAINED};
 #[derive(Default)]
 pub struct Positions {
     /// The last record that was applied.
-    seen: Cursor,
+    pub seen: Cursor,
     /// The local position after each record up to `seen`, with no holes.
     applied: VecDeque<Position>,
 }
 
 impl Positions {
-    pub fn seen(&self) -> Cursor {
-        self.seen
-    }
-
     /// Forgets all that came before `cursor`.
     pub fn restart(&mut self, cursor: Cursor, position: Position) {
         *self = Positions { seen: cursor, applied: [position].into() };

@@ -64,7 +64,7 @@ impl Redis {
         Redis { link_kind, ..self.clone() }
     }
 
-    pub(super) fn timeout(&self) -> Duration {
+    pub fn timeout(&self) -> Duration {
         self.topology.timeout
     }
 

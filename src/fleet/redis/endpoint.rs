@@ -36,6 +36,7 @@ pub struct Endpoint {
     pub info: ConnectionInfo,
     /// Present if any URL is `rediss://`.
     pub tls: Option<Arc<RedisTls>>,
+    pub timeout: Duration,
 }
 
 /// The connection closes when its last clone is dropped.
@@ -59,7 +60,7 @@ impl Endpoint {
     }
 
     /// Connects and checks with a PING. `wake` is notified of a disconnection, and of each pub/sub message.
-    pub async fn connect(&self, timeout: Duration, wake: Arc<Notify>) -> Result<RedisConnection, String> {
+    pub async fn connect(&self, wake: Arc<Notify>) -> Result<RedisConnection, String> {
         let on_push = move |push: PushInfo| {
             if matches!(push.kind, PushKind::Disconnection | PushKind::Message) {
                 wake.notify_one();
@@ -67,8 +68,9 @@ impl Endpoint {
             Ok::<(), ()>(())
         };
         let settings = AsyncConnectionConfig::new().set_connection_timeout(None).set_response_timeout(None);
-        let mut connection = answer(CONNECT_TIMEOUT.max(timeout), self.open(settings.set_push_sender(on_push))).await?;
-        answer(timeout, redis::cmd("PING").exec_async(&mut connection.calls)).await?;
+        let mut connection =
+            answer(CONNECT_TIMEOUT.max(self.timeout), self.open(settings.set_push_sender(on_push))).await?;
+        answer(self.timeout, redis::cmd("PING").exec_async(&mut connection.calls)).await?;
         Ok(connection)
     }
 

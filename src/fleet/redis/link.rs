@@ -1,9 +1,9 @@
 //! A self-reconnecting connection to one server. While it is down, calls fail at once instead of timing out.
 
-use std::sync::atomic::{AtomicI64, Ordering};
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
+use crossbeam_utils::atomic::AtomicCell;
 use redis::{Cmd, RedisError, Value};
 use tokio::runtime::Handle;
 use tokio::sync::{Notify, watch};
@@ -28,17 +28,15 @@ pub enum LinkKind {
 /// A server. Each of its connections is opened when it is first needed.
 pub struct RedisNode {
     pub endpoint: Endpoint,
-    timeout: Duration,
     runtime: Handle,
     links: [OnceLock<(Arc<RedisLink>, AbortHandle)>; 3],
 }
 
 pub struct RedisLink {
     endpoint: Endpoint,
-    timeout: Duration,
     state: watch::Sender<LinkState>,
-    answered: AtomicI64,
-    warned: AtomicI64,
+    answered: AtomicCell<Moment>,
+    warned: AtomicCell<Moment>,
 }
 
 #[derive(Clone)]
@@ -51,18 +49,17 @@ enum LinkState {
 }
 
 impl RedisNode {
-    pub fn new(endpoint: Endpoint, timeout: Duration, runtime: Handle) -> RedisNode {
-        RedisNode { endpoint, timeout, runtime, links: Default::default() }
+    pub fn new(endpoint: Endpoint, runtime: Handle) -> RedisNode {
+        RedisNode { endpoint, runtime, links: Default::default() }
     }
 
     pub fn link(&self, link_kind: LinkKind) -> &RedisLink {
         let start = || {
             let link = Arc::new(RedisLink {
                 endpoint: self.endpoint.clone(),
-                timeout: self.timeout,
                 state: watch::Sender::new(LinkState::Connecting),
-                answered: AtomicI64::new(Moment::LONG_AGO.0),
-                warned: AtomicI64::new(Moment::LONG_AGO.0),
+                answered: Moment::LONG_AGO.into(),
+                warned: Moment::LONG_AGO.into(),
             });
             (link.clone(), self.runtime.spawn(link.keep_connected()).abort_handle())
         };
@@ -89,15 +86,15 @@ impl RedisLink {
             pipeline.cmd("ASKING").add_command(command.clone());
             connection.calls.send_packed_commands(&pipeline, 1, 1).await?.pop().unwrap_or(Value::Nil).extract_error()
         };
-        let Some(result) = pause_safe_timeout(self.timeout, exchange).await else {
+        let Some(result) = pause_safe_timeout(self.endpoint.timeout, exchange).await else {
             // A connection that answers others is busy, not dead.
-            if self.answered.load(Ordering::Relaxed) < sent.0 {
-                self.warn(&format!("it did not answer within {:?}", self.timeout));
+            if self.answered.load() < sent {
+                self.warn(&format!("it did not answer within {:?}", self.endpoint.timeout));
                 self.hang_up(&broken, LinkState::Down);
             }
             return Err(Error::Unanswered);
         };
-        self.answered.store(Moment::now().0, Ordering::Relaxed);
+        self.answered.store(Moment::now());
         result.map_err(|error| self.classify(error, &broken))
     }
 
@@ -123,7 +120,7 @@ impl RedisLink {
             let mut changes = self.state.subscribe();
             let settled =
                 async { Some(changes.wait_for(|state| !matches!(state, LinkState::Connecting)).await.ok()?.clone()) };
-            state = pause_safe_timeout(self.timeout, settled).await??;
+            state = pause_safe_timeout(self.endpoint.timeout, settled).await??;
         }
         let LinkState::Up(connection, broken) = state else { return None };
         Some((connection, broken))
@@ -144,7 +141,7 @@ impl RedisLink {
     async fn keep_connected(self: Arc<Self>) {
         loop {
             let (began, broken) = (Moment::now(), Arc::new(Notify::new()));
-            match self.endpoint.connect(self.timeout, broken.clone()).await {
+            match self.endpoint.connect(broken.clone()).await {
                 Ok(connection) => {
                     self.state.send_replace(LinkState::Up(connection, broken.clone()));
                     broken.notified().await;
@@ -165,8 +162,8 @@ impl RedisLink {
 
     pub fn warn(&self, cause: &str) {
         let now = Moment::now();
-        let is_due = |last| (Moment(last) + BETWEEN_WARNINGS <= now).then_some(now.0);
-        if self.warned.try_update(Ordering::Relaxed, Ordering::Relaxed, is_due).is_ok() {
+        let is_due = |last| (last + BETWEEN_WARNINGS <= now).then_some(now);
+        if self.warned.fetch_update(is_due).is_ok() {
             tracing::warn!(server = %self.endpoint.address(), "a call to Redis failed: {cause}");
         }
     }

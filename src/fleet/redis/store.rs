@@ -29,6 +29,8 @@ static PUT_VARY_INDEX: Script = Script::new(
 static GET: Script =
     Script::new("return { redis.call('GETRANGE', KEYS[1], '0', ARGV[1]), redis.call('PTTL', KEYS[1]) }");
 
+/// A holder that dies delays the others by this long at most.
+pub const LEASE_TTL: Duration = Duration::from_secs(2);
 /// How long a lease stays open after its holder stored nothing: long enough for every waiter to poll once more.
 pub const OPEN_FOR: Duration = Duration::from_millis(500);
 /// The largest value that passes through a script. Scripts read no more than this, whatever a key holds.
@@ -80,10 +82,9 @@ impl RedisStore {
         seen: &[u8],
         follows_vary_index: bool,
         tokens: (&str, &str),
-        ttl: Duration,
     ) -> Result<ClaimResult, Error> {
         let [value, lease, index] = ["value", "lease", "vary"].map(|kind| self.redis.key(kind, key));
-        let (asked, arguments) = (Moment::now(), (seen, follows_vary_index, tokens, millis(ttl), MAX_SMALL - 1));
+        let (asked, arguments) = (Moment::now(), (seen, follows_vary_index, tokens, millis(LEASE_TTL), MAX_SMALL - 1));
         let (kind, bytes, left): (String, _, _) = self.bulk.run(&CLAIM, &[&value, &lease, &index], arguments).await?;
         Ok(match &*kind {
             "value" => self.receive(key, bytes, asked, left).await.map_or(ClaimResult::Open, ClaimResult::Value),
@@ -96,17 +97,13 @@ impl RedisStore {
 
     pub async fn get(&self, key: Key) -> Option<StoredValue> {
         let asked = Moment::now();
-        let (bytes, left): (Vec<u8>, _) =
-            self.bulk.run(&GET, &[&self.redis.key("value", key)], MAX_SMALL - 1).await.ok()?;
-        if bytes.is_empty() {
-            return None;
-        }
+        let (bytes, left) = self.read_small("value", key).await?;
         self.receive(key, bytes, asked, left).await
     }
 
     /// False if the lease has been lost.
-    pub async fn renew(&self, key: Key, token: &str, ttl: Duration) -> Result<bool, Error> {
-        self.redis.run(&RENEW, &[&self.redis.key("lease", key)], (token, millis(ttl))).await
+    pub async fn renew(&self, key: Key, token: &str) -> Result<bool, Error> {
+        self.redis.run(&RENEW, &[&self.redis.key("lease", key)], (token, millis(LEASE_TTL))).await
     }
 
     /// Reserves room in the write queue. `None` if Redis is not keeping up, and the value should be dropped.
@@ -145,9 +142,7 @@ impl RedisStore {
     }
 
     pub async fn vary_index(&self, key: Key) -> Option<Vec<u8>> {
-        let (index, _): (Vec<u8>, i64) =
-            self.bulk.run(&GET, &[&self.redis.key("vary", key)], MAX_SMALL - 1).await.ok()?;
-        Some(index).filter(|index| !index.is_empty())
+        self.read_small("vary", key).await.map(|(index, _)| index)
     }
 
     pub async fn remove(&self, key: Key) {
@@ -158,6 +153,13 @@ impl RedisStore {
     /// One SSCAN step over a set of the user's, outside the namespace. The first and the last cursor are 0.
     pub async fn scan(&self, set: &str, cursor: u64) -> Result<(u64, Vec<String>), Error> {
         self.bulk.query(set, redis::cmd("SSCAN").arg(set).arg(cursor).arg("COUNT").arg(2000)).await
+    }
+
+    /// A key's bytes, and the milliseconds that it has left.
+    async fn read_small(&self, kind: &str, key: Key) -> Option<(Vec<u8>, i64)> {
+        let (bytes, left): (Vec<u8>, _) =
+            self.bulk.run(&GET, &[&self.redis.key(kind, key)], MAX_SMALL - 1).await.ok()?;
+        if bytes.is_empty() { None } else { Some((bytes, left)) }
     }
 
     /// Wraps the bytes that a script returned, following a pointer if need be. `None` without memory or time for that.

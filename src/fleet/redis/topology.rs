@@ -146,20 +146,17 @@ impl Topology {
         newest: &mut LatestFailover,
     ) -> Result<(), String> {
         let news = Arc::new(Notify::new());
-        let mut connection = sentinel.connect(self.timeout, news.clone()).await?;
+        let mut connection = sentinel.connect(news.clone()).await?;
         // The Sentinel that leads a failover names the new master from the promotion on, well before the switch.
         answer(self.timeout, connection.calls.subscribe(&["+switch-master", "+promoted-slave"])).await?;
-        let mut question = redis::cmd("SENTINEL");
-        question.arg("GET-MASTER-ADDR-BY-NAME").arg(master);
+        let ask_state = redis::cmd("SENTINEL").arg("MASTER").arg(master).clone();
+        let ask_address = redis::cmd("SENTINEL").arg("GET-MASTER-ADDR-BY-NAME").arg(master).clone();
         loop {
-            let state: Result<HashMap<String, String>, _> = answer(
-                self.timeout,
-                redis::cmd("SENTINEL").arg("MASTER").arg(master).query_async(&mut connection.calls),
-            )
-            .await;
+            let state: Result<HashMap<String, String>, _> =
+                answer(self.timeout, ask_state.query_async(&mut connection.calls)).await;
             let epoch = state.ok().and_then(|state| state.get("config-epoch")?.parse().ok()).unwrap_or_default();
             let named: Option<(String, u16)> =
-                answer(self.timeout, question.query_async(&mut connection.calls)).await?;
+                answer(self.timeout, ask_address.query_async(&mut connection.calls)).await?;
             let (host, port) = named.ok_or_else(|| format!("it knows no master named {master:?}"))?;
             if newest.admits(epoch, Moment::now()) {
                 self.hold_all(self.node(&host, port));
@@ -189,7 +186,7 @@ impl Topology {
     }
 
     async fn read_slots(&self, asked: &Endpoint) -> Result<(), String> {
-        let mut connection = asked.connect(self.timeout, Arc::default()).await?;
+        let mut connection = asked.connect(Arc::default()).await?;
         let ranges: Vec<Vec<Value>> =
             answer(self.timeout, redis::cmd("CLUSTER").arg("SLOTS").query_async(&mut connection.calls)).await?;
         let holder = |range: &Vec<Value>| {
@@ -244,11 +241,11 @@ impl Topology {
     }
 
     fn new_node(&self, endpoint: Endpoint) -> Arc<RedisNode> {
-        Arc::new(RedisNode::new(endpoint, self.timeout, self.runtime.clone()))
+        Arc::new(RedisNode::new(endpoint, self.runtime.clone()))
     }
 
     fn endpoint(&self, info: ConnectionInfo) -> Endpoint {
-        Endpoint { info, tls: self.tls.clone() }
+        Endpoint { info, tls: self.tls.clone(), timeout: self.timeout }
     }
 }
 
