@@ -21,20 +21,19 @@ const MAX_A_CONNECTION: usize = 128;
 pub struct WritesInFlight {
     /// Each write holds a receiver until its invalidation is published.
     unpublished: watch::Sender<()>,
-    /// The number of abandoned writes.
-    count: AtomicUsize,
+    abandoned: AtomicUsize,
     by_connection: Mutex<HashMap<u64, usize>>,
     ended: Notify,
 }
 
 /// A permit for one write to be sent.
 pub struct WritePermit {
-    abandoned: &'static WritesInFlight,
+    writes: &'static WritesInFlight,
     connection: Option<u64>,
 }
 
 /// Counts an abandoned write until it is dropped.
-pub struct AbandonedWrite {
+struct AbandonedWrite {
     permit: WritePermit,
     _room: Reservation,
 }
@@ -47,7 +46,7 @@ impl WritesInFlight {
         if self.is_full(connection) {
             Box::pin(self.wait(connection)).await?;
         }
-        Ok(WritePermit { abandoned: self, connection })
+        Ok(WritePermit { writes: self, connection })
     }
 
     /// Hold the receiver from sending a write until its invalidation is published.
@@ -78,7 +77,7 @@ impl WritesInFlight {
     }
 
     fn is_full(&self, connection: Option<u64>) -> bool {
-        match self.count.load(Relaxed) {
+        match self.abandoned.load(Relaxed) {
             ..MAX_A_CONNECTION => false,
             MAX_ABANDONED.. => true,
             _ => connection.is_some_and(|own| self.by_connection.lock().get(&own) >= Some(&MAX_A_CONNECTION)),
@@ -88,9 +87,9 @@ impl WritesInFlight {
 
 impl DisconnectPolicy for WritePermit {
     fn client_left(&self) -> Option<impl Send + 'static> {
-        self.abandoned.count.fetch_add(1, Relaxed);
+        self.writes.abandoned.fetch_add(1, Relaxed);
         if let Some(connection) = self.connection {
-            *self.abandoned.by_connection.lock().entry(connection).or_default() += 1;
+            *self.writes.by_connection.lock().entry(connection).or_default() += 1;
         }
         let mut room = BUDGET.empty();
         room.resize(ABANDONED_WEIGHT);
@@ -100,14 +99,14 @@ impl DisconnectPolicy for WritePermit {
 
 impl Drop for AbandonedWrite {
     fn drop(&mut self) {
-        let WritePermit { abandoned, connection } = self.permit;
+        let WritePermit { writes, connection } = self.permit;
         if let Some(connection) = connection {
-            let mut counts = abandoned.by_connection.lock();
+            let mut counts = writes.by_connection.lock();
             if let Some(count @ 2..) = counts.remove(&connection) {
                 counts.insert(connection, count - 1);
             }
         }
-        abandoned.count.fetch_sub(1, Relaxed);
-        abandoned.ended.notify_waiters();
+        writes.abandoned.fetch_sub(1, Relaxed);
+        writes.ended.notify_waiters();
     }
 }

@@ -3,7 +3,6 @@
 //! The store has `cache.memory`, and this budget half as much. What remains of twice `cache.memory` is for the program
 //! itself, its fixed tables and the allocator's slack.
 
-use std::fmt;
 use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
 
 use tokio::sync::{Mutex, Notify};
@@ -14,6 +13,7 @@ pub const SMALL: usize = 64 << 10;
 
 pub static BUDGET: MemoryBudget = MemoryBudget::new(MIN_LIMIT);
 
+#[derive(Debug)]
 pub struct MemoryBudget {
     limit: AtomicUsize,
     used: AtomicUsize,
@@ -25,6 +25,7 @@ pub struct MemoryBudget {
 }
 
 /// Bytes that count towards the budget until this is dropped.
+#[derive(Debug)]
 pub struct Reservation {
     budget: &'static MemoryBudget,
     bytes: usize,
@@ -122,12 +123,6 @@ impl Reservation {
             self.budget.released.notify_waiters();
         }
         self.bytes = bytes;
-    }
-}
-
-impl fmt::Debug for Reservation {
-    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        write!(f, "{} bytes", self.bytes)
     }
 }
 

@@ -1,7 +1,7 @@
 //! Logs go to standard error: readable on a terminal, one JSON object a line otherwise. One thread writes them, so
 //! that a reader who stalls costs lines and never a request's time.
 
-use std::collections::HashMap;
+use std::collections::BTreeMap;
 use std::fmt::Debug;
 use std::io::{self, IsTerminal as _, Write, stderr};
 use std::sync::atomic::Ordering::Relaxed;
@@ -33,7 +33,7 @@ static QUEUE: Mutex<LogQueue> = Mutex::new(LogQueue { waiting: Vec::new(), is_wr
 static QUEUED: Condvar = Condvar::new();
 static WRITTEN: Condvar = Condvar::new();
 /// How often each warning has come in this window.
-static WARNINGS: Mutex<Option<HashMap<Warning, u64>>> = Mutex::new(None);
+static WARNINGS: Mutex<BTreeMap<Warning, u64>> = Mutex::new(BTreeMap::new());
 
 struct LogQueue {
     waiting: Vec<u8>,
@@ -83,7 +83,7 @@ fn write_forever() {
 }
 
 fn summarise() {
-    let warnings = WARNINGS.lock().take().unwrap_or_default();
+    let warnings = std::mem::take(&mut *WARNINGS.lock());
     for (Warning { message, fields }, count) in warnings.into_iter().filter(|(_, count)| *count > MAX_REPEATS) {
         let about = (!fields.is_empty()).then(|| fields.join(" "));
         tracing::warn!(target: SUMMARY, repeated = count - MAX_REPEATS, about, "{message}");
@@ -130,7 +130,7 @@ impl Write for QueueWriter {
     }
 }
 
-#[derive(Default, PartialEq, Eq, Hash)]
+#[derive(Default, PartialEq, Eq, PartialOrd, Ord)]
 struct Warning {
     message: String,
     fields: Vec<String>,
@@ -150,7 +150,6 @@ impl<S: Subscriber> Layer<S> for Repeats {
             name => warning.fields.push(format!("{name}={value:?}")),
         });
         let mut warnings = WARNINGS.lock();
-        let warnings = warnings.get_or_insert_default();
         if warnings.len() >= MAX_DISTINCT && !warnings.contains_key(&warning) {
             warning = Warning { message: "other warnings".to_owned(), fields: Vec::new() };
         }

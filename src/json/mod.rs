@@ -7,7 +7,6 @@ mod reader;
 mod wanted;
 
 use std::collections::HashSet;
-use std::fmt;
 use std::str::FromStr;
 use std::sync::Arc;
 
@@ -78,7 +77,7 @@ pub fn elements(value: &Value) -> &[Value] {
 }
 
 /// A query such as `$.data[*].id`.
-#[derive(Clone)]
+#[derive(Clone, Debug)]
 pub struct JsonPath {
     source: String,
     query: serde_json_path::JsonPath,
@@ -139,12 +138,6 @@ impl FromStr for JsonPath {
             Ok(query) => Ok(JsonPath { source: source.to_owned(), query, wanted: Wanted::by_path(source) }),
             Err(error) => Err(format!("`{source}` is not a JSONPath ({error}); write one like `$.data[*].id`")),
         }
-    }
-}
-
-impl fmt::Debug for JsonPath {
-    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        self.source.fmt(f)
     }
 }
 

@@ -141,10 +141,6 @@ impl Activity {
         self.output.load() == OutputState::Blocked
     }
 
-    pub fn is_busy(&self) -> bool {
-        self.has_open() || self.is_blocked()
-    }
-
     /// Whether a request came since the watchdog's last tick, and hyper has finished both it and its response.
     pub fn has_just_answered(&self) -> bool {
         self.recent.load() == RecentEvent::Request && self.is_between_requests()
@@ -159,7 +155,7 @@ impl Activity {
         self.output.load() == OutputState::Flushed && !self.is_body_due() && !self.has_open()
     }
 
-    fn state(&self) -> Phase {
+    pub fn phase(&self) -> Phase {
         match self {
             _ if self.is_blocked() => Phase::Sending,
             _ if self.has_open() => Phase::Working,
@@ -214,7 +210,7 @@ impl Watchdog {
         if !self.tick.get_or_insert_with(|| Alarm::new(self.ticked + TICK, cx.waker())).has_rung() {
             return Poll::Pending;
         }
-        let (now, state) = (Instant::now(), activity.state());
+        let (now, state) = (Instant::now(), activity.phase());
         let event = activity.recent.swap(RecentEvent::Nothing);
         let has_sent_more = event == RecentEvent::Write && state == Phase::Sending;
         if event == RecentEvent::Request || has_sent_more || state != self.state {

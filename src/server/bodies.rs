@@ -23,37 +23,17 @@ pub trait Incoming: http_body::Body<Data = Bytes, Error: Into<BodyError>> + Send
 impl<B: http_body::Body<Data = Bytes, Error: Into<BodyError>> + Send + Sync + Unpin + 'static> Incoming for B {}
 
 pub struct OutgoingBody {
-    body: Body,
-    open: InFlight,
+    pub body: Body,
+    pub open: InFlight,
     pub charge: Charge,
-    _reserved: Option<ReservedSlot>,
+    pub _reserved: Option<ReservedSlot>,
     /// Set for a streamed HTTP/1 body, which must not run ahead of hyper's writes.
-    is_paced: bool,
-    error: Option<BodyError>,
+    pub is_paced: bool,
+    /// An error of `body` that has not been passed on yet.
+    pub error: Option<BodyError>,
 }
 
 impl OutgoingBody {
-    pub fn new(
-        body: Body,
-        open: InFlight,
-        charge: Charge,
-        reserved: Option<ReservedSlot>,
-        is_http1: bool,
-    ) -> OutgoingBody {
-        OutgoingBody {
-            is_paced: is_http1 && matches!(body, Body::Stream(_)),
-            body,
-            open,
-            charge,
-            _reserved: reserved,
-            error: None,
-        }
-    }
-
-    pub fn whole(&mut self) -> Option<&mut Bytes> {
-        if let Body::Whole(bytes) = &mut self.body { Some(bytes) } else { None }
-    }
-
     pub fn activity(&self) -> &Activity {
         &self.open.0
     }

@@ -131,8 +131,11 @@ impl Future for Exchange {
             open.0.last_response.store(LastResponse::CloseDelimited);
         }
         let mut charge = std::mem::take(&mut self.charge);
-        memory::charge_for(&response, &mut charge);
-        let (reserved, is_http1) = (self.reserved.take(), self.version != Version::HTTP_2);
-        Poll::Ready(Ok(response.map(|body| OutgoingBody::new(body, open, charge, reserved, is_http1))))
+        let is_stream = matches!(response.body(), Body::Stream(_));
+        if is_stream {
+            charge.add(memory::STREAM_COST);
+        }
+        let (_reserved, is_paced) = (self.reserved.take(), is_stream && self.version != Version::HTTP_2);
+        Poll::Ready(Ok(response.map(|body| OutgoingBody { body, open, charge, _reserved, is_paced, error: None })))
     }
 }

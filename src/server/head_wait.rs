@@ -14,8 +14,7 @@ use tokio::io::AsyncReadExt as _;
 
 use super::activity::{HEAD_LIMIT, LastResponse};
 use super::reserve::RequestClass;
-use super::stage::Stage;
-use super::stream::ClientStream;
+use super::stream::{ClientStream, Stage};
 use super::validate::MAX_HEAD;
 use super::{http1, memory};
 use crate::message::problem::Problem;

@@ -13,8 +13,7 @@ use hyper_util::rt::TokioIo;
 
 use super::activity::{Activity, LastResponse, Phase, RecentEvent, RequestBodyState, Watchdog};
 use super::exchange::Exchange;
-use super::stage::Stage;
-use super::stream::ClientStream;
+use super::stream::{ClientStream, Stage};
 use super::validate::{MAX_HEAD, head_too_large};
 use crate::message::problem::Problem;
 use crate::net::{Charge, is_memory_short};
@@ -70,7 +69,7 @@ pub async fn serve(stream: ClientStream) -> Stage {
     activity.recent.store(RecentEvent::Nothing);
     let end = poll_fn(|cx| match Pin::new(&mut connection).poll(cx) {
         Poll::Ready(result) => Poll::Ready(result.map_or_else(End::Failed, |()| End::Closed)),
-        Poll::Pending if activity.must_close(cx) && !activity.is_busy() => Poll::Ready(End::Closed),
+        Poll::Pending if activity.must_close(cx) && activity.phase() == Phase::Idle => Poll::Ready(End::Closed),
         Poll::Pending if should_release_buffers(&activity) => Poll::Ready(End::TooLong(Phase::Idle)),
         Poll::Pending => watchdog.poll(cx, &activity, RELEASE_BUFFERS_AFTER).map(End::TooLong),
     })

@@ -14,13 +14,13 @@ use crate::base::memory::{BUDGET, SMALL};
 use crate::message::body::Body;
 use crate::message::fields;
 use crate::message::problem::{Problem, Refuser};
-use crate::net::{Charge, Need, is_memory_short};
+use crate::net::{Need, is_memory_short};
 
 pub const MEMORY_WAIT: Duration = Duration::from_secs(10);
 /// The memory of the service's future and its copies of the header map.
 const REQUEST_COST: usize = 8 * 1024;
 /// The memory of a streamed body's chunks in transit.
-const STREAM_COST: usize = 24 * 1024;
+pub const STREAM_COST: usize = 24 * 1024;
 /// The memory of one entry in a header map.
 const LINE_COST: usize = 100;
 const LARGE_HEAD: usize = 8000;
@@ -100,13 +100,6 @@ pub fn lacks_room(response: &Response<Body>) -> bool {
     is_memory_short()
         && (response.size_hint().lower() > SMALL as u64 || fields::is_event_stream(response.headers()))
         && !Need::Bulk.has_room(STREAM_COST)
-}
-
-/// Charges for the memory that a response's body will hold.
-pub fn charge_for(response: &Response<Body>, charge: &mut Charge) {
-    if let Body::Stream(_) = response.body() {
-        charge.add(STREAM_COST);
-    }
 }
 
 pub fn refusal() -> Problem {

@@ -15,7 +15,6 @@ mod memory;
 mod reserve;
 mod service;
 mod serving;
-mod stage;
 mod stream;
 mod target;
 #[cfg(test)]

@@ -18,6 +18,17 @@ use crate::net::{Deadline, ReadLimit, Socket};
 /// A client that stops sending has usually left, but `nc` and the like still wait for their answer.
 const HALF_CLOSE_GRACE: Duration = Duration::from_secs(1);
 
+/// The stages of a client's connection. Each stage ends by naming the next.
+pub enum Stage {
+    Wait(ClientStream),
+    Http2(ClientStream),
+    Close(ClientStream),
+    /// Sends these last bytes, and closes a connection whose client may still be sending.
+    Linger(ClientStream, Vec<u8>),
+    /// The connection has become a tunnel, or the client has gone.
+    Nothing,
+}
+
 pub struct ClientStream {
     pub socket: Socket,
     pub activity: Arc<Activity>,

@@ -1,7 +1,6 @@
 //! HTTP/2 flow control: charges the memory that a client can make its connection hold, and slows it when memory is
 //! short.
 
-use std::sync::Arc;
 use std::task::Context;
 
 use super::frames::{FrameTracker, READ_AT_ONCE};
@@ -20,8 +19,8 @@ const STREAM_SLOT_COST: usize = 1024;
 /// A backlog of heads and frames up to this size needs no room.
 const SMALL_BACKLOG: usize = 16 * 1024;
 
+#[derive(Default)]
 pub struct ReceiveWindow {
-    pub frames: Arc<FrameTracker>,
     /// The size that the connection's window is kept at.
     window: usize,
     /// The most that the client may have sent unread. A window cannot be taken back, only used up.
@@ -35,22 +34,13 @@ pub struct ReceiveWindow {
 }
 
 impl ReceiveWindow {
-    pub fn new(frames: Arc<FrameTracker>) -> ReceiveWindow {
-        let (window, credit) = (LEAST_WINDOW, LEAST_WINDOW);
-        ReceiveWindow {
-            frames,
-            window,
-            credit,
-            received: 0,
-            most_streams: 0,
-            most_frames: 0,
-            charge: Charge::default(),
-        }
+    pub fn new() -> ReceiveWindow {
+        ReceiveWindow { window: LEAST_WINDOW, credit: LEAST_WINDOW, ..ReceiveWindow::default() }
     }
 
     /// Call when every stream that was read has begun. Returns the window's new size, if it changes.
-    pub fn adjust(&mut self, streams: usize, cx: &Context) -> Option<usize> {
-        let mut counts = self.frames.counts();
+    pub fn adjust(&mut self, frames: &FrameTracker, streams: usize, cx: &Context) -> Option<usize> {
+        let mut counts = frames.counts();
         let (uploads, received) = (counts.uploads, std::mem::take(&mut counts.data_bytes));
         if uploads == 0 {
             counts.data_frames = 0;

@@ -21,8 +21,7 @@ use self::frames::{CountingReader, FrameTracker};
 use self::request_body::RequestBody;
 use self::respond::DataChunk;
 use super::activity::{Activity, HEAD_LIMIT, IDLE_LIMIT, LIMIT_UNDER_PRESSURE, Phase, RecentEvent, Watchdog};
-use super::stage::Stage;
-use super::stream::ClientStream;
+use super::stream::{ClientStream, Stage};
 use super::validate::MAX_HEAD;
 use crate::net::{Charge, Deadline, Need, Socket, timeout};
 use crate::upstream::STALL_LIMIT;
@@ -60,7 +59,8 @@ pub async fn serve(stream: ClientStream) -> Stage {
         connection,
         activity,
         socket,
-        window: ReceiveWindow::new(frames),
+        frames,
+        window: ReceiveWindow::new(),
         watchdog: Watchdog::new(),
         head: None,
         sent_goaway: false,
@@ -74,17 +74,13 @@ struct Http2Connection {
     connection: Connection<Join<CountingReader, ClientStream>, DataChunk>,
     activity: Arc<Activity>,
     socket: Socket,
+    frames: Arc<FrameTracker>,
     window: ReceiveWindow,
     watchdog: Watchdog,
-    head: Option<UnfinishedHead>,
-    /// GOAWAY has been sent.
+    /// The sequence number of an unfinished head, and its time limit.
+    head: Option<(usize, Deadline)>,
     sent_goaway: bool,
     has_expired: bool,
-}
-
-struct UnfinishedHead {
-    number: usize,
-    deadline: Deadline,
 }
 
 impl Http2Connection {
@@ -122,10 +118,10 @@ impl Http2Connection {
         let mut begun = 0;
         while let Poll::Ready(stream) = self.connection.poll_accept(cx) {
             let Some(Ok((request, responder))) = stream else { return Poll::Ready(()) };
-            respond::begin(RequestBody::wrap(request, &self.window.frames), responder, &self.activity);
+            respond::begin(RequestBody::wrap(request, &self.frames), responder, &self.activity);
             begun += 1;
         }
-        if let Some(window) = self.window.adjust(begun.max(self.activity.open_count()), cx) {
+        if let Some(window) = self.window.adjust(&self.frames, begun.max(self.activity.open_count()), cx) {
             self.connection.set_target_window_size(window as u32);
             cx.waker().wake_by_ref();
         }
@@ -135,15 +131,13 @@ impl Http2Connection {
     /// Nothing else can arrive in the middle of a head, so a late one ends the whole connection.
     fn poll_head_limit(&mut self, cx: &mut Context) -> Poll<()> {
         // h2 does not read while it cannot write.
-        let Some(number) = self.window.frames.unfinished_head().filter(|_| !self.activity.is_blocked()) else {
+        let Some(number) = self.frames.unfinished_head().filter(|_| !self.activity.is_blocked()) else {
             self.head = None;
             return Poll::Pending;
         };
-        self.head.take_if(|head| head.number != number);
-        self.head
-            .get_or_insert_with(|| UnfinishedHead { number, deadline: Deadline::after(HEAD_LIMIT) })
-            .deadline
-            .poll(cx)
+        self.head.take_if(|(timed, _)| *timed != number);
+        let (_, deadline) = self.head.get_or_insert_with(|| (number, Deadline::after(HEAD_LIMIT)));
+        deadline.poll(cx)
     }
 
     fn idle_limit(&self) -> Duration {

@@ -21,9 +21,11 @@ const SILENCE: Duration = Duration::from_secs(1);
 /// How long the rest of an upload that nobody wants is read and dropped.
 const DISCARD_LIMIT: Duration = Duration::from_secs(30);
 
+type UploadStream = (RecvStream, Arc<FrameTracker>);
+
 pub struct RequestBody {
     /// `None` if the request ended with its head.
-    upload: Option<(RecvStream, Arc<FrameTracker>)>,
+    upload: Option<UploadStream>,
     /// What remains of `Content-Length`. h2 checks the body against it.
     length_left: Option<u64>,
     /// Signals each chunk that is read. Dropped at the end of the body.
@@ -63,25 +65,19 @@ impl UploadWatcher {
 }
 
 impl RequestBody {
+    fn new(upload: Option<UploadStream>, length_left: Option<u64>, progress: Option<watch::Sender<()>>) -> RequestBody {
+        RequestBody { upload, length_left, progress, remainder: None }
+    }
+
     pub fn wrap(request: Request<RecvStream>, frames: &Arc<FrameTracker>) -> Request<RequestBody> {
         if request.body().is_end_stream() {
-            return request.map(|_| RequestBody {
-                upload: None,
-                length_left: Some(0),
-                progress: None,
-                remainder: None,
-            });
+            return request.map(|_| RequestBody::new(None, Some(0), None));
         }
         frames.counts().uploads += 1;
         let length_left = request.headers().get(header::CONTENT_LENGTH).and_then(|n| n.to_str().ok()?.parse().ok());
         // A gRPC call is over when its answer is.
         let progress = (!fields::is_event_stream(request.headers())).then(|| watch::Sender::new(()));
-        request.map(|stream| RequestBody {
-            upload: Some((stream, frames.clone())),
-            length_left,
-            progress,
-            remainder: None,
-        })
+        request.map(|stream| RequestBody::new(Some((stream, frames.clone())), length_left, progress))
     }
 
     pub fn watch(&mut self) -> Option<UploadWatcher> {
@@ -113,12 +109,7 @@ impl RequestBody {
 impl Drop for RequestBody {
     fn drop(&mut self) {
         if let Some(remainder) = self.remainder.take().filter(|_| self.progress.is_some()) {
-            _ = remainder.send(RequestBody {
-                upload: self.upload.take(),
-                length_left: None,
-                progress: None,
-                remainder: None,
-            });
+            _ = remainder.send(RequestBody::new(self.upload.take(), None, None));
         }
         // Discarded frames must be subtracted from the count too.
         while let Poll::Ready(Some(Ok(_))) = self.poll_data(&mut Context::from_waker(Waker::noop())) {}

@@ -15,6 +15,7 @@ use http_body::{Body as _, Frame};
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
 use super::request_body::{RequestBody, UploadWatcher};
+use crate::message::body::Body;
 use crate::message::fields::has_any;
 use crate::net::{Need, timeout};
 use crate::server::activity::Activity;
@@ -118,7 +119,7 @@ fn answer(mut request_stream: RequestStream, response: Response<OutgoingBody>) -
     if is_bodiless {
         return None;
     }
-    if let Some(bytes) = body.whole().filter(|_| upload.is_none()) {
+    if let (Body::Whole(bytes), None) = (&mut body.body, &upload) {
         stream.reserve_capacity(bytes.len());
         if stream.capacity() >= bytes.len() {
             _ = stream.send_data(std::mem::take(bytes).into(), true);
