@@ -60,7 +60,7 @@ impl Barrier {
             self.asked.notified().await;
             let ticket = self.tickets.load(Ordering::SeqCst);
             if ticket > self.answer.borrow().0 {
-                let position = queries.run(&(), |session, ()| session.position()).await;
+                let position = queries.run(async |session| session.position().await).await;
                 let failed = |error: &_| tracing::debug!("cannot read the database's position: {error}");
                 self.answer.send_replace((ticket, position.inspect_err(failed).ok()));
             }

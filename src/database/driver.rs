@@ -162,6 +162,11 @@ impl Finding {
     }
 }
 
+/// Splits off the first `length` bytes of a message from the server. `None` if it is shorter.
+pub fn take(data: &mut Bytes, length: usize) -> Option<Bytes> {
+    (length <= data.len()).then(|| data.split_to(length))
+}
+
 /// The cause, and the fix if one is known. It is logged, so it holds no password and no row's content.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Error(pub String);

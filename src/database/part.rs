@@ -8,12 +8,10 @@ use tokio::sync::watch;
 
 use super::activity::TableActivity;
 use super::barrier::Barrier;
-use super::catalogue::ColumnType;
-use super::catalogue::TableName;
+use super::catalogue::{ColumnType, TableName};
 use super::changes::Changes;
 use super::depends::{self, Dependencies};
-use super::driver::Finding;
-use super::driver::{Driver, Error};
+use super::driver::{Driver, Error, Finding};
 use super::interests::{Dependent, Interests};
 use super::mysql::Mysql;
 use super::postgres::Postgres;
@@ -116,9 +114,14 @@ impl Database {
         if self.barrier.wait(&self.state).await {
             return None;
         }
+        Some(self.everything(self.settings.settle))
+    }
+
+    /// The record that says that anything in the database may have changed.
+    pub(super) fn everything(&self, settle: Duration) -> Record {
         let mut changes = Changes::default();
         self.interests().everything(&mut changes);
-        Some(changes.record(self.settings.settle))
+        changes.record(settle)
     }
 
     /// Passes on every id in a gate's source, over a connection of its own.
@@ -207,7 +210,7 @@ pub async fn check_connection(settings: &config::DatabaseSettings, interests: &I
 
 fn driver(settings: &config::DatabaseSettings) -> Arc<dyn Driver> {
     match settings.url.engine {
-        Engine::Postgres => Arc::new(Postgres::new(settings.url.clone(), &settings.publication)),
+        Engine::Postgres => Arc::new(Postgres { url: settings.url.clone(), publication: settings.publication.clone() }),
         Engine::Mysql => Arc::new(Mysql::new(settings.url.clone())),
     }
 }

@@ -3,7 +3,6 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use futures_util::future::BoxFuture;
 use tokio::sync::Mutex;
 
 use super::driver::{Driver, Error, QuerySession};
@@ -22,12 +21,8 @@ impl Queries {
         Queries { driver, timeout, idle: Mutex::new(None) }
     }
 
-    /// `input` is passed to `query`, which cannot borrow it. It is safe to cancel, at the cost of the connection.
-    pub async fn run<I: Sync + ?Sized, T>(
-        &self,
-        input: &I,
-        query: impl for<'a> Fn(&'a mut dyn QuerySession, &'a I) -> BoxFuture<'a, Result<T, Error>>,
-    ) -> Result<T, Error> {
+    /// It is safe to cancel, at the cost of the connection.
+    pub async fn run<T>(&self, query: impl AsyncFn(&mut dyn QuerySession) -> Result<T, Error>) -> Result<T, Error> {
         let mut idle = self.idle.lock().await;
         loop {
             let was_idle = idle.is_some();
@@ -35,7 +30,7 @@ impl Queries {
                 Some(session) => session,
                 None => connect(&*self.driver).await?,
             };
-            match within(self.timeout, query(&mut *session, input)).await {
+            match within(self.timeout, query(&mut *session)).await {
                 Ok(answer) => {
                     *idle = Some(session);
                     return Ok(answer);

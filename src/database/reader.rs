@@ -89,10 +89,8 @@ async fn open(recorder: Recorder<'_>) -> Result<Box<dyn ChangeStream>, Error> {
     let database = recorder.database;
     let stream = within(OPEN_TIMEOUT, database.driver.stream()).await?;
     recorder.refresh_catalogue().await?;
-    let mut changes = Changes::default();
-    database.interests().everything(&mut changes);
     let is_first = database.state.current_at() == Moment::LONG_AGO;
-    (recorder.log)(changes.record(if is_first { Duration::ZERO } else { database.settings.settle }));
+    (recorder.log)(database.everything(if is_first { Duration::ZERO } else { database.settings.settle }));
     tracing::info!(database = %database.settings.url, "following the database");
     Ok(stream)
 }
@@ -101,6 +99,7 @@ impl StreamReader<'_> {
     async fn read_events(&self, mut stream: Box<dyn ChangeStream>) -> Result<(), Error> {
         let database = self.database;
         let (mut translator, mut lag, mut changes) = (database.translator(), Lag::default(), Changes::default());
+        let held_up = || ChangeBatch { timing: Some(Timing::HeldUp), ..ChangeBatch::default() };
         let mut transaction_began = None;
         loop {
             // Events that are already buffered would never let the other steps run.
@@ -118,12 +117,10 @@ impl StreamReader<'_> {
             } else if now.since(*transaction_began.get_or_insert(now)) > LARGE_TRANSACTION {
                 // Once is enough.
                 transaction_began = Some(Moment::NEVER);
-                self.fresh.add(ChangeBatch { timing: Some(Timing::HeldUp), ..ChangeBatch::default() });
+                self.fresh.add(held_up());
             }
             match event {
-                Event::Backlog => {
-                    self.fresh.add(ChangeBatch { timing: Some(Timing::HeldUp), ..ChangeBatch::default() })
-                }
+                Event::Backlog => self.fresh.add(held_up()),
                 Event::Rows(relation, rows) => translator.rows(&relation, &rows, &mut changes),
                 Event::Table(name) => translator.table(&name, &mut changes),
                 Event::Everything => translator.everything(&mut changes),
@@ -211,7 +208,7 @@ impl StreamReader<'_> {
         if commits.is_empty() {
             return Vec::new();
         }
-        match self.database.queries.run(commits, |session, commits| session.visible(commits)).await {
+        match self.database.queries.run(async |session| session.visible(commits).await).await {
             Ok(visible) => visible,
             // If it lasts, the catalogue's poll fails too, and that ends the stream.
             Err(_) => {

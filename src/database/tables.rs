@@ -31,7 +31,7 @@ impl Tables {
 
     /// Reads the catalogue, and returns the one before if that was different.
     pub async fn refresh(&self) -> Result<Option<Arc<Index>>, Error> {
-        let read = self.queries.run(&(), |session, ()| session.catalogue()).await;
+        let read = self.queries.run(async |session| session.catalogue().await).await;
         let catalogue = read.inspect_err(|error| _ = self.failures.send_replace(error.clone()))?;
         if catalogue == self.index().catalogue {
             return Ok(None);

@@ -10,7 +10,7 @@ use mysql_async::binlog::events::{Event as RawEvent, EventData, OptionalMetaExtr
 use mysql_async::consts::ColumnType as WireType;
 
 use crate::database::catalogue::TableName;
-use crate::database::driver::{Cell, Event, Relation, RowChange};
+use crate::database::driver::{Cell, Event, Relation, RowChange, take};
 
 const BINARY_COLLATION: u16 = 63;
 const LATIN1_COLLATIONS: [u16; 10] = [5, 8, 15, 31, 47, 48, 49, 94, 1032, 1071];
@@ -193,10 +193,6 @@ fn char_capacity(metadata: &[u8]) -> Option<usize> {
 /// Each side of a DECIMAL's point takes four bytes for nine digits, and a byte for two of the rest.
 fn decimal_size(digits: usize) -> usize {
     digits / 9 * 4 + (digits % 9).div_ceil(2)
-}
-
-fn take(data: &mut Bytes, length: usize) -> Option<Bytes> {
-    (length <= data.len()).then(|| data.split_to(length))
 }
 
 fn little_endian(bytes: &[u8]) -> u64 {

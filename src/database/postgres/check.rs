@@ -1,8 +1,7 @@
 //! What a server lacks, and the SQL that supplies it. None of that SQL can make the app's own writes fail.
 
 use super::connection::APPLICATION_NAME;
-use super::schema::{PgTable, Schema};
-use super::sql::{identifier, qualified};
+use super::schema::{PgTable, Schema, identifier, qualified};
 use crate::database::driver::{Finding, WantedTable};
 
 const OLDEST_VERSION: u32 = 14_0000;

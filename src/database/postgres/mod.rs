@@ -4,15 +4,13 @@ mod check;
 mod connection;
 mod pgoutput;
 mod schema;
-mod sql;
 mod stream;
 mod tls;
 
 use async_trait::async_trait;
 
 use self::connection::{Mode, PgConnection, unexpected};
-use self::schema::Schema;
-use self::sql::{identifier, qualified};
+use self::schema::{Schema, identifier, qualified};
 use self::stream::Replication;
 use super::catalogue::{Catalogue, TableName};
 use super::driver::{ChangeStream, Commit, Driver, EachValue, Error, Finding, LogPosition, QuerySession, WantedTable};
@@ -23,19 +21,13 @@ const POSITION: &str = "SELECT CASE WHEN pg_current_wal_insert_lsn() <= pg_curre
     THEN pg_current_wal_flush_lsn() ELSE pg_logical_emit_message(true, 'seawall', '') END - '0/0'";
 
 pub struct Postgres {
-    url: DatabaseUrl,
-    publication: String,
+    pub url: DatabaseUrl,
+    pub publication: String,
 }
 
 struct PostgresSession {
     connection: PgConnection,
     publication: String,
-}
-
-impl Postgres {
-    pub fn new(url: DatabaseUrl, publication: &str) -> Postgres {
-        Postgres { url, publication: publication.to_owned() }
-    }
 }
 
 #[async_trait]

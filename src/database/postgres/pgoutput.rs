@@ -7,7 +7,7 @@ use bytes::{Buf as _, Bytes};
 use foldhash::HashMap;
 
 use crate::database::catalogue::TableName;
-use crate::database::driver::{Cell, Commit, Event, LogPosition, Relation, RowChange};
+use crate::database::driver::{Cell, Commit, Event, LogPosition, Relation, RowChange, take};
 
 /// From 1970 to 2000, where PostgreSQL's time begins.
 const EPOCH_MICROS: i64 = 946_684_800_000_000;
@@ -17,7 +17,7 @@ pub struct Decoder {
     tables: HashMap<u32, Described>,
     /// The id of the transaction that has begun.
     transaction: Option<u32>,
-    events: VecDeque<Event>,
+    pub events: VecDeque<Event>,
 }
 
 struct Described {
@@ -27,14 +27,6 @@ struct Described {
 }
 
 impl Decoder {
-    pub fn next(&mut self) -> Option<Event> {
-        self.events.pop_front()
-    }
-
-    pub fn push(&mut self, event: Event) {
-        self.events.push_back(event);
-    }
-
     pub fn is_in_transaction(&self) -> bool {
         self.transaction.is_some()
     }
@@ -141,10 +133,6 @@ impl Described {
     }
 }
 
-fn take(message: &mut Bytes, length: usize) -> Option<Bytes> {
-    (length <= message.len()).then(|| message.split_to(length))
-}
-
 fn text(message: &mut Bytes) -> Option<String> {
     let length = memchr::memchr(0, message)?;
     Some(String::from_utf8_lossy(&take(message, length + 1)?[..length]).into_owned())
@@ -172,7 +160,7 @@ mod tests {
         for message in [&b"D\0\0\0\x01K\0\x02t\0\0\0\x017n"[..], b"U\0\0\0\x01N\0\x02t\0\0\0\x017n"] {
             let mut decoder = decoder();
             decoder.read(Bytes::from_static(message), false).unwrap();
-            let Some(Event::Rows(_, rows)) = decoder.next() else { panic!("no rows") };
+            let Some(Event::Rows(_, rows)) = decoder.events.pop_front() else { panic!("no rows") };
             assert_eq!(rows[0].before, Some(vec![key.clone(), Cell::Unknown]));
         }
     }
@@ -184,7 +172,7 @@ mod tests {
         fn any_message_gives_whole_rows_or_is_refused(message in "[BCRIUDT]\0\0\0\x01([NOK]\0\x02|[nu]|t\0\0\0\x01.|.){0,8}") {
             let mut decoder = decoder();
             decoder.read(message.into(), false);
-            if let Some(Event::Rows(relation, rows)) = decoder.next() {
+            if let Some(Event::Rows(relation, rows)) = decoder.events.pop_front() {
                 let mut images = rows[0].before.iter().chain(&rows[0].after);
                 prop_assert!(images.all(|cells| cells.len() == relation.columns.len()));
             }

@@ -1,5 +1,6 @@
 //! The server's settings and tables, as one query reads them.
 
+pub use postgres_protocol::escape::escape_identifier as identifier;
 use postgres_protocol::escape::escape_literal;
 use serde::Deserialize;
 
@@ -78,6 +79,11 @@ pub struct PgColumn {
     pub may_select: bool,
     /// It is in the index that is the replica identity.
     pub is_key: bool,
+}
+
+/// A table's name as SQL must spell it.
+pub fn qualified(table: &TableName) -> String {
+    format!("{}.{}", identifier(&table.schema), identifier(&table.name))
 }
 
 impl Schema {

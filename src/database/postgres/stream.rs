@@ -7,7 +7,7 @@ use tokio::time::{Instant, timeout_at};
 
 use super::connection::{Message, PgConnection, unexpected};
 use super::pgoutput::Decoder;
-use super::sql::identifier;
+use super::schema::identifier;
 use crate::database::driver::{ChangeStream, Error, Event, KEEPALIVE_INTERVAL, LogPosition};
 
 /// Before each pgoutput message: two positions and a time.
@@ -96,7 +96,7 @@ impl Replication {
         if !self.decoder.is_in_transaction() {
             self.received = self.received.max(offset);
             let has_backlog = std::mem::replace(&mut self.was_reading, is_reading) && is_reading;
-            self.decoder.push(if has_backlog {
+            self.decoder.events.push_back(if has_backlog {
                 Event::Backlog
             } else {
                 Event::Keepalive(LogPosition { file: 0, offset })
@@ -110,7 +110,7 @@ impl Replication {
 impl ChangeStream for Replication {
     async fn next(&mut self) -> Result<Event, Error> {
         loop {
-            if let Some(event) = self.decoder.next() {
+            if let Some(event) = self.decoder.events.pop_front() {
                 if let Event::Commit(commit) = &event {
                     self.received = self.received.max(commit.position.offset);
                     self.was_reading = false;
