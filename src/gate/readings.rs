@@ -11,7 +11,7 @@ pub type Reading = Vec<String>;
 pub fn splits(path: &str) -> Vec<Vec<String>> {
     let sent = || path.split('/').filter(|segment| !segment.is_empty());
     let mut splits = vec![sent().map(str::to_owned).collect()];
-    if !splits_one_way(path) {
+    if !splits_one_way(path) || path.contains("()") {
         splits.push(sent().filter_map(|segment| segment.split(';').next()).map(str::to_owned).collect());
         splits.push(fold_path(path));
         splits.dedup();

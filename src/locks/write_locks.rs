@@ -127,11 +127,11 @@ fn names_of(rule: &config::WriteSettings, head: &Parts, request: Option<&Documen
         let detail = format!("A typed parameter of `{}` does not have its usual form.", rule.path.as_str());
         return Err(Problem::refusal(StatusCode::BAD_REQUEST, detail).by(Refuser::Lock));
     }
-    let parameters = rule.path.capture_folded(head.uri.path());
+    let parameters = rule.path.capture_for_locks(head.uri.path());
     let scope = Scope { request, ..Scope::new(&parameters, head.uri.query(), &head.headers) };
     let mut names = Vec::new();
     for template in &rule.lock {
-        let fault = match template.expand_locks(&scope, MAX_LOCKS_A_WRITE - names.len()) {
+        let fault = match template.expand_locks(&scope, MAX_LOCKS_A_WRITE.saturating_sub(names.len())) {
             Ok(values) if values.is_empty() => "finds nothing in this request".to_owned(),
             Err(PastLimits) => format!("is too long, or makes more than {MAX_LOCKS_A_WRITE} locks for this request"),
             Ok(values) => {

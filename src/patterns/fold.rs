@@ -34,6 +34,7 @@ pub fn is_plainly_folded(text: &[u8]) -> bool {
 }
 
 /// Folds a request target into its segments, without query, empty segments, dot segments or `;parameters`.
+/// Empty brackets go too: OData takes `/stock()` for `/stock`.
 pub fn fold_path(target: &str) -> Vec<String> {
     let path = &target[..memchr::memchr2(b'?', b'#', target.as_bytes()).unwrap_or(target.len())];
     let mut segments = Vec::new();
@@ -41,7 +42,7 @@ pub fn fold_path(target: &str) -> Vec<String> {
         match &segment[..segment.bytes().position(|byte| byte == b';').unwrap_or(segment.len())] {
             "" | "." => {}
             ".." => drop(segments.pop()),
-            name => segments.push(name.to_owned()),
+            name => segments.push(name.replace("()", "")),
         }
     }
     segments
@@ -120,6 +121,26 @@ pub fn letters_and_digits(value: &str) -> String {
         kept.retain(char::is_alphanumeric);
     }
     without_leading_zeros(&kept)
+}
+
+/// The same, for an upstream that reads all that it can as a number: `0x11`, `0b111`, `1e3`, and digits of any script.
+pub fn as_lenient_number(value: &str) -> String {
+    let text: String = without_json_suffix(&decoded(value).to_lowercase()).chars().map(ascii_digit).collect();
+    let bare = text.replace(|c: char| !c.is_alphanumeric(), "");
+    let in_radix = |(prefix, radix)| u128::from_str_radix(bare.strip_prefix(prefix)?, radix).ok();
+    match [("0x", 16), ("0o", 8), ("0b", 2)].into_iter().find_map(in_radix) {
+        Some(number) => number.to_string(),
+        None => letters_and_digits(&respelled_number(&text).unwrap_or(text)),
+    }
+}
+
+/// Unicode keeps the digits of each script in a run from zero to nine.
+fn ascii_digit(c: char) -> char {
+    if c.is_ascii() || !c.is_numeric() {
+        return c;
+    }
+    let place_in_run = ('\0'..c).rev().take_while(|before| before.is_numeric()).count();
+    char::from(b'0' + (place_in_run % 10) as u8)
 }
 
 pub fn is_uuid(text: &[u8]) -> bool {
@@ -204,6 +225,25 @@ mod tests {
         for spelling in ["107", "+107", "%2B0107", " 107", "1_07", "107.json", "107%0a", "107.0", "1.07e2"] {
             assert_eq!(letters_and_digits(spelling), "107", "{spelling}");
         }
+    }
+
+    #[test]
+    fn a_lenient_number_may_have_any_radix_and_script() {
+        for spelling in
+            ["2561", "0xA01", "+0x0a01", "0o5001", "0b1010_0000_0001", "2561e0", "2_561.0", "٢٥٦١", "%EF%BC%92561"]
+        {
+            assert_eq!(as_lenient_number(spelling), "2561", "{spelling}");
+        }
+        assert_eq!(["65a1f0", "0box", "Ann"].map(as_lenient_number), ["65a1f0", "0box", "ann"]);
+    }
+
+    #[test]
+    fn each_decimal_digit_in_unicode_has_its_value() {
+        let decimal = regex::Regex::new(r"\p{Nd}").unwrap();
+        let numerals: String = ('\0'..=char::MAX).filter(|c| c.is_numeric()).collect();
+        let values: String =
+            decimal.find_iter(&numerals).flat_map(|digit| digit.as_str().chars()).map(ascii_digit).collect();
+        assert_eq!(values, "0123456789".repeat(values.len() / 10));
     }
 
     #[test]

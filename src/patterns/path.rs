@@ -148,7 +148,7 @@ impl Pattern {
     }
 
     /// The folded parameters of a path, in each way that an upstream may read it to match.
-    pub fn capture_folded(&self, path: &str) -> Parameters {
+    fn capture_folded(&self, path: &str) -> Parameters {
         let splits = [fold_path(path), fold_segments(path)];
         let stems = splits.iter().filter_map(|split| without_extension(split)).collect::<Vec<_>>();
         self.capture_each(splits.iter().chain(&stems))
@@ -170,6 +170,15 @@ impl Pattern {
         if self.matches_folded(&fold_segments(path)) {
             parameters.extend(self.capture(&segments(path).collect::<Vec<_>>()));
         }
+        parameters
+    }
+
+    /// The same, and the row that each of them acts on: `7:cancel` is an action on row 7.
+    pub fn capture_for_locks(&self, path: &str) -> Parameters {
+        let mut parameters = self.capture_for_tags(path);
+        let row = |(name, value): &(String, String)| Some((name.clone(), split_action(value)?.0.to_owned()));
+        let rows: Parameters = parameters.iter().filter_map(row).collect();
+        parameters.extend(rows);
         parameters
     }
 

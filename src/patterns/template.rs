@@ -8,7 +8,7 @@ use base64::Engine as _;
 use base64::engine::general_purpose::URL_SAFE_NO_PAD;
 use http::{HeaderMap, HeaderName, header};
 
-use super::fold::{fold, fold_value, letters_and_digits};
+use super::fold::{as_lenient_number, fold, fold_value, letters_and_digits};
 use crate::json::{Document, JsonPath, Wanted, scalar_text};
 use crate::message::fields;
 use crate::message::target::{DELIMITERS, escaped};
@@ -151,10 +151,14 @@ impl Template {
         Ok(targets)
     }
 
-    /// The folded names of locks.
+    /// The folded names of locks. `1e3` may be a number or a hexadecimal id, so it takes the locks of both.
     pub fn expand_locks(&self, scope: &Scope, most: usize) -> Result<Vec<String>, PastLimits> {
-        let names = self.expand_within(scope, most, MAX_HASHED_LENGTH, |value| letters_and_digits(&value))?;
-        Ok(names.iter().map(|name| fold(name)).collect())
+        let mut names = self.expand_within(scope, most, MAX_HASHED_LENGTH, |value| letters_and_digits(&value))?;
+        names.extend(self.expand_within(scope, most, MAX_HASHED_LENGTH, |value| as_lenient_number(&value))?);
+        names.iter_mut().for_each(|name| *name = fold(name));
+        names.sort_unstable();
+        names.dedup();
+        Ok(names)
     }
 
     /// The names of a rate limit's buckets. They are not folded, since `key` and `KEY` may be two callers.

@@ -16,6 +16,8 @@ async fn a_route_that_never_caches_does_so_in_any_spelling() {
         "/api/balance.xml",
         "/api/%62alance",
         "/api/balance;a",
+        "/api/balance()",
+        "/api()/balance%28%29.xml",
         "/a/../api/balance",
     ] {
         seawall.get(target).await;
@@ -75,9 +77,23 @@ async fn a_lock_compares_letters_and_digits_and_a_typed_one_refuses_other_forms(
     for target in ["/items/17.0/buy", "/items/17/buy.xml", "/plain/17.xml"] {
         assert_eq!(seawall.request("POST", target).await.status, 503, "{target}");
     }
+    for id in ["17:buy", "0x11", "0o21", "0b10001", "17e0", "%D9%A1%D9%A7", "%EF%BC%917", "0x11:buy.xml", "17()"] {
+        assert_eq!(seawall.request("POST", &format!("/plain/{id}")).await.status, 503, "{id}");
+    }
+    assert_eq!(seawall.request("POST", "/items/17/buy()").await.status, 503);
     for target in ["/typed/+17/buy", "/typed/17.0/buy", "/typed/0x11/buy"] {
         assert_eq!(seawall.request("POST", target).await.status, 400, "{target}");
     }
+}
+
+#[tokio::test]
+async fn ids_that_only_begin_alike_do_not_wait_for_each_other() {
+    let held = Barrier::new();
+    let upstream = Upstream::answering(held.holding(obliging)).await;
+    let seawall = Seawall::start(&upstream, "write = [{ path = '/{id}', lock = '{id}', lock_wait = '0s' }]").await;
+    let targets = ["/65", "/65a1", "/65a2", "/65-1", "/65:2", "/sku-1", "/sku-2"];
+    let _writes = begin_all(targets.map(|target| seawall.request("POST", target))).await;
+    upstream.wait_for_calls(targets.len()).await;
 }
 
 #[tokio::test]
