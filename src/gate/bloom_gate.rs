@@ -7,7 +7,7 @@ use http::HeaderMap;
 use parking_lot::RwLock;
 use tokio::sync::{Semaphore, watch};
 
-use super::id::{Id, IdHash};
+use super::id::{Id, IdHash, Shape};
 use super::known::{KnownIds, SpaceLeft};
 use super::readings::Reading;
 use super::reply::Replies;
@@ -161,6 +161,12 @@ impl Gate {
     pub fn could_list(&self, id: &str) -> bool {
         let (id, known) = (self.read(id), &self.state.read().known);
         id.fits.unwrap_or_else(|| known.shapes().include(id.shape))
+    }
+
+    /// Whether the ids are text. Where a pattern takes `7` from `7-corner-bakery`, the text is no part of the id.
+    pub fn lists_text(&self) -> bool {
+        let captures = self.settings.pattern.as_ref().is_some_and(|pattern| pattern.0.captures_len() > 1);
+        !captures && self.state.read().known.shapes().include(Shape::Text)
     }
 
     /// Remembers the CORS headers of a null response from the upstream, for the gate's own replies.

@@ -23,6 +23,8 @@ pub struct Creation<'a> {
     pub declared: Declared<'a>,
     /// What `ids_in` found in the response.
     pub ids: &'a [String],
+    /// What `gates_with_id_in` found in it.
+    pub stated_for: &'a [String],
 }
 
 /// The result of expanding a write rule's `creates`.
@@ -108,7 +110,11 @@ impl Creation<'_> {
         }
         let is_known = |id: &String| gated.gate.verdict(id) == Verdict::Present && gated.gate.could_list(id);
         let ids = gated.ids_as_sent(self.target(), self.headers);
-        !ids.is_empty() && ids.iter().all(is_known)
+        !ids.is_empty() && ids.iter().all(is_known) && !self.may_hide_a_new_slug(gated)
+    }
+
+    fn may_hide_a_new_slug(&self, gated: &GatedRoute) -> bool {
+        self.method != Method::DELETE && gated.has_slugs() && !self.stated_for.iter().any(|name| name == gated.name())
     }
 
     fn names_a_row(&self, gated: &GatedRoute) -> bool {
@@ -119,10 +125,11 @@ impl Creation<'_> {
             let own = gated.ids_within(self.target(), self.headers);
             named.retain(|id| !own.contains(id));
         }
-        if self.method == Method::PUT {
-            named.extend(gated.ids_at(self.target(), self.headers));
-        }
-        is_declared || named.iter().any(|id| gated.gate.could_list(id))
+        let put = if self.method == Method::PUT { gated.ids_at(self.target(), self.headers) } else { Vec::new() };
+        named.extend_from_slice(&put);
+        // A row that the gate knew before is not the new one, unless a PUT has made it again.
+        let is_new = |id: &String| gated.gate.verdict(id) != Verdict::Present || (self.is_created && put.contains(id));
+        is_declared || named.iter().any(|id| gated.gate.could_list(id) && is_new(id))
     }
 }
 

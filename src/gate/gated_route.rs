@@ -2,10 +2,10 @@
 
 use std::sync::Arc;
 
-use http::HeaderMap;
+use http::{HeaderMap, Method};
 use serde_json::Value;
 
-use super::{Gate, is_text, splits};
+use super::{Gate, splits};
 use crate::config;
 use crate::json::{Document, JsonPath, elements, scalar_text};
 use crate::message::fields::is_json;
@@ -127,17 +127,17 @@ impl GatedRoute {
         path.len() == self.row_length || (is_open && path.len() > self.row_length)
     }
 
-    /// Whether the path is a row with a number or UUID as its id. A write can change a slug, but not such an id.
-    fn is_numbered_row(&self, path: &str) -> bool {
-        let ids = self.ids_at(path, &HeaderMap::new());
-        !ids.is_empty() && !ids.iter().any(|id| is_text(id))
+    /// Whether a write can change a row's id. It can change a slug, but not a number, a UUID or a credential.
+    pub(super) fn has_slugs(&self) -> bool {
+        !self.id_names.is_empty() && self.gate.lists_text()
     }
 }
 
 /// Whether the response to a write at `path` is worth reading for ids.
-pub fn may_hold_ids(gates: &[GatedRoute], path: &str, response: &HeaderMap) -> bool {
+pub fn may_hold_ids(gates: &[GatedRoute], method: &Method, path: &str, response: &HeaderMap) -> bool {
     gates.iter().filter(|gated| !gated.gate.follows_table()).any(|gated| {
-        gated.is_collection(path) || (gated.covers(path) && is_json(response) && !gated.is_numbered_row(path))
+        let may_bring_an_id = || method == Method::POST || !gated.is_row(path) || gated.has_slugs();
+        gated.is_collection(path) || (gated.covers(path) && is_json(response) && may_bring_an_id())
     })
 }
 
@@ -152,4 +152,12 @@ pub fn ids_in(response: &Document, gates: &[GatedRoute], path: &str) -> Vec<Stri
     ids.sort_unstable();
     ids.dedup();
     ids
+}
+
+/// The names of the gates for which a response's row has the very member that holds their ids.
+pub fn gates_with_id_in(response: &Document, gates: &[GatedRoute]) -> Vec<String> {
+    let rows = [response.root(), &response.root()["data"]];
+    let has_member = |name: &String| rows.iter().any(|row| row[name].is_string());
+    let stated = gates.iter().filter(|gated| gated.id_names.first().is_some_and(has_member));
+    stated.map(|gated| gated.name().to_owned()).collect()
 }

@@ -1,18 +1,24 @@
 //! The methods that a POST asks to be taken for. An upstream may honour any of these requests, or none.
 
 use std::borrow::Cow;
-use std::sync::LazyLock;
+use std::sync::{Arc, LazyLock};
 
 use http::request::Parts;
 use http::{Method, header};
+use http_body_util::BodyExt as _;
+use parking_lot::Mutex;
 use percent_encoding::percent_decode;
 use regex::bytes::Regex;
 
+use crate::message::body::Body;
 use crate::message::fields::is_json;
+use crate::message::method::is_safe;
 
 const HEADERS: [&str; 3] = ["x-http-method-override", "x-http-method", "x-method-override"];
 /// `_method` and its value in a query, a form, a JSON object or a multipart form. PHP reads `.method` as `_method`.
 const FIELD: &str = r#"(?i-u)(?:^|[&;"=])[_.]method(?:=|"\s*:\s*"|"?(?:\r?\n[^\r\n]+){0,4}\r?\n\r?\n)([a-z]{1,24})"#;
+/// How much of a body that streams through is searched.
+const SEARCHED_START: usize = 16 << 10;
 
 static FIELDS: LazyLock<Regex> = LazyLock::new(|| Regex::new(FIELD).expect("a valid pattern"));
 
@@ -35,6 +41,32 @@ pub fn may_be_in_body(request: &Parts) -> bool {
     let is_form = |kind: &[u8]| memchr::memmem::find(&kind.to_ascii_lowercase(), b"form-").is_some();
     let kind = request.headers.get(header::CONTENT_TYPE);
     request.method == Method::POST && (is_json(&request.headers) || kind.is_none_or(|kind| is_form(kind.as_bytes())))
+}
+
+/// Whether the body of a POST that passes for a read asks for it to be taken for a write.
+pub fn body_names_a_write(request: &Parts, body: &[u8]) -> bool {
+    let mut is_write = false;
+    if may_be_in_body(request) {
+        for_each_in_fields(body, |method| is_write |= !is_safe(&method) && method != Method::POST);
+    }
+    is_write
+}
+
+/// Lets a body stream through, and keeps a copy of its start if that may have a `_method` field.
+pub fn keep_start(request: &Parts, body: Body) -> (Body, Option<Arc<Mutex<Vec<u8>>>>) {
+    if !matches!(body, Body::Stream(_)) || !may_be_in_body(request) {
+        return (body, None);
+    }
+    let start = Arc::new(Mutex::new(Vec::new()));
+    let kept = start.clone();
+    let body = body.inspect_frame(move |frame| {
+        if let Some(data) = frame.data_ref() {
+            let mut kept = kept.lock();
+            let length = data.len().min(SEARCHED_START - kept.len());
+            kept.extend_from_slice(&data[..length]);
+        }
+    });
+    (Body::stream(body), Some(start))
 }
 
 /// Visits the methods in the `_method` fields of a query or a body.

@@ -84,6 +84,12 @@ async fn a_new_slug_is_learned_or_else_raises_doubt() {
         ("POST", "/shops", "201", r#"{"id":4}"#, [429, 429]),
         ("POST", "/shops", "200", r#"{"data":"ok"}"#, [429, 429]),
         ("PATCH", "/shops/a", "200", r#"{"id":1,"slug":"c#"}"#, [200, 404]),
+        ("PATCH", "/shops/a", "200", r#"{"data":{"slug":"a"}}"#, [404, 404]),
+        ("PATCH", "/shops/a", "200", r#"{"id":"x1","data":"ok"}"#, [429, 429]),
+        ("PATCH", "/shops/a", "204", "", [429, 429]),
+        ("PUT", "/shops/a", "204", "", [429, 429]),
+        ("PUT", "/shops/a", "201", "", [404, 404]),
+        ("DELETE", "/shops/a", "204", "", [404, 404]),
         ("POST", "/shops/bulk", "200", r#"[{"slug":"c#"}]"#, [200, 429]),
         ("PUT", "/shops/c%23", "201", "", [200, 404]),
         ("POST", "/shops/bulk", "201", "", [429, 429]),
@@ -171,6 +177,7 @@ async fn a_create_whose_id_is_unseen_raises_doubt() {
         ("", "/shops;v=2", "202", ""),
         ("", "/shops:batchCreate", "200", ""),
         ("", "/shops.xml", "201", ""),
+        ("", "/shops()", "201", ""),
         ("", "/shops/import", "201", r#"{"id":7,"data":3}"#),
         ("[[write]]\npath = '/signup'\ncreates = '/shops/{response:$.id}'", "/signup", "200", "{}"),
     ] {
@@ -190,6 +197,22 @@ async fn a_location_must_name_a_row_other_than_the_one_written_beneath() {
         post(&seawall, "/shops/1/copy", "303", "").header("reply-with", format!("location: {location}")).await;
         assert_eq!(shop(&seawall, 10).await, expected, "{location}");
     }
+}
+
+#[tokio::test]
+async fn a_location_of_a_known_row_does_not_name_the_new_one() {
+    for (target, status) in [("/shops", "303"), ("/shops", "201"), ("/shops/1", "201"), ("/shops/2/copy", "303")] {
+        let (_upstream, seawall, _loads) = start("").await;
+        post(&seawall, target, status, "").header("reply-with", "location: /shops/1").await;
+        assert_eq!(shop(&seawall, 10).await, 429, "{target} {status}");
+    }
+}
+
+#[tokio::test]
+async fn a_post_to_a_known_row_teaches_the_row_that_it_answers_with() {
+    let (_upstream, seawall, _loads) = start("").await;
+    post(&seawall, "/shops/1", "200", r#"{"id":10}"#).await;
+    assert_eq!([shop(&seawall, 10).await, shop(&seawall, 999).await], [200, 404]);
 }
 
 #[tokio::test]

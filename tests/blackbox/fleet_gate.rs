@@ -130,6 +130,20 @@ async fn a_write_through_an_instance_without_the_gate_costs_no_404() {
 }
 
 #[tokio::test]
+async fn a_write_that_invalidates_nothing_where_it_passes_costs_no_404_elsewhere() {
+    let (redis, loads) = (Redis::start(Deployment::Single).await, Barrier::new());
+    let list = loads.holding(|_| Reply::ok("1\n2\n"));
+    let upstream =
+        Upstream::answering(move |call| if call.target == "/ids" { list(call) } else { obliging(call) }).await;
+    loads.open();
+    let [gated] = instances(&upstream, &(redis.config("") + &route("source = '/ids'"))).await;
+    let [plain] = instances(&upstream, &(redis.config("") + "[[write]]\npath = '/shops'\ndefaults = false")).await;
+    loads.shut();
+    plain.request("POST", "/shops").await;
+    assert_eq!(statuses(&gated, [1, 3]).await, [200, 429]);
+}
+
+#[tokio::test]
 async fn a_gate_that_a_restart_restores_does_not_take_its_old_filter() {
     let (redis, loads) = (Redis::start(Deployment::Single).await, Barrier::new());
     let upstream = growing(&loads).await;

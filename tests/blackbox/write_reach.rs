@@ -40,6 +40,32 @@ async fn a_create_that_redirects_ends_the_nulls_of_its_collection() {
 }
 
 #[tokio::test]
+async fn a_post_to_a_slug_reaches_beneath_it_and_one_to_a_collection_does_not() {
+    let upstream = Upstream::answering(obliging).await;
+    let config = format!("{CATCH_ALL}[[route]]\npath = '/store/products/{{id}}'\nttl = '5m'");
+    for status in ["200", "302", "500"] {
+        let seawall = Seawall::start(&upstream, &config).await;
+        for collection in ["/users", "/api/users", "/app/v2/users", "/teams/7/users", "/store/products"] {
+            seawall.assert_ends(write(&seawall, "POST", collection, status), &[], &[&format!("{collection}/1")]).await;
+        }
+        seawall.assert_ends(write(&seawall, "POST", "/admin/users", "201"), &[], &["/admin/users/1"]).await;
+        let post = write(&seawall, "POST", "/shops/acme", status);
+        seawall.assert_ends(post, &["/shops/acme/items", "/shops/acme/7"], &["/shops/other/items"]).await;
+    }
+}
+
+#[tokio::test]
+async fn a_method_in_a_body_counts_without_any_rule() {
+    let upstream = Upstream::answering(obliging).await;
+    let seawall = Seawall::start(&upstream, CATCH_ALL).await;
+    let post = || seawall.request("POST", "/cart");
+    seawall.assert_ends(post().body("payment_method=put"), &[], &["/cart/1"]).await;
+    seawall.assert_ends(post().json(r#"{"_method":"DELETE"}"#), &["/cart/1"], &["/shops/1"]).await;
+    let in_pieces = post().header("transfer-encoding", "chunked").body("4\r\n_met\r\n7\r\nhod=put\r\n0\r\n\r\n");
+    seawall.assert_ends(in_pieces, &["/cart/1"], &["/shops/1"]).await;
+}
+
+#[tokio::test]
 async fn a_login_alone_identifies_its_caller() {
     type Fields = &'static [(&'static str, &'static str)];
     let upstream = Upstream::answering(obliging).await;

@@ -7,13 +7,13 @@ use http::request::Parts;
 use http::{HeaderMap, HeaderName, HeaderValue, Method, StatusCode, Uri, header};
 use smallvec::{SmallVec, smallvec};
 
-use super::reach::{Beneath, WriteOutcome, WriteTarget, looks_like_id};
+use super::reach::{Beneath, WriteOutcome, WriteTarget, looks_like_id, may_end_in_slug};
 use crate::cache::record::Record;
 use crate::cache::tag::{PathNode, Tag, steps};
 use crate::cache::tagging::{CACHE_GROUP_INVALIDATION, any_value_of, groups, invalidated_by, node_at};
 use crate::config::{self, DEFAULT_SETTLE, Origin};
 use crate::gate::creates::{Creation, Declared};
-use crate::gate::gated_route::{ids_in, may_hold_ids};
+use crate::gate::gated_route::{gates_with_id_in, ids_in, may_hold_ids};
 use crate::json::{Document, JsonRule, Step, Wanted};
 use crate::message::body::Body;
 use crate::message::fields::members;
@@ -53,6 +53,8 @@ pub struct Findings {
     /// For each of the write's methods.
     of_rules: SmallVec<[RuleFindings; 1]>,
     ids: Vec<String>,
+    /// The gates for which the response gives the id of the row that was written.
+    stated_for: Vec<String>,
 }
 
 #[derive(Default)]
@@ -176,7 +178,7 @@ impl WriteEffects {
     pub fn reads_response(&self, response: &HeaderMap) -> bool {
         self.templates().any(Template::reads_response)
             || self.rules().any(|rule| rule.rejected_when.is_some())
-            || may_hold_ids(&self.routes.gated, self.uri.path(), response)
+            || may_hold_ids(&self.routes.gated, &self.methods[0].method, self.uri.path(), response)
     }
 
     pub fn findings(&self, response: Option<&Document>) -> Findings {
@@ -189,6 +191,7 @@ impl WriteEffects {
             is_rejected: rules().all(rejects),
             of_rules: rules().map(|rule| rule.map(|rule| self.expand(rule, response)).unwrap_or_default()).collect(),
             ids: response.map(|body| ids_in(body, &self.routes.gated, self.uri.path())).unwrap_or_default(),
+            stated_for: response.map(|body| gates_with_id_in(body, &self.routes.gated)).unwrap_or_default(),
         }
     }
 
@@ -260,9 +263,14 @@ impl WriteEffects {
                     locations: &locations,
                     declared: declared(known.rule.as_deref(), found),
                     ids: &findings.ids,
+                    stated_for: &findings.stated_for,
                 };
                 creation.add_to(&mut record, &self.routes.gated);
             }
+        }
+        // An instance with other rules or gates has to hear of the write, if only by a tag that names no entry.
+        if record.tags.is_empty() {
+            record.tags.push(Tag::named(""));
         }
         // Credentials first: they count only together, and the log splits a long record.
         record.tags.sort_unstable_by(|a, b| b.cmp(a));
@@ -282,7 +290,7 @@ impl WriteEffects {
         let acted_on = without_action(stem.as_ref().unwrap_or(&self.folded)).filter(|_| method == Method::POST);
         for path in [&self.folded].into_iter().chain(&stem).chain(&acted_on) {
             tags.extend(PathNode::lineage(path).map(PathNode::here));
-            match outcome.beneath(method, self.target(path)) {
+            match outcome.beneath(method, self.target(path, outcome)) {
                 Beneath::Everything => tags.push(PathNode::of(path).subtree()),
                 Beneath::Nulls => tags.push(PathNode::of(path).nulls()),
                 Beneath::Nothing => {}
@@ -320,7 +328,7 @@ impl WriteEffects {
     }
 
     /// What a reading of the write's path names.
-    fn target(&self, path: &[String]) -> WriteTarget {
+    fn target(&self, path: &[String], outcome: WriteOutcome) -> WriteTarget {
         if steps(path).next().is_none() {
             return WriteTarget::Root;
         }
@@ -328,9 +336,19 @@ impl WriteEffects {
         let last = &path[path.len() - 1..];
         let is_row = looks_like_id(&last[0])
             || self.rules().any(|rule| ends_in_parameter(&rule.path))
-            || ends_in_parameter(&self.routes.route_of_get(self.uri.path()).rules.path);
+            || ends_in_parameter(&self.routes.route_of_get(self.uri.path()).rules.path)
+            || (may_end_in_slug(path) && !self.is_known_collection(path, outcome));
         // The place of `/items/()` is that of `/items`.
         if is_row && steps(last).next().is_some() { WriteTarget::Row } else { WriteTarget::Other }
+    }
+
+    /// The write made a row there, or the route of the rows beneath it spells out its name.
+    fn is_known_collection(&self, path: &[String], outcome: WriteOutcome) -> bool {
+        if outcome == (WriteOutcome::Done { is_created: true }) {
+            return true;
+        }
+        let route_of_rows = self.routes.route_of_get(&format!("/{}/1", path.join("/")));
+        matches!(route_of_rows.rules.path.segments().get(path.len() - 1), Some(Segment::Literal(_)))
     }
 
     /// The same-origin targets that `Location` and `Content-Location` name.

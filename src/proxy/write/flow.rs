@@ -56,7 +56,11 @@ impl Proxy {
             // 2. Send it, once.
             let request = ClientRequest { counters, head: &head, peer: &peer };
             let add_token = |head: &mut Parts| lock.iter().for_each(|lock| lock.add_fencing_token(&mut head.headers));
+            let (body, body_start) = overrides::keep_start(&head, body);
             let sent = self.forwarder.send(request, add_token, body, Retry::Never).await;
+            if let Some(start) = body_start {
+                overrides::for_each_in_fields(&start.lock(), |method| effects.add_method(method));
+            }
             let may_still_commit = may_still_commit(&sent);
 
             // 3. Invalidate what it may have changed, on every instance.
@@ -78,6 +82,14 @@ impl Proxy {
         });
         Answer::new(response.await, Outcome::Written)
     }
+
+    /// A POST that its route lists as a read, and whose body has turned out to name the method of a write.
+    pub(in crate::proxy) async fn write_by_override(&'static self, head: Parts, body: Body, peer: Peer) -> Answer {
+        let routes = self.routes.snapshot();
+        let counters = routes.route_of_get(head.uri.path()).counters;
+        let rule = routes.write_rule(head.uri.path(), &head.method).cloned();
+        self.write(counters, routes, rule, head, body, peer).await
+    }
 }
 
 async fn admit(
@@ -87,10 +99,11 @@ async fn admit(
     mut body: Body,
     peer: &Peer,
 ) -> Result<(Body, WritePermit, Option<LockGuard>), Problem> {
-    // With its body read, a slow upload holds no lock, and a waiter's hanging up is noticed.
     let other_methods = if overrides::may_be_in_body(head) { effects.methods_with_other_rules() } else { Vec::new() };
-    if effects.reads_request() || effects.is_locked() || !other_methods.is_empty() {
-        body = Box::pin(read_request(proxy, effects, other_methods, &head.headers, body)).await?;
+    let is_in_memory = body.whole().is_some_and(|bytes| !bytes.is_empty()) && effects.graphql.is_none();
+    // With its body read, a slow upload holds no lock, and a waiter's hanging up is noticed.
+    if is_in_memory || effects.reads_request() || effects.is_locked() || !other_methods.is_empty() {
+        body = Box::pin(read_request(proxy, effects, other_methods, head, body)).await?;
     }
     let permit = proxy.writes.admit(peer).await?;
     let rules: Vec<&config::WriteSettings> = effects.rules().map(Arc::as_ref).collect();
@@ -113,12 +126,12 @@ async fn read_request(
     proxy: &Proxy,
     effects: &mut WriteEffects,
     other_methods: Vec<Method>,
-    headers: &HeaderMap,
+    head: &Parts,
     body: Body,
 ) -> Result<Body, Problem> {
     let (body, end) = gather_upload(body, proxy.cache.max_body()).await?;
     match (&body, &end) {
-        _ if other_methods.is_empty() => {}
+        _ if !overrides::may_be_in_body(head) => {}
         (Body::Whole(bytes), CollectEnd::Complete) => {
             overrides::for_each_in_fields(bytes, |method| effects.add_method(method));
         }
@@ -129,7 +142,9 @@ async fn read_request(
         return Ok(body);
     }
     let read = match (&body, end) {
-        (Body::Whole(bytes), CollectEnd::Complete) => read_upload(headers, bytes, &effects.wanted_of_request()).await,
+        (Body::Whole(bytes), CollectEnd::Complete) => {
+            read_upload(&head.headers, bytes, &effects.wanted_of_request()).await
+        }
         (_, CollectEnd::NoRoom) => Err(Unreadable::NoRoom(0)),
         (_, CollectEnd::TooLarge) => Err(Unreadable::TooLarge),
         _ => Err(Unreadable::NotJson),

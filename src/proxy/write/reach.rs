@@ -76,6 +76,13 @@ pub fn looks_like_id(segment: &str) -> bool {
     segment.starts_with(is_digit) || (segment.len() >= 16 && segment.contains(is_digit)) || has_key
 }
 
+/// Whether the last word of a folded path may name a row, as in `/shops/acme`. A row follows its collection, and a
+/// collection follows the root, a row, `api` or a version.
+pub fn may_end_in_slug(path: &[String]) -> bool {
+    let [.., parent, _] = path else { return false };
+    parent != "api" && !looks_like_id(parent.strip_prefix('v').unwrap_or(parent))
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
