@@ -28,6 +28,8 @@ use crate::message::body::{Body, CollectEnd};
 use crate::message::problem::Problem;
 use crate::observe::counters::RouteCounters;
 use crate::observe::request_log::RequestLog;
+use crate::routes::graphql::GraphqlRequest;
+use crate::routes::overrides::{body_names_a_write, may_be_in_body};
 use crate::routes::request::drop_connection_options;
 use crate::server::{Peer, Reply, Service};
 use crate::upstream::inspect::gather_upload;
@@ -48,7 +50,12 @@ impl Service for Proxy {
         let log = RequestLog::begin(counters, routes.access_log, &head, peer);
         let reply = match kind {
             RequestKind::Read(route) => self.read(route, head, Bytes::new(), peer, log.arrived),
-            RequestKind::ReadWithBody(route) => later(self.read_with_body(route.clone(), head, body, peer.clone())),
+            RequestKind::ReadWithBody(route) => {
+                later(self.read_with_body(route.clone(), head, body, peer.clone(), None))
+            }
+            RequestKind::Bypass(route, cause) if may_be_in_body(&head) => {
+                later(self.read_with_body(route.clone(), head, body, peer.clone(), Some(cause)))
+            }
             RequestKind::Bypass(route, cause) => later(bypass(self, route.clone(), head, body, peer.clone(), cause)),
             RequestKind::Pass(route) => later(pass(self, route.clone(), head, body, peer.clone())),
             RequestKind::Graphql(found) => later(graphql::serve(self, found, head, body, peer.clone())),
@@ -120,6 +127,10 @@ impl Proxy {
     ) -> Reply<Answer> {
         let go_on = |head, body| Read::new(route, CacheRequest::new(head, body, key, now, self.cache.position()), peer);
         let entry = match self.look_up(&key, &head.headers, now) {
+            // The body is in the key, so such a request is never a hit.
+            Lookup::Miss(_) if body_names_a_write(&head, &body) && GraphqlRequest::of(&head).is_none() => {
+                return later(self.write_by_override(head, body.into(), peer.clone()));
+            }
             found if route.rules.shadow => return later(shadow::forward(self, go_on(head, body), found)),
             Lookup::Fresh(entry) | Lookup::Stale(entry) => entry,
             Lookup::Miss(miss) => {
@@ -149,11 +160,22 @@ impl Proxy {
         Reply::Now(Answer::new(response, Outcome::hit(&entry, now).stale_if(is_in_outage)))
     }
 
-    async fn read_with_body(&'static self, route: Arc<Route>, head: Parts, body: Body, peer: Peer) -> Answer {
+    async fn read_with_body(
+        &'static self,
+        route: Arc<Route>,
+        head: Parts,
+        body: Body,
+        peer: Peer,
+        bypass_cause: Option<BypassCause>,
+    ) -> Answer {
         match gather_upload(body, self.cache.max_body()).await {
-            Ok((Body::Whole(body), CollectEnd::Complete)) => {
-                self.read(&route, head, body, &peer, Moment::now()).response().await
-            }
+            Ok((Body::Whole(body), CollectEnd::Complete)) => match bypass_cause {
+                None => self.read(&route, head, body, &peer, Moment::now()).response().await,
+                Some(_) if body_names_a_write(&head, &body) => {
+                    Box::pin(self.write_by_override(head, body.into(), peer)).await
+                }
+                Some(cause) => bypass(self, route, head, body.into(), peer, cause).await,
+            },
             Ok((body, CollectEnd::NoRoom)) => bypass(self, route, head, body, peer, BypassCause::NoRoomForBody).await,
             Ok((body, _)) => bypass(self, route, head, body, peer, BypassCause::BodyTooLarge).await,
             Err(problem) => Answer::problem(&problem),

@@ -109,3 +109,20 @@ async fn a_range_of_rows_or_a_precondition_is_the_upstreams_to_answer() {
         }
     }
 }
+
+#[tokio::test]
+async fn a_body_that_names_the_method_of_a_write_is_a_write() {
+    let rule = "[[write]]\npath = '/shops/search'\nmethods = ['PUT']\nlock = 'search'";
+    let (upstream, seawall) = start(&format!("{CATCH_ALL}{SEARCH}{rule}")).await;
+    let put = search(&seawall, "POST", r#"{"_method":"PUT"}"#);
+    for write in [put.clone(), put.clone(), put.header("if-match", "*")] {
+        let was_locked = async {
+            assert_eq!(write.await.cache("fwd"), Some("method"));
+            upstream.last_call().header("seawall-fencing-token").is_some()
+        };
+        assert!(seawall.assert_ends(was_locked, &["/shops"], &["/users"]).await);
+    }
+    for body in [r#"{"_method":"GET"}"#, r#"{"payment_method":"put"}"#] {
+        assert!(search(&seawall, "POST", body).await.was_stored(), "{body}");
+    }
+}
