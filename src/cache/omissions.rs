@@ -1,7 +1,9 @@
 //! The headers, cookies and parameters that a route removes from both its fills and its keys.
 
+use std::time::Duration;
+
 use http::request::Parts;
-use http::{HeaderMap, HeaderName, HeaderValue, Uri, header};
+use http::{HeaderMap, HeaderName, HeaderValue, StatusCode, Uri, header};
 
 use super::credentials::Credentials;
 use crate::config;
@@ -13,6 +15,8 @@ pub struct Omissions {
     query: Vec<String>,
     cookies: Vec<String>,
     credentials: Credentials,
+    /// A route that stores nothing sends its requests as they came.
+    has_fills: bool,
 }
 
 impl Omissions {
@@ -27,7 +31,8 @@ impl Omissions {
             headers.retain(|name| !route.vary.contains(name));
         }
         let cookies = if route.ttl.is_some() { cache.ignore_cookies.clone() } else { Vec::new() };
-        Omissions { headers, query: route.ignore_query.clone(), cookies, credentials }
+        let has_fills = route.ttl != Some(Duration::ZERO);
+        Omissions { headers, query: route.ignore_query.clone(), cookies, credentials, has_fills }
     }
 
     pub fn has_header(&self, name: &HeaderName) -> bool {
@@ -63,6 +68,12 @@ impl Omissions {
     pub fn may_drop_access(&self, request: &Parts) -> bool {
         request.headers.keys().any(|name| self.has_header(name))
             || request.uri.query().is_some_and(|query| query.split('&').any(|pair| self.has_parameter(pair)))
+    }
+
+    /// Whether a fill's status is a refusal or a detour, which an ignored parameter might have avoided. Such an answer
+    /// is never stored, since a request that has the parameter would get it too.
+    pub fn may_have_caused(&self, status: StatusCode) -> bool {
+        matches!(status.as_u16(), 302 | 303 | 307 | 401 | 403) && self.has_fills && self.has_any_parameter()
     }
 
     /// Removes the omitted headers, cookies and parameters from a request.

@@ -51,6 +51,20 @@ async fn a_request_that_needs_its_ignored_parameter_is_sent_as_it_came_and_not_c
 }
 
 #[tokio::test]
+async fn a_redirect_or_a_refusal_for_want_of_an_ignored_parameter_reaches_nobody_who_has_it() {
+    for status in [302, 303, 307, 401, 403] {
+        let signed =
+            move |call: Call| Reply::status(if call.target.contains("sig=") { 200 } else { status }).max_age(60);
+        let upstream = Upstream::answering(signed).await;
+        let seawall =
+            Seawall::start(&upstream, "route = [{ path = '/{a}', ttl = '1m', ignore_query = ['sig'] }]").await;
+        for (target, expected) in [("/a?sig=1", 200), ("/a", status), ("/b", status), ("/b?sig=1", 200)] {
+            assert_eq!(seawall.get(target).await.status, expected, "{target} after {status}");
+        }
+    }
+}
+
+#[tokio::test]
 async fn analytics_cookies_are_in_neither_key_nor_fill() {
     let upstream = Upstream::answering(|call| echoing("cookie")(call).header("vary", "Cookie")).await;
     let seawall = Seawall::start(&upstream, CATCH_ALL).await;

@@ -109,8 +109,8 @@ impl Fill {
 
     /// Whether a response may be stored, for whom, and for how long.
     pub fn judge(&self, status: StatusCode, headers: &HeaderMap, is_null: bool) -> Result<Storable, Reason> {
-        if matches!(status, StatusCode::UNAUTHORIZED | StatusCode::FORBIDDEN) && self.read.may_lose_access() {
-            return Err(Reason::LoginRequired);
+        if self.read.route.key_rules.omissions.may_have_caused(status) {
+            return Err(if self.read.may_lose_access() { Reason::LoginRequired } else { Reason::Status });
         }
         let (now, wall_clock) = (Moment::now(), SystemTime::now());
         let head = ResponseHead { status, headers, is_null, now, wall_clock, delay: now.since(self.began) };
