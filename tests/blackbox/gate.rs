@@ -351,3 +351,15 @@ async fn a_csv_export_is_a_source() {
     let seawall = launch.file("shops.csv", export).start().await;
     assert_eq!([gated(&seawall, 1).await, gated(&seawall, 2).await, gated(&seawall, 3).await], [None, None, Some(404)]);
 }
+
+#[tokio::test]
+async fn an_id_that_an_editor_has_respelled_is_known_in_both_forms() {
+    let upstream = Upstream::answering(obliging).await;
+    let export = "id;name\ncafe\u{301};a\no’neil–2;b\n1,234;c\n1.234.567;d\n2.5;e\n";
+    let launch = Launch::config(&upstream.url(), &config(&["source = 'file:shops.csv'", NO_CHECKS]));
+    let seawall = launch.file("shops.csv", export).start().await;
+    for id in ["caf%C3%A9", "cafe%CC%81", "o'neil-2", "o%E2%80%99neil%E2%80%932", "1234", "1,234", "1234567"] {
+        assert_eq!(seawall.get(&format!("/shops/{id}")).await.status, 200, "{id}");
+    }
+    assert_eq!(seawall.get("/shops/25").await.status, 404);
+}

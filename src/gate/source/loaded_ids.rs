@@ -1,6 +1,7 @@
 //! The ids that one load has found so far, as 8-byte hashes, and a summary of each page.
 
 use regex::Regex;
+use unicode_normalization::UnicodeNormalization as _;
 
 use crate::base::time::Moment;
 use crate::gate::id::{Id, IdHash, Shape, Shapes};
@@ -41,6 +42,11 @@ impl LoadedIds {
         self.shapes.add(id.shape);
         self.id_hashes.push(id.whole);
         self.allowed.extend(id.captured);
+        if id.shape == Shape::Text
+            && let Some(plain) = as_typed(text)
+        {
+            self.allow(&plain)?;
+        }
         Ok(id.whole)
     }
 
@@ -105,6 +111,26 @@ impl LoadedIds {
         }
         Ok(())
     }
+}
+
+/// What an id was, if an editor or a spreadsheet may have respelled it: by grouping its digits, curling its punctuation,
+/// or parting its letters from their accents.
+fn as_typed(id: &str) -> Option<String> {
+    let groups = || id.split([',', '.', '\'', '’', ' ', '\u{a0}', '\u{202f}']);
+    let is_number = groups().all(|group| group.bytes().all(|byte| byte.is_ascii_digit()));
+    if is_number && groups().skip(1).all(|group| group.len() == 3) {
+        return Some(groups().collect());
+    }
+    if id.is_ascii() {
+        return None;
+    }
+    let straight = |c| match c {
+        '‘' | '’' => '\'',
+        '“' | '”' => '"',
+        '–' | '—' => '-',
+        other => other,
+    };
+    Some(id.nfc().map(straight).collect()).filter(|plain| plain != id)
 }
 
 /// What paging needs to know of a page.
