@@ -354,7 +354,7 @@ async fn a_csv_export_is_a_source() {
 
 #[tokio::test]
 async fn an_id_that_an_editor_has_respelled_is_known_in_both_forms() {
-    let upstream = Upstream::answering(obliging).await;
+    let upstream = Upstream::answering(|_| Reply::json("{}")).await;
     let export = "id;name\ncafe\u{301};a\no’neil–2;b\n1,234;c\n1.234.567;d\n2.5;e\n";
     let launch = Launch::config(&upstream.url(), &config(&["source = 'file:shops.csv'", NO_CHECKS]));
     let seawall = launch.file("shops.csv", export).start().await;
