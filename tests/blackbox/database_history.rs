@@ -4,7 +4,6 @@
 //! changed. `DATABASE_SEEDS=1..=50 tests/run database_history` runs other seeds.
 
 use std::cell::Cell;
-use std::net::SocketAddr;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
@@ -18,7 +17,7 @@ use tokio::net::{TcpListener, TcpStream};
 use tokio::sync::{Mutex, RwLock};
 
 use crate::database::until_up;
-use crate::harness::history::{History, Read};
+use crate::harness::history::{History, InstanceAddress, Read};
 use crate::harness::*;
 
 const CLIENTS: usize = 4;
@@ -160,7 +159,7 @@ struct Run {
     /// The jobs' writes, and the reads that are not marked stale.
     job_history: History,
     /// `None` while an instance is being replaced.
-    addresses: [Cell<Option<SocketAddr>>; 3],
+    addresses: [InstanceAddress; 3],
     /// Counts the starts and the ends of faults, so it is odd during one.
     fault_edges: Cell<u64>,
     answered_writes: Cell<u64>,
@@ -173,24 +172,9 @@ fn row_to_write(random: &mut Rng) -> u64 {
 }
 
 impl Run {
-    /// `None` if the instance was killed.
-    async fn send(&self, instance: usize, method: &str, target: &str) -> Option<Response> {
-        let address = self.addresses[instance].get()?;
-        let exchange = async {
-            let mut socket = TcpStream::connect(address).await?;
-            let head = format!("{method} {target} HTTP/1.1\r\nhost: api\r\ncontent-length: 0\r\n\r\n");
-            socket.write_all(head.as_bytes()).await?;
-            Connection::over(socket).read().await
-        };
-        match exchange.await {
-            Err(_) if self.addresses[instance].get() != Some(address) => None,
-            result => Some(result.unwrap()).inspect(|response| assert_eq!(response.status, 200, "{response:?}")),
-        }
-    }
-
     async fn read(&self, instance: usize, target: String) {
         let (began, began_for_jobs) = (self.history.now(), self.job_history.now());
-        let Some(response) = self.send(instance, "GET", &target).await else { return };
+        let Some(response) = self.addresses[instance].send("GET", &target).await else { return };
         let rows = serde_json::from_value(response.json()["rows"].take()).unwrap();
         let read = Read { began, target, rows, cache_status: response.cache_status().into() };
         if response.detail() != Some("stale") {
@@ -208,7 +192,8 @@ impl Run {
             if writes {
                 // This leaves an entry for the write to end.
                 self.read(random.usize(..3), target.clone()).await;
-                let Some(response) = self.send(random.usize(..3), "POST", &format!("/actions/{row}")).await else {
+                let Some(response) = self.addresses[random.usize(..3)].send("POST", &format!("/actions/{row}")).await
+                else {
                     continue;
                 };
                 self.history.wrote(row, response.json().as_u64().unwrap());

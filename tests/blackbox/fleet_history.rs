@@ -3,15 +3,12 @@
 //! `FLEET_SEEDS=1..=200 tests/run fleet_history` runs other seeds. The seed also picks the kind of deployment.
 
 use std::cell::{Cell, RefCell};
-use std::net::SocketAddr;
 
 use fastrand::Rng;
 use futures_util::future::join_all;
 use rustix::process::Signal;
-use tokio::io::AsyncWriteExt as _;
-use tokio::net::TcpStream;
 
-use crate::harness::history::{History, Moment, Read};
+use crate::harness::history::{History, InstanceAddress, Moment, Read};
 use crate::harness::*;
 use crate::history::{CONFIG, database};
 
@@ -37,7 +34,7 @@ enum Fault {
 struct Run {
     history: History,
     /// `None` while an instance is being replaced.
-    addresses: [Cell<Option<SocketAddr>>; 3],
+    addresses: [InstanceAddress; 3],
     /// From each loss of Redis until all instances have it back. Only then may a read be old.
     outages: RefCell<Vec<(Moment, Option<Moment>)>>,
     is_over: Cell<bool>,
@@ -45,34 +42,19 @@ struct Run {
 }
 
 impl Run {
-    /// `None` if the instance was killed.
-    async fn send(&self, instance: usize, method: &str, target: &str) -> Option<Response> {
-        let address = self.addresses[instance].get()?;
-        let exchange = async {
-            let mut socket = TcpStream::connect(address).await?;
-            let head = format!("{method} {target} HTTP/1.1\r\nhost: api\r\ncontent-length: 0\r\n\r\n");
-            socket.write_all(head.as_bytes()).await?;
-            Connection::over(socket).read().await
-        };
-        match exchange.await {
-            Err(_) if self.addresses[instance].get() != Some(address) => None,
-            result => Some(result.unwrap()).inspect(|response| assert_eq!(response.status, 200, "{response:?}")),
-        }
-    }
-
     async fn client(&self, mut random: Rng) {
         while !self.is_over.get() {
             outlive(random.u64(..30)).await;
             // The last rows are seldom written, so that an entry which wrongly survives a fault stays to be seen.
             let row = random.u64(..ROWS);
             if random.u64(..4 << row) == 0
-                && let Some(response) = self.send(random.usize(..3), "PUT", &format!("/rows/{row}")).await
+                && let Some(response) = self.addresses[random.usize(..3)].send("PUT", &format!("/rows/{row}")).await
             {
                 self.history.wrote(row, response.json().as_u64().unwrap());
             }
             let target = format!("/{}/{row}", ["rows", "brief", "pairs"][random.usize(..3)]);
             let began = self.history.now();
-            let Some(response) = self.send(random.usize(..3), "GET", &target).await else { continue };
+            let Some(response) = self.addresses[random.usize(..3)].send("GET", &target).await else { continue };
             let rows = serde_json::from_value(response.json()["rows"].take()).unwrap();
             if self.outages.borrow().iter().all(|(_, end)| end.is_some_and(|end| end < began)) {
                 self.history.read(Read { began, target, rows, cache_status: response.cache_status().into() });
@@ -86,9 +68,9 @@ impl Run {
         for instance in 0..3 {
             eventually("an instance to share again", async || {
                 let target = format!("/rows/{}", 1000 + self.probes.replace(self.probes.get() + 2));
-                self.send(instance, "GET", &target).await;
+                self.addresses[instance].send("GET", &target).await;
                 outlive(20).await;
-                self.send((instance + 1) % 3, "GET", &target).await.unwrap().detail() == Some("redis")
+                self.addresses[(instance + 1) % 3].send("GET", &target).await.unwrap().detail() == Some("redis")
             })
             .await;
         }

@@ -2,10 +2,41 @@
 //!
 //! Each write of a row raises its version. One counter orders events, so the record holds for any number of instances.
 
+use std::cell::Cell;
 use std::collections::HashMap;
+use std::net::SocketAddr;
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use parking_lot::Mutex;
+use tokio::io::AsyncWriteExt as _;
+use tokio::net::TcpStream;
+
+use super::{Connection, Response};
+
+/// Where an instance listens, which changes when a fault restarts it. `None` while it is dead.
+#[derive(Default)]
+pub struct InstanceAddress(Cell<Option<SocketAddr>>);
+
+impl InstanceAddress {
+    pub fn set(&self, address: Option<SocketAddr>) {
+        self.0.set(address);
+    }
+
+    /// `None` if the instance was killed.
+    pub async fn send(&self, method: &str, target: &str) -> Option<Response> {
+        let address = self.0.get()?;
+        let exchange = async {
+            let mut socket = TcpStream::connect(address).await?;
+            let head = format!("{method} {target} HTTP/1.1\r\nhost: api\r\ncontent-length: 0\r\n\r\n");
+            socket.write_all(head.as_bytes()).await?;
+            Connection::over(socket).read().await
+        };
+        match exchange.await {
+            Err(_) if self.0.get() != Some(address) => None,
+            result => Some(result.unwrap()).inspect(|response| assert_eq!(response.status, 200, "{response:?}")),
+        }
+    }
+}
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Moment(u64);
