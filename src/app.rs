@@ -16,15 +16,15 @@ use crate::proxy::warm;
 use crate::proxy::{Proxy, background};
 use crate::server::{Listener, Serving, start_workers};
 
-const PUBLISHING: Duration = Duration::from_secs(5);
+const PUBLISH_TIMEOUT: Duration = Duration::from_secs(5);
 /// How long a Redis that is out of reach has to come back for the outbox.
-const LAST_CALL: Duration = Duration::from_secs(2);
+const OUTBOX_TIMEOUT: Duration = Duration::from_secs(2);
 
 /// A running seawall. Its parts live as long as the process, so that a request counts no references to them.
 pub struct App {
     pub address: Address,
     pub admin_address: Option<Address>,
-    /// As at the start. A reload changes nothing that is read from here.
+    /// The settings at the start. A reload changes nothing that is read from here.
     config: &'static Config,
     pub proxy: &'static Proxy,
     readiness: &'static Readiness,
@@ -93,12 +93,14 @@ impl App {
         self.serving.drain().await;
         background::report_shadow(self.proxy);
         // The upstream has `timeout` to answer a write, so one that is still open has only to be published.
-        if tokio::time::timeout(self.config.upstream.timeout + PUBLISHING, self.proxy.writes.finished()).await.is_err()
+        if tokio::time::timeout(self.config.upstream.timeout + PUBLISH_TIMEOUT, self.proxy.writes.finished())
+            .await
+            .is_err()
         {
             tracing::warn!("leaving writes that did not end");
         }
         if let Some(fleet) = &self.proxy.fleet
-            && tokio::time::timeout(LAST_CALL, fleet.log().flush()).await.is_err()
+            && tokio::time::timeout(OUTBOX_TIMEOUT, fleet.log().flush()).await.is_err()
         {
             tracing::warn!(records = fleet.log().unsent(), "leaving with invalidations that never reached Redis");
         }

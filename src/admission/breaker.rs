@@ -55,7 +55,7 @@ impl Breaker {
 
     /// What `admit` would say, without using up a probe.
     pub fn would_admit(&self, url: u64, now: Moment) -> bool {
-        !self.is_open() || self.probes.lock().as_ref().is_none_or(|probes| probes.is_turn_of(url, now))
+        !self.is_open() || self.probes.lock().as_ref().is_none_or(|probes| probes.may_probe(url, now))
     }
 
     pub fn admit(&self, url: u64, now: Moment) -> Option<BreakerPass> {
@@ -63,7 +63,7 @@ impl Breaker {
             return Some(BreakerPass::Closed);
         }
         match &mut *self.probes.lock() {
-            Some(probes) => probes.take_turn(url, now).then_some(BreakerPass::Probe),
+            Some(probes) => probes.try_probe(url, now).then_some(BreakerPass::Probe),
             None => Some(BreakerPass::Closed),
         }
     }
@@ -97,9 +97,9 @@ impl Breaker {
     /// Returns true if this failure opened the breaker.
     pub fn failed(&self, url: u64, now: Moment) -> bool {
         let (word, bit) = self.bit(url);
-        let is_news = !self.is_open() && word.fetch_or(bit, Relaxed) & bit == 0;
-        self.streak.fetch_add(is_news.into(), Relaxed);
-        if !is_news || self.score.fetch_add(1, Relaxed) + 1 < OPENING_SCORE {
+        let is_newly_failing = !self.is_open() && word.fetch_or(bit, Relaxed) & bit == 0;
+        self.streak.fetch_add(is_newly_failing.into(), Relaxed);
+        if !is_newly_failing || self.score.fetch_add(1, Relaxed) + 1 < OPENING_SCORE {
             return false;
         }
         let mut probes = self.probes.lock();
@@ -118,7 +118,7 @@ impl Breaker {
 }
 
 impl Probes {
-    fn is_turn_of(&self, url: u64, now: Moment) -> bool {
+    fn may_probe(&self, url: u64, now: Moment) -> bool {
         match self.made.iter().find(|(made, _)| *made == url) {
             Some((_, when)) => now >= self.next_repeat.max(*when + REPEAT_REST),
             None => now >= self.next,
@@ -126,8 +126,8 @@ impl Probes {
     }
 
     /// Probes are scheduled by the clock, so one that hangs delays no other.
-    fn take_turn(&mut self, url: u64, now: Moment) -> bool {
-        if !self.is_turn_of(url, now) {
+    fn try_probe(&mut self, url: u64, now: Moment) -> bool {
+        if !self.may_probe(url, now) {
             return false;
         }
         match self.made.iter().position(|(made, _)| *made == url).and_then(|index| self.made.remove(index)) {

@@ -58,7 +58,6 @@ pub struct Permit<'a> {
     pub issued: Moment,
 }
 
-/// How the upstream dealt with a request.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum UpstreamResult {
     GaveAnEntry,

@@ -21,7 +21,6 @@ const STILL_IF_SHORTER: Duration = Duration::from_secs(3);
 
 type FileText = Result<String, config::Error>;
 
-/// Where the settings come from.
 pub struct ConfigWatcher {
     file: Option<PathBuf>,
     overrides: Overrides,

@@ -22,7 +22,7 @@ use crate::observe::metrics::LOG_LINES_LOST;
 const MAX_WAITING: usize = 1 << 20;
 /// The writer rests this long between writes, so that a busy access log costs few system calls.
 const BATCH_PAUSE: Duration = Duration::from_millis(2);
-const FLUSH_PATIENCE: Duration = Duration::from_secs(1);
+const FLUSH_TIMEOUT: Duration = Duration::from_secs(1);
 /// The same warning is logged this often in each `REPEAT_WINDOW`, and then counted.
 const MAX_REPEATS: u64 = 3;
 const REPEAT_WINDOW: Duration = Duration::from_secs(5);
@@ -57,7 +57,7 @@ impl Drop for Logs {
     fn drop(&mut self) {
         summarise();
         let is_busy = |queue: &mut LogQueue| queue.is_writing || !queue.waiting.is_empty();
-        WRITTEN.wait_while_for(&mut QUEUE.lock(), is_busy, FLUSH_PATIENCE);
+        WRITTEN.wait_while_for(&mut QUEUE.lock(), is_busy, FLUSH_TIMEOUT);
     }
 }
 

@@ -5,7 +5,6 @@ use std::io::{ErrorKind, Write as _};
 
 use crate::config;
 
-/// An error message, and the exit code that goes with it.
 pub struct Exit {
     pub code: u8,
     pub message: String,

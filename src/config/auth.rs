@@ -27,7 +27,7 @@ pub struct AuthSettings {
     /// Tables, or rows such as `users.id = {response:$.id}`, whose change ends it sooner. Default: every table.
     #[serde(default, with = "List")]
     pub depends_on: Option<Vec<Dependency>>,
-    /// No key: each distinct `shared_by` of the routes. One check finds a caller's group under all of them.
+    /// Not in the file: each distinct `shared_by` of the routes. One check finds a caller's group under all of them.
     #[serde(skip)]
     pub groupings: Vec<Vec<Template>>,
 }

@@ -84,7 +84,7 @@ pub fn config(config: &Config) -> Checked {
     distinct("write", config.writes.iter().map(|write| (write.path.folded(), &write.methods[..])))
 }
 
-/// What is valid, and could be safer.
+/// Notes on settings that are valid, but could be safer.
 pub fn recommendations(config: &Config) -> Vec<String> {
     let mut notes = Vec::new();
     for route in config.routes.iter().filter(|_| config.database.is_none()) {

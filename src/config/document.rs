@@ -47,7 +47,7 @@ impl<'a> ConfigDocument<'a> {
             Ok(root) => document.root = root.into_inner(),
             Err(error) => {
                 let offset = error.span().map(|span| span.start);
-                return Err(document.error_at(offset, &hints::syntax(error.message(), document.line(offset))));
+                return Err(document.error_at(offset, &hints::for_invalid_toml(error.message(), document.line(offset))));
             }
         }
         Ok(document)
@@ -80,7 +80,7 @@ impl<'a> ConfigDocument<'a> {
         self.expand(&mut root)?;
         T::deserialize(root.into_deserializer()).map_err(|error| {
             let offset = error.span().filter(|span| *span != NOWHERE).map(|span| span.start);
-            self.error_at(offset, &hints::shape(error.message(), self.line(offset)))
+            self.error_at(offset, &hints::for_invalid_settings(error.message(), self.line(offset)))
         })
     }
 

@@ -18,7 +18,7 @@ use crate::patterns::template::Template;
 const ENTRY_RULES_VERSION: u8 = 2;
 
 impl RouteSettings {
-    /// Of all that decides what is stored for this route.
+    /// Covers all that decides what is stored for this route.
     pub fn fingerprint(&self, cache: &CacheSettings) -> Key {
         // Taken apart in full, so that a new key does not compile until it is put in or left out.
         #[rustfmt::skip]
@@ -65,7 +65,7 @@ impl RouteSettings {
 }
 
 impl AuthSettings {
-    /// Of how a caller is checked, and of how long that stands.
+    /// Covers how a caller is checked, and how long that stands.
     fn fingerprint(&self) -> Key {
         let AuthSettings { check, body, ttl, depends_on, groupings: _ } = self;
         let mut digest = Digest::default();
@@ -74,7 +74,7 @@ impl AuthSettings {
         digest.finish()
     }
 
-    /// Of all that decides what is remembered of a check.
+    /// Covers all that decides what is remembered of a check.
     pub fn fingerprint_of_logins(&self, cache: &CacheSettings) -> Key {
         let mut digest = Digest::default();
         digest.part(self.fingerprint().0).list(&cache.session_cookies).list(&cache.credential_headers);
@@ -86,14 +86,14 @@ impl AuthSettings {
 }
 
 impl GateSettings {
-    /// Of how an id is read from a request, and folded.
+    /// Covers how an id is read from a request, and folded.
     pub fn fingerprint_of_ids(&self, path: &Pattern) -> Key {
         let mut digest = Digest::default();
         digest.part(path.as_str()).list(self.id.iter().map(Template::as_str));
         digest.list(self.pattern.iter().map(|pattern| pattern.0.as_str())).finish()
     }
 
-    /// Of all that decides which ids a load finds.
+    /// Covers all that decides which ids a load finds.
     pub fn fingerprint_of_load(&self, route: &RouteSettings) -> Key {
         let mut digest = Digest::default();
         digest.part(self.fingerprint_of_ids(&route.path).0).list(route.error_when.iter().map(JsonRule::as_str));
@@ -115,7 +115,7 @@ impl GateSettings {
 }
 
 impl WriteSettings {
-    /// Of what the rule's templates invalidate, and of when they do.
+    /// Covers what the rule's templates invalidate, and when they do.
     pub fn fingerprint(&self) -> Key {
         let mut digest = Digest::default();
         digest.part(self.path.as_str()).list(self.methods.iter().map(Method::as_str));

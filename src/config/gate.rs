@@ -63,7 +63,6 @@ pub struct GateSettings {
 }
 
 impl GateSettings {
-    /// The column, if the source is one.
     pub fn table(&self) -> Option<&ColumnName> {
         match &self.source {
             Some(GateSource::Table(column)) => Some(column),

@@ -44,8 +44,7 @@ fn quoted(message: &str) -> impl Iterator<Item = &str> {
     message.split('`').skip(1).step_by(2)
 }
 
-/// For text that is not TOML.
-pub fn syntax(message: &str, line: &str) -> String {
+pub fn for_invalid_toml(message: &str, line: &str) -> String {
     let line = line.trim();
     let (key, value) = line.split_once('=').map_or((line, ""), |(key, value)| (key.trim(), value.trim()));
     let bare = value.split(" #").next().unwrap_or(value).trim();
@@ -73,8 +72,7 @@ pub fn syntax(message: &str, line: &str) -> String {
     format!("{message}; {fix}")
 }
 
-/// For TOML that is not a configuration.
-pub fn shape(message: &str, line: &str) -> String {
+pub fn for_invalid_settings(message: &str, line: &str) -> String {
     let line = line.trim();
     let heading = line.split(']').next().unwrap_or(line).trim_start_matches('[').trim();
     let repeats = ["route", "write", "warm"].contains(&heading);

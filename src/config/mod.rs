@@ -87,7 +87,6 @@ pub fn load_strictly(file: Option<&Path>, overrides: &Overrides) -> Result<Confi
     }
 }
 
-/// Loads what was read from `file`.
 pub fn load_text(file: Option<&Path>, text: &str, overrides: &Overrides) -> Result<Config, Error> {
     let mut document = ConfigDocument::parse(file, text)?;
     document.set::<Origin>("upstream.url", "--upstream", overrides.upstream.as_deref())?;
@@ -100,7 +99,7 @@ pub fn load_text(file: Option<&Path>, text: &str, overrides: &Overrides) -> Resu
     check::config(&config).map_err(|fault| document.error(&fault.key, &fault.message))?;
     config.access_log |= overrides.access_log;
     config.shadow |= overrides.shadow;
-    cast_shadow(&mut config);
+    apply_shadow_mode(&mut config);
     Ok(config)
 }
 
@@ -122,8 +121,8 @@ pub fn load_admin(file: Option<&Path>, address: Option<&str>, token: Option<&str
     document.deserialize()
 }
 
-/// What is in shadow mode is forwarded whatever its limit says.
-fn cast_shadow(config: &mut Config) {
+/// Shadow mode forwards every request, so it turns off rate limits.
+fn apply_shadow_mode(config: &mut Config) {
     for route in config.routes.iter_mut().filter(|route| route.shadow || config.shadow) {
         (route.shadow, route.limit) = (true, None);
     }

@@ -59,7 +59,6 @@ pub struct RedisSettings {
     pub lock_nodes: Vec<RedisUrl>,
 }
 
-/// It may hold a password.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct RedisUrl(pub Secret);
 

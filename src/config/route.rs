@@ -61,7 +61,7 @@ pub struct RouteSettings {
     #[serde(default, deserialize_with = "text::one_or_many")]
     #[schemars(with = "TextOrList")]
     pub shared_by: Vec<Template>,
-    /// No key: the `[auth]` table, on a route with `shared_by`.
+    /// Not in the file: the `[auth]` table, on a route with `shared_by`.
     #[serde(skip)]
     pub auth: Option<Arc<AuthSettings>>,
     /// Send the caller's credentials with a shared fetch.
@@ -103,7 +103,6 @@ pub struct RouteSettings {
 }
 
 impl RouteSettings {
-    /// It has a `ttl`, and that is not zero.
     pub fn has_lifetime(&self) -> bool {
         self.ttl.is_some_and(|ttl| !ttl.is_zero())
     }
@@ -112,7 +111,7 @@ impl RouteSettings {
         self.error_when.is_some() || self.null_when.is_some()
     }
 
-    /// Those that give an entry its tags.
+    /// The templates that give an entry its tags.
     pub fn templates(&self) -> impl Iterator<Item = &Template> {
         let of_fields = self.fields.values().flat_map(|field| &field.depends_on);
         self.tags.iter().chain(self.depends_on.iter().flatten().chain(of_fields).filter_map(Dependency::template))
@@ -131,7 +130,7 @@ impl RouteSettings {
         self.graphql == Some(true) || self.depends_on.as_ref().is_none_or(|dependencies| !dependencies.is_empty())
     }
 
-    /// It is GraphQL, or is so for the paths that end in `graphql`.
+    /// True for a GraphQL route, and for one that is GraphQL only for the paths that end in `graphql`.
     pub fn may_be_graphql(&self) -> bool {
         self.graphql.unwrap_or_else(|| self.path.is_catch_all() || self.methods.contains(&Method::POST))
     }
@@ -194,7 +193,6 @@ pub struct WriteSettings {
 }
 
 impl WriteSettings {
-    /// Those that say what it invalidates and creates.
     pub fn templates(&self) -> impl Iterator<Item = &Template> {
         self.invalidates.iter().chain(&self.creates)
     }

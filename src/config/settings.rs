@@ -119,7 +119,7 @@ pub struct CacheSettings {
     /// The tags in each of the two generations that remember writes. Default: 50000.
     #[serde(with = "Count")]
     pub tracked_tags: usize,
-    /// No key: whether there is a `[database]`, without which entries lack its tags.
+    /// Not in the file: whether there is a `[database]`, without which entries lack its tags.
     #[serde(skip)]
     pub follows_database: bool,
 }

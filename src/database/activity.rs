@@ -35,12 +35,12 @@ impl TableActivity {
         is_news
     }
 
-    /// To the second, so it may name a table that changed just before.
+    /// Times are in whole seconds, so this may name a table that changed just before.
     pub fn changed_since(&self, since: Moment) -> impl Iterator<Item = &TableName> {
         self.tables.iter().filter(move |(_, history)| history.second >= second(since)).map(|(table, _)| table)
     }
 
-    /// The busiest first.
+    /// The busiest table comes first.
     pub fn busy(&self, now: Moment) -> Vec<TableName> {
         let counts = self.tables.iter().map(|(table, history)| (history.at(now).count_ones(), table));
         let mut busy: Vec<_> = counts.filter(|(seconds, _)| *seconds >= BUSY_SECONDS).collect();

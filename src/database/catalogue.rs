@@ -10,7 +10,7 @@ pub struct Catalogue {
     pub tables: Vec<Table>,
 }
 
-/// As the database spells it. In MySQL, the schema is the database.
+/// Spelled as in the database. In MySQL, the schema is the database.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, serde::Deserialize)]
 pub struct TableName {
     pub schema: String,

@@ -128,9 +128,9 @@ pub struct LogPosition {
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct WantedTable {
     pub table: TableName,
-    /// From `depends_on`, which needs the values before a change too.
+    /// The columns in `depends_on`. Their values before a change are needed too.
     pub compared: Vec<String>,
-    /// From gates, which need to `SELECT` them.
+    /// The columns that gates `SELECT`.
     pub scanned: Vec<String>,
 }
 

@@ -49,7 +49,7 @@ struct StreamReader<'a> {
 #[derive(Default)]
 struct ChangeBatch {
     changes: Changes,
-    /// Those that made the changes.
+    /// The commits that made these changes.
     commits: Vec<Commit>,
     position: LogPosition,
     timing: Option<Timing>,
@@ -115,7 +115,7 @@ impl StreamReader<'_> {
             if matches!(event, Event::Commit(_) | Event::Keepalive(_)) {
                 transaction_began = None;
             } else if now.since(*transaction_began.get_or_insert(now)) > LARGE_TRANSACTION {
-                // Once is enough.
+                // Report each transaction only once.
                 transaction_began = Some(Moment::NEVER);
                 self.fresh.add(held_up());
             }

@@ -47,7 +47,6 @@ pub enum GetOrLease {
     Fetch(Option<Lease>),
 }
 
-/// What `get_or_lease` looks for.
 pub struct SharedLookup<'a> {
     pub request: &'a CacheRequest,
     pub key: Key,

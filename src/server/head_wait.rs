@@ -32,8 +32,7 @@ thread_local! {
     static SCRATCH: RefCell<Vec<u8>> = RefCell::new(vec![0; MAX_HEAD]);
 }
 
-/// Describes the unread bytes in the socket.
-struct Arrived {
+struct UnreadBytes {
     size: usize,
     ends_head: bool,
     /// The bytes start a GET, a HEAD or an HTTP/2 connection.
@@ -74,7 +73,11 @@ pub async fn serve(mut stream: ClientStream) -> Stage {
 }
 
 /// Returns once hyper can parse or refuse the head. Earlier parts are read into `head`; the last stays in the socket.
-async fn wait_for_head(socket: &mut Socket, head: &mut Vec<u8>, charge: &mut Charge) -> io::Result<Option<Arrived>> {
+async fn wait_for_head(
+    socket: &mut Socket,
+    head: &mut Vec<u8>,
+    charge: &mut Charge,
+) -> io::Result<Option<UnreadBytes>> {
     if has_blank_line(head) {
         return Ok(None);
     }
@@ -101,7 +104,7 @@ async fn wait_for_head(socket: &mut Socket, head: &mut Vec<u8>, charge: &mut Cha
     }
 }
 
-fn poll_arrived(socket: &Socket, before: &[u8], cx: &mut Context) -> Poll<io::Result<Arrived>> {
+fn poll_arrived(socket: &Socket, before: &[u8], cx: &mut Context) -> Poll<io::Result<UnreadBytes>> {
     SCRATCH.with_borrow_mut(|scratch| {
         let size = ready!(socket.poll_peek(cx, scratch))?;
         let bytes = &scratch[..size];
@@ -110,7 +113,7 @@ fn poll_arrived(socket: &Socket, before: &[u8], cx: &mut Context) -> Poll<io::Re
         let is_http2 = bytes.starts_with(b"PRI ");
         let may_be_hit = is_http2 || bytes.starts_with(b"GET ") || bytes.starts_with(b"HEAD ");
         let class = (ends_head && !is_http2).then(|| RequestClass::of_raw(bytes));
-        Poll::Ready(Ok(Arrived { size, ends_head, may_be_hit, class }))
+        Poll::Ready(Ok(UnreadBytes { size, ends_head, may_be_hit, class }))
     })
 }
 
@@ -119,7 +122,7 @@ fn has_blank_line(bytes: &[u8]) -> bool {
 }
 
 /// Waits a while for memory. The request is read in any case, and refused later only if it needs memory.
-async fn wait_for_room(stream: &ClientStream, arrived: Arrived) {
+async fn wait_for_room(stream: &ClientStream, arrived: UnreadBytes) {
     let is_likely_hit = arrived.may_be_hit && stream.activity.last_response.load() == LastResponse::Immediate;
     if arrived.size == 0 || is_likely_hit || stream.activity.listener().service.is_essential() {
         return;

@@ -43,7 +43,6 @@ impl<T> Reply<T> {
     }
 }
 
-/// The other end of a connection.
 #[derive(Clone, Debug, Default)]
 pub struct Peer {
     /// Unique among the connections of this process.

@@ -147,7 +147,6 @@ impl Log {
         _ = self.appended.subscribe().wait_for(|appended| appended.ticket >= ticket).await;
     }
 
-    /// The records that have not reached Redis yet.
     pub fn unsent(&self) -> usize {
         self.outbox.lock().unsent()
     }

@@ -91,7 +91,6 @@ impl LogRecord {
     }
 }
 
-/// One instance's calls to the log.
 pub struct LogClient {
     redis: Redis,
     head: String,
