@@ -20,7 +20,7 @@ mod queries;
 mod reader;
 mod recorder;
 mod relay;
-pub mod state;
+pub(crate) mod state;
 mod tables;
 mod tags;
 #[cfg(test)]
