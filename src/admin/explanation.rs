@@ -205,7 +205,7 @@ async fn explain_read(proxy: &Proxy, route: &Route, request: &Parts, body: &[u8]
         graphql: query.map(|query| graphql::describe(query)).unwrap_or_default(),
         gate: gate_finding(route, request),
         database: proxy.database.as_ref().map(|database| stream_finding(database, now)),
-        depends_on: proxy.database.as_ref().map(|_| depends_on(route, query)).unwrap_or_default(),
+        depends_on: proxy.database.as_ref().map(|_| depends_on(route, request)).unwrap_or_default(),
         entry: held.map(|entry| EntryState {
             state,
             status: entry.status.as_u16(),
@@ -294,10 +294,10 @@ fn stream_finding(database: &Database, now: Moment) -> Assessment {
     Assessment { verdict: "down", summary }
 }
 
-fn depends_on(route: &Route, query: Option<&Arc<GraphqlRequest>>) -> Vec<String> {
-    let dependencies = match query {
+fn depends_on(route: &Route, request: &Parts) -> Vec<String> {
+    let dependencies = match GraphqlRequest::of(request) {
         Some(query) => graphql::dependencies(&route.rules, query),
-        None => route.rules.depends_on.clone(),
+        None => route.depends_on(request).map(<[_]>::to_vec),
     };
     match dependencies {
         None => vec!["every table".to_owned()],

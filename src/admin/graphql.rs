@@ -1,9 +1,7 @@
 //! What `explain` says of a GraphQL request. Values of variables and arguments may be secrets, and are left out.
 
-use std::collections::BTreeSet;
-
 use crate::config;
-use crate::config::table_names::Dependency;
+use crate::config::dependency::Dependency;
 use crate::routes::graphql::{GraphqlRequest, GraphqlVerdict};
 
 /// One line for each finding.
@@ -30,7 +28,13 @@ pub fn describe(request: &GraphqlRequest) -> Vec<String> {
 
 /// What its route and its fields name. `None` stands for every table.
 pub fn dependencies(route: &config::RouteSettings, request: &GraphqlRequest) -> Option<Vec<Dependency>> {
-    let names: BTreeSet<&String> = request.operations().flat_map(|it| &it.listed).map(|field| &field.name).collect();
-    let of_fields = names.into_iter().filter_map(|name| route.fields.get(name)).flat_map(|field| &field.depends_on);
-    request.is_listed().then(|| route.depends_on.iter().flatten().chain(of_fields).cloned().collect())
+    let mut all = route.depends_on.clone().unwrap_or_default();
+    request.for_each_listed_field(|field| {
+        for dependency in field.depends_on(route) {
+            if !all.contains(dependency) {
+                all.push(dependency.clone());
+            }
+        }
+    });
+    request.is_listed().then_some(all)
 }

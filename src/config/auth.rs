@@ -7,8 +7,8 @@ use schemars::JsonSchema;
 use serde::Deserialize;
 
 use super::defaults;
+use super::dependency::Dependency;
 use super::syntax::*;
-use super::table_names::Dependency;
 use super::text::FromText;
 use crate::patterns::template::Template;
 

@@ -9,6 +9,7 @@ use http::Method;
 
 use super::address::{Address, GateSource};
 use super::auth::AuthSettings;
+use super::dependency::Dependency;
 use super::gate::GateSettings;
 use super::redis::RedisSettings;
 use super::reply::ReplySettings;
@@ -185,8 +186,15 @@ fn route(route: &RouteSettings) -> Checked {
         placeholders(template, &route.path, refusal)?;
         tag(template)
     })?;
-    each("depends_on", route.depends_on.as_deref().unwrap_or_default(), |dependency| {
+    let dependency = |dependency: &Dependency| {
         dependency.template().map_or(Ok(()), |template| placeholders(template, &route.path, refusal))
+    };
+    let depends_on = route.depends_on.as_deref().unwrap_or_default();
+    each("depends_on", depends_on, dependency)?;
+    each("narrow", &route.narrow, |narrowing| {
+        require(!depends_on.is_empty(), "", "narrow is for some requests; give the route a depends_on for the others")?;
+        require(route.graphql != Some(true), "", "on a GraphQL route, narrow belongs to a field in [route.fields]")?;
+        each("depends_on", &narrowing.depends_on, dependency)
     })?;
     graphql(route)?;
     if_given("fallback", &route.fallback, reply)?;
@@ -237,7 +245,7 @@ fn graphql(route: &RouteSettings) -> Checked {
         let key = if name.contains('.') { "fields".to_owned() } else { format!("fields.{name}") };
         let advice = format_args!("`{name}` is not a GraphQL name; write the field's name alone, like `postById`");
         require(is_graphql_name(name), &key, advice)?;
-        each(&format!("{key}.depends_on"), &field.depends_on, |dependency| {
+        let dependency = |dependency: &Dependency| {
             dependency.template().into_iter().flat_map(Template::sources).try_for_each(|source| match source {
                 Source::Argument(path) => {
                     let advice =
@@ -253,7 +261,9 @@ fn graphql(route: &RouteSettings) -> Checked {
                 Source::Auth(_) => require(false, "", ONLY_IN_SHARED_BY),
                 _ => Ok(()),
             })
-        })?;
+        };
+        each(&format!("{key}.depends_on"), &field.depends_on, dependency)?;
+        each(&format!("{key}.narrow"), &field.narrow, |it| each("depends_on", &it.depends_on, dependency))?;
     }
     Ok(())
 }

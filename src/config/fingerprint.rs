@@ -6,6 +6,7 @@ use http::Method;
 
 use super::address::GateSource;
 use super::auth::AuthSettings;
+use super::dependency::Narrowing;
 use super::gate::GateSettings;
 use super::route::{RouteSettings, WriteSettings};
 use super::settings::CacheSettings;
@@ -25,7 +26,7 @@ impl RouteSettings {
         let RouteSettings {
             path, methods, ttl, force_ttl, jitter, stale_while_revalidate, stale_if_error, null_ttl, error_when,
             null_when, shared, forward_credentials, drop_set_cookie, vary, ignore_headers, ignore_query, tags, shadow,
-            depends_on, shared_by, auth, graphql, fields, fallback: _, gate: _, limit: _,
+            depends_on, narrow, shared_by, auth, graphql, fields, fallback: _, gate: _, limit: _,
         } = self;
         let CacheSettings {
             session_cookies,
@@ -50,6 +51,7 @@ impl RouteSettings {
         digest.list(session_cookies).list(ignore_cookies).list(credential_headers).part(version);
         if *follows_database {
             digest.part([u8::from(depends_on.is_some())]).list(depends_on.iter().flatten().map(ToString::to_string));
+            add_narrowings(&mut digest, narrow);
         }
         if let Some(auth) = auth {
             digest.list(shared_by.iter().map(Template::as_str)).part(auth.fingerprint().0);
@@ -58,9 +60,16 @@ impl RouteSettings {
             digest.part("graphql").list(graphql.iter().map(|flag| [u8::from(*flag)])).list(fields.keys());
             for field in fields.values() {
                 digest.part([u8::from(field.personal)]).list(field.depends_on.iter().map(ToString::to_string));
+                add_narrowings(&mut digest, &field.narrow);
             }
         }
         digest.finish()
+    }
+}
+
+fn add_narrowings(digest: &mut Digest, narrow: &[Narrowing]) {
+    for Narrowing { only, depends_on } in narrow {
+        digest.part("narrow").list(only).list(depends_on.iter().map(ToString::to_string));
     }
 }
 

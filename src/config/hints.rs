@@ -5,6 +5,7 @@ use serde::de::value::{self, MapDeserializer};
 
 use super::auth::AuthSettings;
 use super::database::DatabaseSettings;
+use super::dependency::Narrowing;
 use super::gate::GateSettings;
 use super::redis::RedisSettings;
 use super::reply::ReplySettings;
@@ -15,7 +16,7 @@ use super::settings::*;
 pub const NEEDS_QUOTES: &str = "text needs quotes";
 
 /// Each table's heading, and its keys.
-pub fn tables() -> [(&'static str, Vec<String>); 14] {
+pub fn tables() -> [(&'static str, Vec<String>); 15] {
     [
         ("at the top of the file, above every [table]", keys::<Config>()),
         ("under [upstream]", keys::<UpstreamSettings>()),
@@ -24,6 +25,7 @@ pub fn tables() -> [(&'static str, Vec<String>); 14] {
         ("under [redis]", keys::<RedisSettings>()),
         ("under [database]", keys::<DatabaseSettings>()),
         ("under [[route]], above its [route.gate]", keys::<RouteSettings>()),
+        ("under [[route.narrow]]", keys::<Narrowing>()),
         ("under [auth]", keys::<AuthSettings>()),
         ("in a field's table under [route.fields]", keys::<GraphqlField>()),
         ("under [route.gate]", keys::<GateSettings>()),

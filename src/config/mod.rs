@@ -6,6 +6,7 @@ mod check;
 mod database;
 pub mod database_url;
 mod defaults;
+pub mod dependency;
 mod document;
 mod error;
 mod expand;

@@ -9,10 +9,10 @@ use schemars::JsonSchema;
 use serde::Deserialize;
 
 use super::auth::AuthSettings;
+use super::dependency::{Dependency, Narrowing};
 use super::gate::GateSettings;
 use super::reply::ReplySettings;
 use super::syntax::*;
-use super::table_names::Dependency;
 use super::values::Rate;
 use super::{defaults, text, values};
 use crate::json::JsonRule;
@@ -85,6 +85,9 @@ pub struct RouteSettings {
     /// Tables, or rows such as `shops.id = {id}`, whose change ends an entry. Default: every table.
     #[serde(default, with = "List")]
     pub depends_on: Option<Vec<Dependency>>,
+    /// Shorter lists, for requests with certain query parameters. The first that applies replaces depends_on.
+    #[serde(default)]
+    pub narrow: Vec<Narrowing>,
     /// Queries are reads, and all else is a write. Default: for a path that ends in graphql, under a catch-all or a route that lists POST.
     #[serde(default, with = "Flag")]
     pub graphql: Option<bool>,
@@ -113,17 +116,22 @@ impl RouteSettings {
 
     /// The templates that give an entry its tags.
     pub fn templates(&self) -> impl Iterator<Item = &Template> {
-        let of_fields = self.fields.values().flat_map(|field| &field.depends_on);
-        self.tags.iter().chain(self.depends_on.iter().flatten().chain(of_fields).filter_map(Dependency::template))
+        self.tags.iter().chain(self.dependencies().filter_map(Dependency::template))
     }
 
-    /// Its own `depends_on`, and those of its fields. `None` stands for every table.
-    pub fn named_dependencies(&self) -> Option<Vec<Dependency>> {
-        if self.fields.is_empty() {
-            return self.depends_on.clone();
-        }
+    fn dependencies(&self) -> impl Iterator<Item = &Dependency> {
+        let own = self.depends_on.iter().flatten();
         let of_fields = self.fields.values().flat_map(|field| &field.depends_on);
-        Some(self.depends_on.iter().flatten().chain(of_fields).cloned().collect())
+        let narrowings = self.narrow.iter().chain(self.fields.values().flat_map(|field| &field.narrow));
+        own.chain(of_fields).chain(narrowings.flat_map(|narrowing| &narrowing.depends_on))
+    }
+
+    /// All that it and its fields name. `None` stands for every table.
+    pub fn named_dependencies(&self) -> Option<Vec<Dependency>> {
+        if self.depends_on.is_none() && self.fields.is_empty() {
+            return None;
+        }
+        Some(self.dependencies().cloned().collect())
     }
 
     pub fn may_depend_on_database(&self) -> bool {
@@ -148,6 +156,9 @@ pub struct GraphqlField {
     /// Tables, or rows such as `posts.id = {arg:id}`, whose change ends a query with this field. Default: none.
     #[serde(default, with = "List")]
     pub depends_on: Vec<Dependency>,
+    /// Shorter lists, for uses of the field with certain arguments. The first that applies replaces depends_on.
+    #[serde(default)]
+    pub narrow: Vec<Narrowing>,
     /// A query with this field is never shared.
     #[serde(default, with = "Flag")]
     pub personal: bool,

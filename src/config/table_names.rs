@@ -3,8 +3,6 @@
 use std::fmt;
 use std::str::FromStr;
 
-use crate::patterns::template::Template;
-
 /// `shops`, `public.shops` or `shop_*`.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct TablePattern {
@@ -27,14 +25,6 @@ pub struct Ignored {
     text: String,
 }
 
-/// An item of `depends_on`.
-#[derive(Clone, Debug, PartialEq)]
-pub struct Dependency {
-    pub table: TablePattern,
-    /// A column, and the values in it that pick the rows. Without it, any change to the table counts.
-    pub rows: Option<(String, Template)>,
-}
-
 impl TablePattern {
     pub fn matches(&self, schema: &str, name: &str) -> bool {
         self.schema.as_ref().is_none_or(|own| matches(own, schema)) && matches(&self.name, name)
@@ -52,12 +42,6 @@ impl TablePattern {
 impl ColumnName {
     pub fn matches(&self, schema: &str, table: &str, column: &str) -> bool {
         self.table.matches(schema, table) && matches(&self.column, column)
-    }
-}
-
-impl Dependency {
-    pub fn template(&self) -> Option<&Template> {
-        self.rows.as_ref().map(|(_, template)| template)
     }
 }
 
@@ -115,29 +99,6 @@ impl FromStr for Ignored {
     }
 }
 
-impl FromStr for Dependency {
-    type Err = String;
-
-    fn from_str(text: &str) -> Result<Dependency, String> {
-        let Some((column, value)) = text.split_once('=') else {
-            let table = text.parse().map_err(|cause| format!("{cause}, or pick rows with `shops.id = {{id}}`"))?;
-            return Ok(Dependency { table, rows: None });
-        };
-        let ColumnName { table, column } = column.parse()?;
-        if column.ends_with('*') {
-            return Err(format!("`{text}` must name one column; write it like `shops.id = {{id}}`"));
-        }
-        let value = value.trim();
-        let unquoted = value.strip_prefix('\'').and_then(|rest| rest.strip_suffix('\''));
-        let template: Template = unquoted.unwrap_or(value).parse()?;
-        // Such as `{a} AND b = 2`, which would be taken for one long value that no row has.
-        if unquoted.is_none() && template.sole_source().is_none() && value.contains([' ', '=']) {
-            return Err(format!("`{text}` must compare one column with one value; put text with spaces in 'quotes'"));
-        }
-        Ok(Dependency { table, rows: Some((column, template)) })
-    }
-}
-
 impl fmt::Display for TablePattern {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         match &self.schema {
@@ -159,38 +120,15 @@ impl fmt::Display for Ignored {
     }
 }
 
-impl fmt::Display for Dependency {
-    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        match &self.rows {
-            Some((column, value)) => write!(f, "{}.{column} = {}", self.table, value.as_str()),
-            None => self.table.fmt(f),
-        }
-    }
-}
-
 #[cfg(test)]
 mod tests {
-    use proptest::prelude::*;
-
     use super::*;
-    use crate::seeded;
 
     #[test]
     fn a_name_may_have_a_schema_quotes_and_a_star() {
         let matches = |pattern: &str| pattern.parse::<TablePattern>().unwrap().matches("app", "Shop_items");
         assert_eq!(["shop_items", "app.shop_*", "\"app\".\"Shop_items\"", "app.*"].map(matches), [true; 4]);
         assert_eq!(["shop", "public.shop_items", "items*"].map(matches), [false; 3]);
-    }
-
-    #[test]
-    fn a_condition_that_is_no_simple_comparison_is_refused() {
-        for text in ["id = {id}", "shops.id =", "shops.id >= 3", "shops.id == {id}", "a.b = {x} and c = 1", "a.id {id}"]
-        {
-            assert!(text.parse::<Dependency>().is_err(), "{text}");
-        }
-        for text in ["a.b={id}", "s.a.b = 'two words'", "a.b = {response:$[?@.x == 1].id}", "a.b = shop-{id}"] {
-            assert!(text.parse::<Dependency>().is_ok(), "{text}");
-        }
     }
 
     #[test]
@@ -204,23 +142,13 @@ mod tests {
             (format!("{route}gate.source = 'table:shops.id'"), "add a [database] table"),
             (format!("{database}{route}gate.source = 'table:shops'"), "like `shops.id`"),
             (format!("{database}{route}depends_on = ['shops.id = {{slug}}']"), "the path has no `{slug}`"),
+            (format!("{database}{route}narrow = [{{ only = [], depends_on = ['a'] }}]"), "give the route a depends_on"),
         ];
         for (text, fix) in cases {
             let message =
                 crate::config::parse(&format!("upstream.url = 'http://app'\n{text}")).unwrap_err().to_string();
             let place = format!("configuration:{}: ", text.lines().count() + 1);
             assert!(message.starts_with(&place) && message.contains(fix), "{message}");
-        }
-    }
-
-    proptest! {
-        #![proptest_config(seeded())]
-
-        #[test]
-        fn any_text_is_a_dependency_or_is_refused_with_an_example(text in "([.*=' \"{}é]|id){0,9}") {
-            if let Err(reason) = text.parse::<Dependency>() {
-                prop_assert!(reason.contains('`'));
-            }
         }
     }
 }

@@ -10,7 +10,8 @@ use regex::Regex;
 use serde::de::{Deserialize, Deserializer, Error};
 
 use super::database_url::DatabaseUrl;
-use super::table_names::{Dependency, Ignored};
+use super::dependency::Dependency;
+use super::table_names::Ignored;
 use super::text::{FromText, KeyValue, Member};
 use crate::json::{JsonPath, JsonRule};
 use crate::patterns::path::Pattern;

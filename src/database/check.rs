@@ -4,7 +4,8 @@ use super::catalogue::{ColumnType, Table, TableName};
 use super::depends::{Index, find_column};
 use super::driver::{Finding, WantedTable};
 use super::interests::Interests;
-use crate::config::table_names::{ColumnName, Dependency, Ignored, TablePattern};
+use crate::config::dependency::Dependency;
+use crate::config::table_names::{ColumnName, Ignored, TablePattern};
 
 /// The tables and columns that are named and cannot be followed.
 pub fn names(index: &Index, interests: &Interests, ignore: &[Ignored]) -> Vec<Finding> {
@@ -46,14 +47,16 @@ fn about_dependency(index: &Index, dependency: &Dependency, ignore: &[Ignored]) 
         if !dependency.table.is_wildcard() && ignored.any(|pattern| pattern.matches(&name.schema, &name.name)) {
             findings.push(Finding::error(format!("`ignore` lists {name}, so its changes show only at `ttl`"), ""));
         }
-        let Some((column, _)) = &dependency.rows else { continue };
-        match find_column(table, column) {
-            None => findings.push(Finding::error(no_such_column(table, column), "")),
-            Some(found) if found.kind == ColumnType::Other => findings.push(Finding::advice(
-                format!("only a stored integer, UUID or text can pick rows, so any change to {name} counts"),
-                "",
-            )),
-            Some(_) => {}
+        let picks_rows = dependency.template().is_some();
+        for column in dependency.columns() {
+            match find_column(table, column) {
+                None => findings.push(Finding::error(no_such_column(table, column), "")),
+                Some(found) if picks_rows && found.kind == ColumnType::Other => findings.push(Finding::advice(
+                    format!("only a stored integer, UUID or text can pick rows, so any change to {name} counts"),
+                    "",
+                )),
+                Some(_) => {}
+            }
         }
     }
     findings
@@ -83,7 +86,8 @@ pub fn wanted(index: &Index, interests: &Interests, ignore: &[Ignored]) -> Vec<W
     let gated: Vec<_> = interests.gates.iter().flat_map(|gate| gate_column(index, &gate.source)).collect();
     let mut wanted = Vec::new();
     for Table { name, columns, .. } in &index.catalogue.tables {
-        let is_compared = |column: &&str| interests.compares(name, column) || ignored.contains(&(name, column));
+        let is_compared =
+            |column: &&str| interests.naming(name, column).next().is_some() || ignored.contains(&(name, column));
         let columns = columns.iter().map(|column| column.name.as_str());
         let compared: Vec<String> = columns.filter(is_compared).map(str::to_owned).collect();
         let scanned: Vec<String> = gated.iter().filter(|gate| gate.0 == *name).map(|gate| gate.1.clone()).collect();

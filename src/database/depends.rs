@@ -7,8 +7,9 @@ use foldhash::HashMap;
 use super::catalogue::{Catalogue, Column, Table};
 use super::tags;
 use crate::cache::tag::Tag;
-use crate::config::table_names::{Dependency, TablePattern};
-use crate::patterns::template::{Scope, Template};
+use crate::config::dependency::{Dependency, TablePart};
+use crate::config::table_names::TablePattern;
+use crate::patterns::template::Scope;
 
 /// With more values than this, an entry depends on the whole table.
 const MAX_ROWS: usize = 1000;
@@ -65,8 +66,8 @@ impl Index {
             }
             for table in tables {
                 found.tags.push(Tag::DATABASE);
-                match dependency.rows.as_ref().and_then(|(column, value)| row_tags(table, column, value, scope)) {
-                    Some(rows) => found.tags.extend(rows),
+                match part_tags(table, &dependency.part, scope) {
+                    Some(tags) => found.tags.extend(tags),
                     None => found.tags.push(tags::table(&table.name)),
                 }
             }
@@ -82,15 +83,31 @@ pub fn find_column<'a>(table: &'a Table, name: &str) -> Option<&'a Column> {
     exact.or_else(|| table.columns.iter().find(|column| column.name.eq_ignore_ascii_case(name)))
 }
 
-/// `None` if the rows cannot be told.
-fn row_tags(table: &Table, column: &str, value: &Template, scope: &Scope) -> Option<Vec<Tag>> {
-    let column = find_column(table, column)?;
-    let values = value.expand(scope).ok()?;
-    if values.is_empty() || values.len() > MAX_ROWS || !values.iter().all(|value| tags::fits(column.kind, value)) {
-        return None;
+/// `None` if the whole table counts, which it also does if its part cannot be told.
+fn part_tags(table: &Table, part: &TablePart, scope: &Scope) -> Option<Vec<Tag>> {
+    let mut found = vec![tags::all_rows(&table.name)];
+    match part {
+        TablePart::Whole => return None,
+        TablePart::Columns(columns) => {
+            found.push(tags::insert_or_delete(&table.name));
+            for name in columns {
+                found.push(tags::update(&table.name, &find_column(table, name)?.name));
+            }
+        }
+        TablePart::Rows { column, values, may_be_none } => {
+            let column = find_column(table, column)?;
+            let values = values.expand(scope).ok()?;
+            if values.is_empty() {
+                // A response that could not be read may show any row.
+                return (*may_be_none && scope.response.is_some()).then(Vec::new);
+            }
+            if values.len() > MAX_ROWS || !values.iter().all(|value| tags::fits(column.kind, value)) {
+                return None;
+            }
+            let column = tags::column(&table.name, &column.name);
+            found.push(column);
+            found.extend(values.iter().map(|value| tags::row(column, value)));
+        }
     }
-    let column = tags::column(&table.name, &column.name);
-    let mut found = vec![tags::all_rows(&table.name), column];
-    found.extend(values.iter().map(|value| tags::row(column, value)));
     Some(found)
 }

@@ -4,7 +4,8 @@ use std::sync::Arc;
 
 use super::catalogue::TableName;
 use super::changes::Changes;
-use crate::config::table_names::{ColumnName, Dependency};
+use crate::config::dependency::Dependency;
+use crate::config::table_names::ColumnName;
 
 #[derive(Default)]
 pub struct Interests {
@@ -38,12 +39,16 @@ impl Interests {
         self.dependents.iter().flat_map(|dependent| dependent.depends_on.iter().flatten())
     }
 
-    /// Whether a `depends_on` picks rows by this column.
-    pub fn compares(&self, table: &TableName, column: &str) -> bool {
-        self.dependencies().any(|dependency| {
+    /// The dependencies that need a column's old values: to pick rows, or to see whether it changed.
+    pub fn naming(&self, table: &TableName, column: &str) -> impl Iterator<Item = &Dependency> {
+        self.dependencies().filter(move |dependency| {
             dependency.table.matches(&table.schema, &table.name)
-                && dependency.rows.as_ref().is_some_and(|(name, _)| name.eq_ignore_ascii_case(column))
+                && dependency.columns().iter().any(|name| name.eq_ignore_ascii_case(column))
         })
+    }
+
+    pub fn picks_rows_by(&self, table: &TableName, column: &str) -> bool {
+        self.naming(table, column).any(|dependency| dependency.template().is_some())
     }
 
     pub fn gates_of(&self, table: &TableName) -> impl Iterator<Item = &Arc<GateFeed>> {

@@ -25,7 +25,8 @@ use crate::cache::lookup::StreamOutage;
 use crate::cache::record::Record;
 use crate::config;
 use crate::config::database_url::Engine;
-use crate::config::table_names::{ColumnName, Dependency};
+use crate::config::dependency::{Dependency, TablePart};
+use crate::config::table_names::ColumnName;
 use crate::patterns::template::Scope;
 
 const QUERY_TIMEOUT: Duration = Duration::from_secs(2);
@@ -216,6 +217,6 @@ fn driver(settings: &config::DatabaseSettings) -> Arc<dyn Driver> {
 }
 
 fn depends_on_all_of(depends_on: Option<&[Dependency]>, table: &TableName) -> bool {
-    let names_it = |it: &Dependency| it.rows.is_none() && it.table.matches(&table.schema, &table.name);
+    let names_it = |it: &Dependency| it.part == TablePart::Whole && it.table.matches(&table.schema, &table.name);
     depends_on.is_none_or(|depends_on| depends_on.iter().any(names_it))
 }

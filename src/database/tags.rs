@@ -1,13 +1,15 @@
 //! The tags that join entries to changes.
 //!
-//! | An entry that depends on | carries                                         |
-//! |--------------------------|-------------------------------------------------|
-//! | every table              | `ANY_CHANGE`                                    |
-//! | a table                  | `DATABASE`, `table`                             |
-//! | rows with a value        | `DATABASE`, `all_rows`, `column` and `row`      |
+//! | An entry that depends on | carries                                                 |
+//! |--------------------------|---------------------------------------------------------|
+//! | every table              | `ANY_CHANGE`                                            |
+//! | a table                  | `DATABASE`, `table`                                     |
+//! | some of its columns      | `DATABASE`, `all_rows`, `insert_or_delete` and `update` |
+//! | rows with a value        | `DATABASE`, `all_rows`, `column` and `row`              |
 //!
 //! A change to a row names `ANY_CHANGE`, its `table`, and for each column either the `row` tags of its values or, if the
-//! reader does not know or does not look at them, the `column`. So instances need not agree on their `depends_on`.
+//! reader does not know or does not look at them, the `column`. It also names `insert_or_delete`, or the `update` of each
+//! column that may differ. So instances need not agree on their `depends_on`.
 
 use unicode_normalization::UnicodeNormalization as _;
 use unicode_normalization::char::is_combining_mark;
@@ -27,6 +29,14 @@ pub fn all_rows(name: &TableName) -> Tag {
 
 pub fn column(name: &TableName, column: &str) -> Tag {
     Tag::of(digest("column", name).part(column.to_lowercase()).finish())
+}
+
+pub fn insert_or_delete(name: &TableName) -> Tag {
+    Tag::of(digest("insert or delete", name).finish())
+}
+
+pub fn update(name: &TableName, column: &str) -> Tag {
+    Tag::of(digest("update", name).part(column.to_lowercase()).finish())
 }
 
 pub fn row(column: Tag, value: &str) -> Tag {

@@ -13,7 +13,8 @@ use super::driver::{Cell, Relation, RowChange};
 use super::interests::{Dependent, GateFeed, Interests};
 use super::translate::Translator;
 use crate::cache::record::Record;
-use crate::config::table_names::{Dependency, Ignored};
+use crate::config::dependency::Dependency;
+use crate::config::table_names::Ignored;
 use crate::patterns::template::Scope;
 use crate::seeded;
 
@@ -101,6 +102,18 @@ fn a_change_ends_the_rows_that_had_or_have_the_value_and_whatever_cannot_be_told
 }
 
 #[test]
+fn named_columns_end_with_a_new_or_deleted_row_and_with_a_change_to_one_of_them() {
+    let reader = &mut reader(&[], &[]);
+    let ended =
+        |reader: &mut _, change| ends(&record(reader, "shops", &[row("2 0 0", "2 0 1"), change]), "shops(id, owner)");
+    for (before, after) in [("", "1 5 0"), ("1 5 0", ""), ("1 5 0", "1 6 0"), ("1 ? 0", "1 5 0")] {
+        assert!(ended(reader, row(before, after)), "{before} to {after}");
+    }
+    assert!(!ended(reader, row("1 5 0", "1 = 9")));
+    assert!(ends(&record(reader, "shops", &[row("1 5 0", "1 5 9")]), "shops(misspelt)"));
+}
+
+#[test]
 fn ignoring_needs_the_old_values_and_never_blinds_a_gate() {
     let reader = &mut reader(&[], &["shops.seen", "vote*"]);
     assert!(record(reader, "shops", &[row("1 5 0", "1 = 9")]).tags.is_empty());
@@ -155,6 +168,7 @@ proptest! {
         let change = row(&shown(before, &hidden[..3]), &shown(after, &hidden[3..]));
         let record = record(&mut reader(&[&format!("votes.{} = 0", COLUMNS[compared])], &[]), "votes", &[change]);
         for (index, column) in COLUMNS.iter().enumerate() {
+            prop_assert!(before[index] == after[index] || ends(&record, &format!("votes({column})")), "{}", column);
             for value in [before[index], after[index]] {
                 let dependency = format!("votes.{column} = {value}");
                 prop_assert!(before == after || ends(&record, &dependency), "{}", dependency);

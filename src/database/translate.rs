@@ -5,8 +5,8 @@ use std::sync::Arc;
 
 use foldhash::HashMap;
 
-use super::catalogue::{Catalogue, ColumnType, Table, TableName};
-use super::changes::Changes;
+use super::catalogue::{Catalogue, Column, ColumnType, Table, TableName};
+use super::changes::{Changes, TableChanges};
 use super::depends::Index;
 use super::driver::{Cell, Relation, RowChange};
 use super::interests::{GateFeed, Interests};
@@ -41,6 +41,9 @@ struct Target {
     compared: Vec<(usize, Tag)>,
     /// The tags of the other columns that an entry could depend on.
     other_columns: Vec<Tag>,
+    insert_or_delete: Tag,
+    /// The tag for an update of each column, with the column's place, unless the stream lacks it.
+    updates: Vec<(Option<usize>, Tag)>,
     /// Each with its column, unless the stream lacks that.
     gates: Vec<(Option<usize>, Arc<GateFeed>)>,
 }
@@ -69,7 +72,7 @@ impl Translator {
             return self.everything(changes);
         }
         for target in &plan.targets {
-            rows.iter().for_each(|row| target.apply(row, changes));
+            target.apply(rows, changes);
         }
         if rows.iter().any(|row| row.after.is_none()) {
             plan.deletes_reach.iter().for_each(|child| self.all_rows(child, changes));
@@ -160,17 +163,20 @@ impl Translator {
         for column in table.columns.iter().filter(|column| column.kind != ColumnType::Other) {
             let tag = tags::column(name, &column.name);
             match position(relation, &column.name) {
-                Some(index) if self.interests.compares(name, &column.name) => compared.push((index, tag)),
+                Some(index) if self.interests.picks_rows_by(name, &column.name) => compared.push((index, tag)),
                 _ => other_columns.push(tag),
             }
         }
         let gates = self.interests.gates_of(name).map(|gate| (position(relation, &gate.source.column), gate.clone()));
+        let update = |column: &Column| (position(relation, &column.name), tags::update(name, &column.name));
         Target {
             name: Arc::new(name.clone()),
             is_ignored: self.is_ignored(name) || self.is_ignored(&table.name),
             significant: (0..relation.columns.len()).filter(is_significant).collect(),
             compared,
             other_columns,
+            insert_or_delete: tags::insert_or_delete(name),
+            updates: table.columns.iter().map(update).collect(),
             gates: gates.collect(),
         }
     }
@@ -194,12 +200,13 @@ impl Translator {
 }
 
 impl Target {
-    fn apply(&self, row: &RowChange, changes: &mut Changes) {
+    fn apply(&self, rows: &[RowChange], changes: &mut Changes) {
         // Even for an ignored table: a gate that missed an id would invent a 404.
         for (column, gate) in &self.gates {
-            teach(gate, row, *column, changes);
+            rows.iter().for_each(|row| teach(gate, row, *column, changes));
         }
-        if self.is_ignored || !self.is_changed_by(row) {
+        let changed: Vec<&RowChange> = rows.iter().filter(|row| self.is_changed_by(row)).collect();
+        if self.is_ignored || changed.is_empty() {
             return;
         }
         let table = changes.table(&self.name);
@@ -207,6 +214,21 @@ impl Target {
             return;
         }
         self.other_columns.iter().for_each(|tag| table.add(*tag));
+        if changed.iter().any(|row| row.before.is_none() || row.after.is_none()) {
+            table.add(self.insert_or_delete);
+        } else {
+            for &(index, update) in &self.updates {
+                if index.is_none_or(|index| changed.iter().any(|row| may_differ(row, index))) {
+                    table.add(update);
+                }
+            }
+        }
+        for row in changed {
+            self.add_row_tags(row, table);
+        }
+    }
+
+    fn add_row_tags(&self, row: &RowChange, table: &mut TableChanges) {
         for &(index, column) in &self.compared {
             let after = row.after.iter().filter(|_| may_differ(row, index));
             for cells in row.before.iter().chain(after) {

@@ -6,13 +6,14 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use http::request::Parts;
-use http::{Response, Uri};
+use http::{Method, Response, Uri};
 
 use crate::admission::permit::RouteLoad;
 use crate::admission::rate_limit::RateLimit;
 use crate::auth::claim::{Claim, ClaimState};
 use crate::cache::key::{Audience, KeyRules};
 use crate::config;
+use crate::config::dependency::Dependency;
 use crate::database::Database;
 use crate::gate::Gate;
 use crate::gate::gated_route::GatedRoute;
@@ -83,6 +84,23 @@ impl Route {
         match (&self.claim, audience) {
             (Some(claim), Audience::Group(_)) => &claim.check.key_rules,
             _ => &self.key_rules,
+        }
+    }
+
+    /// What a request's entry depends on in the database. `None` stands for every table.
+    pub fn depends_on(&self, request: &Parts) -> Option<&[Dependency]> {
+        let query = request.uri.query().unwrap_or_default();
+        // A body may hold parameters too, and some servers split a query at `;`.
+        if self.rules.narrow.is_empty() || !matches!(request.method, Method::GET | Method::HEAD) || query.contains(';')
+        {
+            return self.rules.depends_on.as_deref();
+        }
+        let query = self.key_rules.omissions.kept_query(query);
+        let pairs = form_urlencoded::parse(query.as_bytes()).into_owned();
+        let given: Vec<_> = pairs.map(|(name, value)| (name, Some(value))).collect();
+        match self.rules.narrow.iter().find(|narrowing| narrowing.applies_to(&given)) {
+            Some(narrowing) => Some(&narrowing.depends_on),
+            None => self.rules.depends_on.as_deref(),
         }
     }
 

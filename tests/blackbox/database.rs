@@ -20,6 +20,12 @@ pub const ROUTES: &str = "
     ttl = '1h'
     depends_on = ['rev*']
     [[route]]
+    path = '/lists'
+    ttl = '1h'
+    ignore_query = ['utm']
+    depends_on = ['shops']
+    narrow = [{ only = ['page', 'sort=name'], depends_on = ['shops(name)'] }]
+    [[route]]
     path = '/constant'
     ttl = '1h'
     depends_on = []
@@ -76,6 +82,54 @@ async fn changes_end_what_depends_on_them(url: String, sql: impl AsyncFn(&str) -
         seawall.assert_ends(heard(&seawall, sql(statement)), ended, &spared).await;
     }
     assert!(!seawall.log().contains("sesame"));
+}
+
+async fn a_narrow_list_outlives_changes_to_other_columns(url: String, sql: impl AsyncFn(&str) -> String) {
+    let upstream = Upstream::answering(obliging).await;
+    let seawall = following(&upstream, &(config(&url, "") + ROUTES)).await;
+    let narrow = ["/lists?sort=name", "/lists?page=2&sort=name&utm=a"];
+    let wide = ["/lists", "/lists?sort=seen", "/lists?sort=name&seen=1", "/lists?sort=name&page=1;seen=1"];
+    seawall.assert_ends(heard(&seawall, sql("UPDATE shops SET seen = 1")), &wide, &narrow).await;
+    for statement in
+        ["UPDATE shops SET name = 'z' WHERE id = 1", "INSERT INTO shops VALUES (3, 'c', 0)", "DELETE FROM shops"]
+    {
+        seawall.assert_ends(heard(&seawall, sql(statement)), &narrow, &["/reviews"]).await;
+    }
+}
+
+#[tokio::test]
+async fn a_narrow_list_outlives_changes_to_other_columns_in_postgres() {
+    let postgres = postgres_with_shops().await;
+    a_narrow_list_outlives_changes_to_other_columns(postgres.url(), async |sql| postgres.sql(sql).await).await;
+}
+
+#[tokio::test]
+async fn a_narrow_list_outlives_changes_to_other_columns_in_mariadb() {
+    let mariadb = MariaDb::start("").await;
+    mariadb.sql(SHOPS).await;
+    a_narrow_list_outlives_changes_to_other_columns(mariadb.url(), async |sql| mariadb.sql(sql).await).await;
+}
+
+#[tokio::test]
+async fn with_in_only_a_response_that_is_known_to_show_no_row_depends_on_none() {
+    let postgres = postgres_with_shops().await;
+    let upstream = Upstream::answering(|call| match call.path().rsplit('/').next() {
+        Some("one") => Reply::json(r#"{"shop":1}"#),
+        Some("two") => Reply::json(r#"{"shop":2}"#),
+        Some("gone") => Reply::status(404),
+        Some("page") => Reply::ok("<p>Shop 1</p>"),
+        _ => Reply::json("{}"),
+    })
+    .await;
+    let route = |path, operator| {
+        format!(
+            "[[route]]\npath = '/{path}/{{id}}'\nttl = '1h'\ndepends_on = ['shops.id {operator} {{response:$.shop}}']\n"
+        )
+    };
+    let seawall = following(&upstream, &config(&postgres.url(), &(route("in", "in") + &route("is", "=")))).await;
+    let change = heard(&seawall, postgres.sql("DELETE FROM shops WHERE id = 1"));
+    let ended = ["/in/one", "/in/page", "/is/none", "/is/gone"];
+    seawall.assert_ends(change, &ended, &["/in/two", "/in/none", "/in/gone"]).await;
 }
 
 #[tokio::test]

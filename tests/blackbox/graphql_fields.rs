@@ -72,6 +72,37 @@ async fn a_listed_query_depends_on_what_its_fields_name() {
 }
 
 #[tokio::test]
+async fn a_field_depends_on_less_with_the_named_arguments_and_beneath_a_null() {
+    let postgres = postgres_with_shops().await;
+    let upstream =
+        Upstream::answering(|_| Reply::json(r#"{"data":{"list":[],"review":null,"other":{"b":null}}}"#)).await;
+    let fields = "[route.fields]
+        review = {}
+        other = {}
+        shop = { depends_on = ['shops.id = {response:$..shop.id}'] }
+        list = { depends_on = ['shops'], narrow = [{ only = ['first', 'by=NAME'], depends_on = ['shops(name)'] }] }";
+    let seawall = following(&upstream, &database::config(&postgres.url(), &format!("{ROUTE}{fields}"))).await;
+    let by = |value| json!({ "query": "query($by: Order) { list(by: $by) { id } }", "variables": { "by": value } });
+    let reads = [
+        (send(&seawall, "{ list(first: 2, by: NAME) { id } }"), true),
+        (post(&seawall, by(json!("NAME"))), true),
+        (post(&seawall, by(json!(["NAME", "SEEN"]))), false),
+        (send(&seawall, "{ list(by: NAME, where: { seen: 1 }) { id } }"), false),
+        (send(&seawall, "{ list { id } }"), false),
+        (send(&seawall, "{ review { shop { id } a: shop { id } } }"), true),
+        (send(&seawall, "{ other { b: shop { id } } }"), false),
+    ];
+    for (read, _) in &reads {
+        repeat_until(read.clone(), Response::is_hit).await;
+    }
+    postgres.sql("UPDATE shops SET seen = 1").await;
+    send(&seawall, "mutation { change }").await;
+    for (index, (read, is_spared)) in reads.into_iter().enumerate() {
+        assert_eq!(read.await.is_hit(), is_spared, "read {index}");
+    }
+}
+
+#[tokio::test]
 async fn an_alias_hides_no_row_from_a_path_into_the_response() {
     let postgres = postgres_with_shops().await;
     let upstream = Upstream::answering(|_| Reply::json(r#"{"data":{"best":{"id":1},"other":{"key":2}}}"#)).await;

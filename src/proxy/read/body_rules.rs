@@ -3,12 +3,14 @@
 use std::sync::Arc;
 
 use http::{HeaderMap, StatusCode, header};
+use serde_json::Value;
 
 use super::download::CompleteResponse;
 use super::graphql;
 use super::request::Read;
 use crate::base::memory::BUDGET;
 use crate::cache::outcome::Reason;
+use crate::cache::storing::is_null;
 use crate::database::{Database, Dependencies};
 use crate::json::{Document, JsonRule, Wanted};
 use crate::message::coding::Unreadable;
@@ -41,12 +43,21 @@ pub async fn apply(
     let may_hide_an_error = rules.error_when.is_some() && is_json(&head.headers);
     let must_be_json = is_graphql || may_be_cut || may_hide_an_error || rules.tags.iter().any(Template::reads_response);
     let has_filters = rules.error_when.is_some() || rules.null_when.is_some();
-    if !has_content || !(must_be_json || has_filters || rules.templates().any(Template::reads_response)) {
+    let has_templates = rules.templates().any(Template::reads_response);
+    if has_templates && is_null(head.status) {
+        // It shows no row, which is more than can be said of a body that is not read.
+        return Ok(BodyFindings { is_null: false, tags: tags(database, read, Some(&Value::Null.into())) });
+    }
+    if !has_content || !(must_be_json || has_filters || has_templates) {
         return findings(database, read, None);
     }
     let filters = rules.error_when.iter().chain(&rules.null_when).map(JsonRule::wanted);
     let filters = filters.chain(is_graphql.then_some(&*WANTED));
-    let wanted: Wanted = filters.chain(rules.templates().flat_map(Template::wanted_of_response)).collect();
+    let mut wanted: Wanted = filters.chain(rules.templates().flat_map(Template::wanted_of_response)).collect();
+    if is_graphql && has_templates {
+        // To see which of the query's fields were resolved.
+        wanted = Wanted::everything();
+    }
     let owned_read = read.clone();
     match inspect(&head.headers, body, &wanted, move |document| findings(database, &owned_read, Some(&document))).await
     {
@@ -90,6 +101,6 @@ fn tags(
     if let Some(query) = read.graphql() {
         return Ok((names, graphql::dependencies(database, rules, query, &scope)));
     }
-    let dependencies = database.map(|database| database.dependencies(rules.depends_on.as_deref(), &scope));
+    let dependencies = database.map(|database| database.dependencies(read.route.depends_on(&request.head), &scope));
     Ok((names, dependencies.unwrap_or_default()))
 }

@@ -1,10 +1,14 @@
 //! What ends the entry of a GraphQL query.
 
+use std::collections::HashSet;
+
+use serde_json::Value;
+
 use crate::cache::tag::Tag;
 use crate::config;
-use crate::config::table_names::Dependency;
+use crate::config::dependency::Dependency;
 use crate::database::{Database, Dependencies};
-use crate::patterns::template::Scope;
+use crate::patterns::template::{Scope, Template};
 use crate::routes::graphql::GraphqlRequest;
 
 /// Past this many tags, a query depends on every table.
@@ -28,10 +32,18 @@ pub fn dependencies(
         database.dependencies(Some(depends_on), &Scope { response, ..scope })
     };
 
+    let answered = scope.response.map(|response| member_names(response.root()));
     let mut all = resolve(rules.depends_on.as_deref().unwrap_or_default(), *scope);
     request.for_each_listed_field(|field| {
-        let Some(listed) = rules.fields.get(field.name()).filter(|_| all.tags.len() <= MAX_TAGS) else { return };
-        let more = resolve(&listed.depends_on, Scope { argument: Some(&|path| field.argument(path)), ..*scope });
+        if all.tags.len() > MAX_TAGS {
+            return;
+        }
+        let mut depends_on = field.depends_on(rules).to_vec();
+        // Beneath a null or an empty list, a field is never resolved, so the response is right to show none of its rows.
+        if answered.as_ref().is_some_and(|names| !names.contains(field.name_in_response())) {
+            depends_on.retain(|dependency| !dependency.template().is_some_and(Template::reads_response));
+        }
+        let more = resolve(&depends_on, Scope { argument: Some(&|path| field.argument(path)), ..*scope });
         all.tags.extend(more.tags);
         all.max_age = all.max_age.or(more.max_age);
     });
@@ -41,6 +53,22 @@ pub fn dependencies(
     all.tags.sort_unstable();
     all.tags.dedup();
     all
+}
+
+/// At any depth.
+fn member_names(root: &Value) -> HashSet<&str> {
+    let (mut names, mut pending) = (HashSet::new(), vec![root]);
+    while let Some(value) = pending.pop() {
+        match value {
+            Value::Array(elements) => pending.extend(elements),
+            Value::Object(members) => {
+                names.extend(members.keys().map(String::as_str));
+                pending.extend(members.values());
+            }
+            _ => {}
+        }
+    }
+    names
 }
 
 /// Whether an alias touches a name in a path into the response, which could then find only some of the rows.

@@ -72,9 +72,12 @@ impl Value {
         }
     }
 
+    pub fn members(&self) -> &[(String, Value)] {
+        if let Value::Object(members) = self { members } else { &[] }
+    }
+
     fn member(&self, wanted: &str) -> Option<&Value> {
-        let Value::Object(members) = self else { return None };
-        members.iter().find(|(name, _)| name == wanted).map(|(_, value)| value)
+        self.members().iter().find(|(name, _)| name == wanted).map(|(_, value)| value)
     }
 
     /// About how many bytes it holds.

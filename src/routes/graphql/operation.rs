@@ -39,7 +39,7 @@ pub struct Operation {
     pub name: Option<String>,
     /// A digest of the whole document, without its white space, commas and comments.
     pub tokens: Key,
-    /// The listed fields that it selects at any depth, once for each set of arguments.
+    /// The listed fields that it selects at any depth, once for each alias and set of arguments.
     pub listed: Vec<ListedField>,
     /// Its root fields and object fields that are not listed.
     pub unlisted: Vec<String>,
@@ -52,6 +52,7 @@ pub struct Operation {
 #[derive(Debug, PartialEq, Eq, Hash)]
 pub struct ListedField {
     pub name: String,
+    pub alias: Option<String>,
     pub arguments: Value,
 }
 
@@ -107,7 +108,8 @@ impl Operation {
     /// About how many bytes it holds.
     pub fn weight(&self) -> usize {
         let text = |text: &String| text.len() + 2 * size_of::<String>();
-        let listed: usize = self.listed.iter().map(|field| text(&field.name) + field.arguments.weight()).sum();
+        let field = |it: &ListedField| text(&it.name) + it.alias.as_ref().map_or(0, text) + it.arguments.weight();
+        let listed: usize = self.listed.iter().map(field).sum();
         let names: usize = self.unlisted.iter().chain(&self.renamed).chain(&self.name).map(text).sum();
         size_of::<Operation>() + listed + names + self.defaults.weight()
     }
@@ -161,11 +163,14 @@ impl Selected {
 
     fn note_field(&mut self, field: &cst::Field, is_root: bool, listing: &Listing) -> Option<()> {
         let name = text_of(field.name()?);
-        if let Some(alias) = field.alias() {
-            self.renamed.extend([text_of(alias.name()?), name.clone()]);
+        let mut alias = None;
+        if let Some(given) = field.alias() {
+            let given = text_of(given.name()?);
+            self.renamed.extend([given.clone(), name.clone()]);
+            alias = Some(given);
         }
         if listing.contains_key(&name) {
-            self.listed.insert(ListedField { name, arguments: Value::of_arguments(field.arguments())? });
+            self.listed.insert(ListedField { name, alias, arguments: Value::of_arguments(field.arguments())? });
         } else if field.selection_set().is_some() || (is_root && name != "__typename") {
             self.unlisted.insert(name);
         }

@@ -17,6 +17,7 @@ use super::envelope::{Envelope, Envelopes, Members, may_name_a_parameter};
 use super::operation::{FieldScope, ListedField, Listing, MAX_TOKENS, Operation, OperationKind};
 use crate::base::digest::{Digest, Key};
 use crate::config;
+use crate::config::dependency::Dependency;
 
 /// A longer body is not read, and so is a write.
 pub const MAX_REQUEST_LENGTH: usize = 256 << 10;
@@ -208,21 +209,38 @@ impl GraphqlRequest {
         self.is_listed() && !self.is_personal()
     }
 
-    pub fn for_each_listed_field(&self, mut visit: impl FnMut(FieldUse)) {
+    pub fn for_each_listed_field(&self, mut visit: impl FnMut(&FieldUse)) {
         for Call { operation, variables } in &self.calls {
             // `classify` has read these variables once already.
             let given = Members::of_parameter(str::from_utf8(variables).ok()).unwrap_or_default();
             let variables = Variables { given, defaults: &operation.defaults };
             for field in &operation.listed {
-                visit(FieldUse { field, variables: &variables });
+                visit(&FieldUse { field, variables: &variables });
             }
         }
     }
 }
 
 impl FieldUse<'_, '_> {
+    /// What the route says that this use depends on.
+    pub fn depends_on<'route>(&self, route: &'route config::RouteSettings) -> &'route [Dependency] {
+        let Some(listed) = route.fields.get(self.name()) else { return &[] };
+        let narrow = listed.narrow.iter().find(|narrowing| narrowing.applies_to(&self.arguments()));
+        narrow.map_or(&listed.depends_on, |narrowing| &narrowing.depends_on)
+    }
+
     pub fn name(&self) -> &str {
         &self.field.name
+    }
+
+    pub fn name_in_response(&self) -> &str {
+        self.field.alias.as_ref().unwrap_or(&self.field.name)
+    }
+
+    /// Each argument, with its value if that is one scalar.
+    fn arguments(&self) -> Vec<(String, Option<String>)> {
+        let sole_value = |name| <[String; 1]>::try_from(self.argument(name)).ok().map(|[value]| value);
+        self.field.arguments.members().iter().map(|(name, _)| (name.clone(), sole_value(name))).collect()
     }
 
     /// The values of an argument such as `id` or `where.id`. None if it, or an element of it, is missing or null.
