@@ -107,7 +107,10 @@ impl Admin {
                 Err(only("GET, HEAD"))
             }
             (_, "/purge" | "/created" | "/drain") => Err(only("POST")),
-            _ => Err(Problem::refusal(StatusCode::NOT_FOUND, "The admin listener has no such path.")),
+            _ => Err(Problem::refusal(
+                StatusCode::NOT_FOUND,
+                "The admin listener has no such path. Try /, /stats, /suggestions or /metrics.",
+            )),
         }
     }
 

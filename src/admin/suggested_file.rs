@@ -2,26 +2,91 @@
 
 use std::fmt::Write as _;
 
+use http::header;
+
 use super::Listeners;
 use crate::observe::remedy::ttl_setting;
-use crate::observe::suggest::Suggestion;
+use crate::observe::suggest::{Suggestion, SuggestionKind};
 use crate::proxy::routes::Routes;
 
+const HEADING: &str = "\
+# Suggested by shadow mode. Run it with: seawall --config seawall.toml
+# If you have a file already, copy the routes into it.
+# A setting with # right before it buys more hits. Replace any CAPITALS with names in quotes, and remove the #.
+";
+
+const WITHOUT_DATABASE: &str = r#"
+# No database is followed, so a change that seawall does not see leaves an answer wrong for as long as its ttl.
+# If the answers come from PostgreSQL, MySQL or MariaDB, run shadow mode again with: --database URL --ttl 1h
+# Otherwise add the [[write]] rules that the advice names, and remove a route's shadow = true once no copy differs.
+"#;
+
+const DATABASE: &str = r#"
+# Any change in it ends every entry, unless a route's depends_on lists all that its answers are made from.
+# See docs/database.md.
+[database]
+url = "${DATABASE_URL}"
+# If the app reads from no replica:
+#settle = "0s"
+"#;
+
+/// A placeholder is no valid TOML, because a wrong name that passed `check` could give one caller another's answer.
+const SESSION_COOKIES: &str = r#"
+# Cookies keep changing and cause misses. List every cookie that identifies a caller, or that answers depend on:
+#[cache]
+#session_cookies = [COOKIES]
+"#;
+
+const AUTH: &str = r#"
+# For shared_by: the app's "who am I" path, which answers with JSON such as {"id": 7, "role": "staff"}.
+# See docs/logins.md.
+#[auth]
+#check = PATH
+"#;
+
+const AUTH_WITH_DATABASE: &str = r#"# Every table of sessions, users and roles. Without this, each miss costs a check as well:
+#depends_on = [TABLES]
+# With that list, only a login that expires by the clock goes on reading for this long:
+#ttl = "5m"
+"#;
+
 /// It repeats what flags can set. The rest of a running file is left to its owner, since it may hold secrets.
-pub(super) fn suggested_file(listeners: &Listeners, routes: &Routes, suggestions: &[Suggestion]) -> String {
+pub(super) fn suggested_file(
+    listeners: &Listeners,
+    routes: &Routes,
+    follows_database: bool,
+    suggestions: &[Suggestion],
+) -> String {
     let quoted = |value: &dyn ToString| serde_json::Value::from(value.to_string());
-    let mut file = String::from(
-        "# Suggested by shadow mode. Run it with: seawall --config seawall.toml\n\
-         # If you have a file already, copy the routes into it.\n",
-    );
+    let mut file = String::from(HEADING);
     _ = writeln!(file, "listen = {}\n\n[upstream]\nurl = {}", quoted(&listeners.clients), quoted(&routes.upstream));
     if let Some(admin) = &listeners.open_admin {
         _ = writeln!(file, "\n[admin]\nlisten = {}", quoted(admin));
     }
+    file.push_str(if follows_database { DATABASE } else { WITHOUT_DATABASE });
+
+    let catch_all = routes.route_of_get("/{id}");
+    let causes_misses = |name: &_| routes.trial.advice.is_split_by(name) || catch_all.advice.is_split_by(name);
+    if causes_misses(&header::COOKIE) {
+        file.push_str(SESSION_COOKIES);
+    }
+    if suggestions.iter().any(|suggestion| suggestion.kind == SuggestionKind::WorthSharing) {
+        file.push_str(AUTH);
+        if follows_database {
+            file.push_str(AUTH_WITH_DATABASE);
+        }
+    }
+    // Any other header that causes misses may well tell callers apart, so it is left to the advice.
+    let needless: Vec<_> = [header::COOKIE, header::REFERER].into_iter().filter(causes_misses).collect();
     for suggestion in suggestions {
         _ = write!(file, "\n{}", suggestion.toml);
+        if suggestion.kind != SuggestionKind::NeverCached && !needless.is_empty() {
+            file.push_str("# If the answer does not depend on these, apart from cache.session_cookies:\n");
+            _ = writeln!(file, "#ignore_headers = {needless:?}");
+        }
     }
-    let catch_all = &routes.route_of_get("/{id}").rules;
+
+    let catch_all = &catch_all.rules;
     if let Some(ttl) = catch_all.ttl.filter(|_| catch_all.path.is_catch_all()) {
         let ttl = ttl_setting(Some(ttl.as_secs_f64()));
         _ = writeln!(file, "\n# Every other path, as now.\n[[route]]\npath = \"/{{*path}}\"\n{ttl}");

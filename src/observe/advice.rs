@@ -26,6 +26,8 @@ use crate::routes::request::is_probe;
 /// How many misses a header must have caused, by itself, before it is named.
 const MISSES_TO_BLAME: u32 = 8;
 const MAX_SUSPECTS: usize = 64;
+/// Checks are worth a word from this many, if they also use up half of the calls that the route saves.
+const MANY_CHECKS: u64 = 50;
 const FOUND_NOTHING: &str =
     "a template found nothing, so the write invalidated broadly; check it against the request and response";
 
@@ -35,6 +37,10 @@ pub struct Advice {
     settings: u64,
     ttl: Option<f64>,
     is_shared: bool,
+    is_on_trial: bool,
+    lists_sessions: bool,
+    /// It has a `shared_by`, and `[auth]` has no `depends_on`.
+    checks_each_fill: bool,
     witness: Witness,
     /// By header: the misses that it has caused.
     blame: Mutex<HashMap<String, u32>>,
@@ -65,6 +71,9 @@ impl Advice {
             settings: key_rules.tag().0,
             ttl: rules.ttl.map(|ttl| ttl.as_secs_f64()),
             is_shared: rules.shared,
+            is_on_trial: rules.shadow && rules.path.is_catch_all(),
+            lists_sessions: key_rules.credentials.lists_sessions(),
+            checks_each_fill: rules.auth.as_ref().is_some_and(|auth| auth.depends_on.is_none()),
             witness: match counters.has_shapes {
                 true if !is_configured && rules.ttl.is_some() => Witness::Nobody,
                 true => Witness::Shapes,
@@ -122,7 +131,10 @@ impl Advice {
         if changed.iter().any(|header| header.is_credential) && !is_same_caller {
             return;
         }
-        let is_asked_for = |name| entry.selector.vary().contains(name);
+        // Frameworks send `Vary: Cookie` for the session's sake, and a route with a `ttl` has that in its key already.
+        let has_session_in_key = self.lists_sessions && self.ttl.is_some() && !self.is_shared;
+        let is_asked_for =
+            |name: &HeaderName| entry.selector.vary().contains(name) && !(name == header::COOKIE && has_session_in_key);
         for header in changed.iter().filter(|header| may_be_needless(&header.name) && !is_asked_for(&header.name)) {
             self.blame(header.name.as_str());
         }
@@ -186,12 +198,44 @@ impl Advice {
         if let Witness::Route(evidence) = &self.witness {
             notes.extend(self.refusal_notes(self.route, &EndpointFindings::of([evidence], self.settings)));
         }
+        notes.extend(self.costly_checks());
         let blame = self.blame.lock();
         let splitters = blame.iter().filter(|(_, misses)| **misses >= MISSES_TO_BLAME);
-        notes.extend(splitters.map(|(name, _)| format!("{name} keeps changing and causes misses: {}", unsplit(name))));
+        notes.extend(
+            splitters.map(|(name, _)| format!("{name} keeps changing and causes misses: {}", self.unsplit(name))),
+        );
         let templates = self.templates_told.lock();
         notes.extend(templates.iter().map(|(write, template)| format!("{template} of {write}: {FOUND_NOTHING}")));
         notes
+    }
+
+    pub fn is_split_by(&self, header: &HeaderName) -> bool {
+        self.blame.lock().get(header.as_str()).is_some_and(|misses| *misses >= MISSES_TO_BLAME)
+    }
+
+    fn unsplit(&self, header: &str) -> &'static str {
+        match header {
+            "cookie" if self.lists_sessions => {
+                "if the answer depends on no cookie but those in cache.session_cookies, add \"cookie\" to the route's \
+                 ignore_headers"
+            }
+            "cookie" => "name the cookies that identify a caller in cache.session_cookies",
+            _ => "if the answer does not depend on it, add it to the route's ignore_headers",
+        }
+    }
+
+    fn costly_checks(&self) -> Option<String> {
+        if !self.checks_each_fill {
+            return None;
+        }
+        let counts = RouteCounters::of(self.route).sum();
+        let (checks, saved) = (counts.checks.iter().sum::<u64>(), counts.saved());
+        (checks >= MANY_CHECKS && checks * 2 > saved).then(|| {
+            format!(
+                "{checks} checks of callers went to the upstream, for {saved} calls saved; follow the database, list \
+                 every table that decides a login or its group in auth.depends_on, and then raise auth.ttl"
+            )
+        })
     }
 
     fn evidence_of(&self, path: &str) -> Option<&Evidence> {
@@ -203,7 +247,8 @@ impl Advice {
     }
 
     fn endpoint<'a>(&self, pattern: &'a str, signs: Signs) -> AdvisedEndpoint<'a> {
-        AdvisedEndpoint { pattern, has_own_route: matches!(self.witness, Witness::Route(_)), ttl: self.ttl, signs }
+        let has_own_route = matches!(self.witness, Witness::Route(_));
+        AdvisedEndpoint { pattern, has_own_route, is_on_trial: self.is_on_trial, ttl: self.ttl, signs }
     }
 
     /// Health checks are uncached on purpose, and the paths that have no shape have nothing in common.
@@ -233,7 +278,7 @@ impl Advice {
         let misses = blame.entry(name.to_owned()).or_default();
         *misses = misses.saturating_add(1);
         if *misses == MISSES_TO_BLAME {
-            let fix = unsplit(name);
+            let fix = self.unsplit(name);
             tracing::warn!(route = self.route, header = name, "a header keeps changing and causes misses: {fix}");
         }
     }
@@ -257,11 +302,4 @@ fn depends_on_caller(is_shared: bool) -> String {
 
 fn may_be_needless(name: &HeaderName) -> bool {
     matches!(header_kind(name), HeaderKind::Other | HeaderKind::Credential) && !is_negotiating(name)
-}
-
-fn unsplit(header: &str) -> &'static str {
-    match header {
-        "cookie" => "name the cookies that identify a caller in cache.session_cookies",
-        _ => "if the answer does not depend on it, add it to the route's ignore_headers",
-    }
 }

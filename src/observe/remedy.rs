@@ -6,11 +6,15 @@ use crate::cache::outcome::Reason;
 
 /// The lifetime that advice and suggestions propose where the user has chosen none.
 pub const PROPOSED_TTL_SECONDS: u64 = 30;
+const SEE_SUGGESTIONS: &str =
+    "once shadow mode has seen your usual traffic, get /suggestions from the admin listener (--admin)";
 
 /// A route that names one endpoint, or one shape of the paths of a wider route.
 pub struct AdvisedEndpoint<'a> {
     pub pattern: &'a str,
     pub has_own_route: bool,
+    /// Shadow mode is finding out whether a route for it would give right answers.
+    pub is_on_trial: bool,
     /// The `ttl` of the route that serves it, in seconds.
     pub ttl: Option<f64>,
     pub signs: Signs,
@@ -33,6 +37,7 @@ impl AdvisedEndpoint<'_> {
             && (self.signs.has(Signs::NO_FORM) || !self.signs.needs_override());
         let step = match self.why_to_leave(needs_only_ttl) {
             Some(why) => why.to_owned(),
+            None if self.is_on_trial => SEE_SUGGESTIONS.to_owned(),
             None => self.change(self.signs.needs_override() && !self.signs.has(Signs::CSRF | Signs::HTML)),
         };
         Some(format!("{cause}; {step}"))
@@ -99,7 +104,13 @@ mod tests {
     #[test]
     fn no_setting_is_ever_proposed_for_a_form_and_none_for_every_path() {
         for (bits, reason) in (0..=u8::MAX).flat_map(|bits| Reason::ALL.map(|reason| (bits, reason))) {
-            let endpoint = AdvisedEndpoint { pattern: "/contact", has_own_route: false, ttl: None, signs: Signs(bits) };
+            let endpoint = AdvisedEndpoint {
+                pattern: "/contact",
+                has_own_route: false,
+                is_on_trial: false,
+                ttl: None,
+                signs: Signs(bits),
+            };
             let remedy = endpoint.remedy(reason).unwrap_or_default();
             assert!(!remedy.contains("--"), "{remedy}");
             if endpoint.signs.has(Signs::CSRF) {

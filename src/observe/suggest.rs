@@ -33,6 +33,16 @@ pub struct Suggestion {
     pub requests: u64,
     pub hit_ratio: f64,
     pub toml: String,
+    #[serde(skip)]
+    pub kind: SuggestionKind,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum SuggestionKind {
+    NeverCached,
+    PerCaller,
+    /// Logged-in callers often got the same answer.
+    WorthSharing,
 }
 
 /// The routes that would save the most calls, and then those that keep them away from what must not be cached.
@@ -51,10 +61,10 @@ pub fn suggestions(candidates: &[Candidate]) -> Vec<Suggestion> {
     routes
 }
 
-/// Whether most of the copies that were compared had gone out of date.
+/// Whether nine in ten of the compared copies differed. Fewer may be no more than changes that seawall was not told of.
 pub fn differs_mostly(counts: &Counts<u64>) -> bool {
     let differed: u64 = counts.differed.iter().sum();
-    differed >= 2 && differed * 2 > counts.compared.iter().sum()
+    differed >= 2 && differed * 10 >= counts.compared.iter().sum::<u64>() * 9
 }
 
 impl Candidate<'_> {
@@ -70,7 +80,8 @@ impl Candidate<'_> {
             "# {requests} requests. Run this route with shadow = true for a prediction.\n\
              [[route]]\npath = \"{path}\"\ngraphql = true\n{ttl}\n"
         );
-        (requests >= MIN_REQUESTS).then(|| Suggestion { path: path.to_owned(), requests, hit_ratio: 0.0, toml })
+        let kind = SuggestionKind::PerCaller;
+        (requests >= MIN_REQUESTS).then(|| Suggestion { path: path.to_owned(), requests, hit_ratio: 0.0, toml, kind })
     }
 
     fn plain_route(&self) -> Option<Suggestion> {
@@ -89,6 +100,9 @@ impl Candidate<'_> {
         let mut toml = format!("# {percent}% of {requests} requests would be hits; ");
         _ = writeln!(toml, "{differed} of {compared} copies differed from the real answer.");
         _ = writeln!(toml, "[[route]]\npath = \"{path}\"\n{}", ttl_setting(self.rules.ttl.map(|it| it.as_secs_f64())));
+        if differed > 0 {
+            toml.push_str("shadow = true  # not cached yet, since it would have given wrong answers\n");
+        }
         if self.rules.force_ttl || (may_override && signs.has(Signs::FORBIDS)) {
             toml.push_str("force_ttl = true  # overrides the upstream's Cache-Control\n");
         }
@@ -96,21 +110,21 @@ impl Candidate<'_> {
             toml.push_str("drop_set_cookie = true  # a hit sets no cookie\n");
         }
         let (alike, pairs) = (self.findings.alike, self.findings.alike.saturating_add(self.findings.unlike));
+        let mut kind = SuggestionKind::PerCaller;
         if alike >= MIN_ALIKE && alike >= pairs / 4 {
-            _ = writeln!(
-                toml,
-                "# {alike} of {pairs} pairs of logged-in callers got the same answer. To let them share it,"
-            );
-            toml.push_str("# add [auth] with your app's \"who am I\" path as its check, and name what groups them:\n");
-            toml.push_str("# shared_by = \"{auth:$.role}\"\n");
+            kind = SuggestionKind::WorthSharing;
+            _ = writeln!(toml, "# {alike} of {pairs} pairs of logged-in callers got the same answer.");
+            toml.push_str("# With [auth], and if the role alone decides what a caller gets:\n");
+            toml.push_str("#shared_by = \"{auth:$.role}\"\n");
         }
-        Some(Suggestion { path: path.to_owned(), requests, hit_ratio, toml })
+        Some(Suggestion { path: path.to_owned(), requests, hit_ratio, toml, kind })
     }
 
     fn exception(&self) -> Option<Suggestion> {
         let (path, why) = (self.pattern, self.why_to_leave()?);
         let toml = format!("# Never cached: {why}.\n[[route]]\npath = \"{path}\"\nttl = \"0s\"\n");
-        Some(Suggestion { path: path.to_owned(), requests: self.counts.total(), hit_ratio: 0.0, toml })
+        let kind = SuggestionKind::NeverCached;
+        Some(Suggestion { path: path.to_owned(), requests: self.counts.total(), hit_ratio: 0.0, toml, kind })
     }
 
     fn why_to_leave(&self) -> Option<&'static str> {

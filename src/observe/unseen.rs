@@ -195,8 +195,11 @@ impl Staleness {
         }
         if let Some(likeliest) = writes.first() {
             let named: Vec<_> = writes.iter().map(|write| format!("{} {}", write.method, write.pattern)).collect();
+            // A rule mends one write. The database also tells of the other writes, and of jobs.
+            let first_choice = if self.follows_database { "" } else { "follow the database with --database URL. Or, " };
             return format!(
-                "{} came in between: if that is the cause, add [[write]] with path = \"{}\" and invalidates = [\"{}\"]",
+                "{first_choice}{} came in between: for each that is a cause, add a [[write]], as with path = \"{}\" \
+                 and invalidates = [\"{}\"]",
                 named.join(", "),
                 likeliest.pattern,
                 covering_target(pattern)
@@ -242,9 +245,9 @@ mod tests {
         }
         assert_eq!(
             unseen.reports()[0].advice,
-            "/shops/7 changed without seawall seeing it, first at $.rating, so answers can be old; POST /reviews, \
-             POST /carts came in between: if that is the cause, add [[write]] with path = \"/reviews\" and \
-             invalidates = [\"/shops/*\"]"
+            "/shops/7 changed without seawall seeing it, first at $.rating, so answers can be old; follow the \
+             database with --database URL. Or, POST /reviews, POST /carts came in between: for each that is a \
+             cause, add a [[write]], as with path = \"/reviews\" and invalidates = [\"/shops/*\"]"
         );
     }
 

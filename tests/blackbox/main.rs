@@ -62,6 +62,7 @@ mod stale;
 mod startup;
 mod stored_answers;
 mod streams;
+mod suggestions;
 mod unseen;
 mod variants;
 mod warm;
