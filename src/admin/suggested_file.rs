@@ -13,6 +13,7 @@ const HEADING: &str = "\
 # Suggested by shadow mode. Run it with: seawall --config seawall.toml
 # If you have a file already, copy the routes into it.
 # A setting with # right before it buys more hits. Replace any CAPITALS with names in quotes, and remove the #.
+# The predictions are without those settings.
 ";
 
 const WITHOUT_DATABASE: &str = r#"
@@ -22,8 +23,9 @@ const WITHOUT_DATABASE: &str = r#"
 "#;
 
 const DATABASE: &str = r#"
-# Any change in it ends every entry, unless a route's depends_on lists all that its answers are made from.
-# See docs/database.md.
+# Any change in it ends every entry, unless a route has a depends_on. That takes tables, such as "shops", and rows,
+# such as "shops.id = {id}", which keep far more. Try a list with --shadow: no copy may differ. See docs/database.md.
+# An answer that also uses the clock, files or another service can be as old as its ttl, so shorten that.
 [database]
 url = "${DATABASE_URL}"
 # If the app reads from no replica:
@@ -35,6 +37,7 @@ const SESSION_COOKIES: &str = r#"
 # Cookies keep changing and cause misses. List every cookie that identifies a caller, or that answers depend on:
 #[cache]
 #session_cookies = [COOKIES]
+# Only with that list: if the app sends Vary: Cookie, add "cookie" to each route's ignore_headers.
 "#;
 
 const AUTH: &str = r#"
@@ -49,6 +52,15 @@ const AUTH_WITH_DATABASE: &str = r#"# Every table of sessions, users and roles. 
 # With that list, only a login that expires by the clock goes on reading for this long:
 #ttl = "5m"
 "#;
+
+const IGNORE_REFERER: &str = r#"# Unless the answer depends on the page that links to it:
+#ignore_headers = ["referer"]
+"#;
+
+const DEPENDS_ON: &str = "\
+# All that the answer is made from, and all that decides who may see it:
+#depends_on = [TABLES_AND_ROWS]
+";
 
 /// It repeats what flags can set. The rest of a running file is left to its owner, since it may hold secrets.
 pub(super) fn suggested_file(
@@ -76,20 +88,27 @@ pub(super) fn suggested_file(
             file.push_str(AUTH_WITH_DATABASE);
         }
     }
-    // Any other header that causes misses may well tell callers apart, so it is left to the advice.
-    let needless: Vec<_> = [header::COOKIE, header::REFERER].into_iter().filter(causes_misses).collect();
     for suggestion in suggestions {
         _ = write!(file, "\n{}", suggestion.toml);
-        if suggestion.kind != SuggestionKind::NeverCached && !needless.is_empty() {
-            file.push_str("# If the answer does not depend on these, apart from cache.session_cookies:\n");
-            _ = writeln!(file, "#ignore_headers = {needless:?}");
+        if suggestion.kind == SuggestionKind::NeverCached {
+            continue;
+        }
+        // Any other header that causes misses may well tell callers apart, so it is left to the advice.
+        if causes_misses(&header::REFERER) {
+            file.push_str(IGNORE_REFERER);
+        }
+        if follows_database {
+            file.push_str(DEPENDS_ON);
         }
     }
 
     let catch_all = &catch_all.rules;
     if let Some(ttl) = catch_all.ttl.filter(|_| catch_all.path.is_catch_all()) {
         let ttl = ttl_setting(Some(ttl.as_secs_f64()));
-        _ = writeln!(file, "\n# Every other path, as now.\n[[route]]\npath = \"/{{*path}}\"\n{ttl}");
+        _ = writeln!(
+            file,
+            "\n# Every other path, as now. Remove this to cache only what was tried.\n[[route]]\npath = \"/{{*path}}\"\n{ttl}"
+        );
         if catch_all.force_ttl {
             file.push_str("force_ttl = true\n");
         }

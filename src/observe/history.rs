@@ -8,7 +8,7 @@ use std::sync::{Arc, LazyLock, Weak};
 
 use foldhash::quality::FixedState;
 use http::request::Parts;
-use http::{HeaderName, StatusCode};
+use http::{HeaderName, StatusCode, header};
 use parking_lot::Mutex;
 use smallvec::SmallVec;
 
@@ -16,6 +16,7 @@ use super::signs::Signs;
 use crate::cache::entry::Entry;
 use crate::cache::key::KeyRules;
 use crate::cache::outcome::Reason;
+use crate::message::fields::cookies;
 
 const REFUSALS: usize = 8192;
 const VARIANTS: usize = 2048;
@@ -127,6 +128,15 @@ pub fn keyed_headers(key_rules: &KeyRules, request: &Parts, entry: &Entry) -> Ke
     let in_key = fields.iter().filter(|field| field.in_base || entry.selector.by_credential);
     let in_key = in_key.filter_map(|field| keyed(field.header, field.credential, field.part, field.value));
     let varied = entry.selector.vary().iter();
-    let varied = varied.filter_map(|name| keyed(name, false, b"", request.headers.get(name)?.as_bytes()));
+    let varied = varied.filter_map(|name| {
+        let value = request.headers.get(name)?.as_bytes();
+        if name != header::COOKIE {
+            return keyed(name, false, b"", value);
+        }
+        // The cookies that a fill leaves out split nothing.
+        let sent = cookies(&request.headers).filter(|(name, value)| !key_rules.omissions.has_cookie(name, value));
+        let hash = sent.fold(0, |hash: u64, cookie| FixedState::default().hash_one((hash, cookie)));
+        keyed(name, false, b"", &hash.to_ne_bytes())
+    });
     in_key.chain(varied).take(MAX_PARTS).collect()
 }

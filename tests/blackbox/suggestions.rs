@@ -78,6 +78,9 @@ async fn the_file_keeps_the_database_and_its_offered_settings_let_callers_share(
     let file = admin_text(&shadow, "/suggestions").await;
     assert!(!file.contains(&postgres.url()), "{file}");
     let uncommented = file.replace("\n# ", "\n## ").replace("\n#", "\n");
+    assert!(!uncommented.contains("[\"cookie\""), "without session_cookies, all callers would be one: {file}");
+    let uncommented =
+        uncommented.replace("TABLES_AND_ROWS", "'shops.id = {id}'").replace("[\"referer\"]", "['referer', 'cookie']");
     let completed =
         uncommented.replace("COOKIES", "'session'").replace("PATH", "'/me'").replace("TABLES", "'sessions'");
 
@@ -87,6 +90,8 @@ async fn the_file_keeps_the_database_and_its_offered_settings_let_callers_share(
         visit(&seawall, "/shops/1", user, user).await;
     }
     assert!(visit(&seawall, "/shops/1", 30, 30).await.is_hit(), "{completed}");
+    heard(&seawall, postgres.sql("UPDATE shops SET name = 'c' WHERE id = 2")).await;
+    assert!(visit(&seawall, "/shops/1", 30, 30).await.is_hit());
     let checks = upstream.count_of("/me");
     heard(&seawall, postgres.sql("UPDATE shops SET name = 'c'")).await;
     assert!(visit(&seawall, "/shops/1", 30, 31).await.was_stored());
@@ -107,6 +112,18 @@ async fn cookies_that_vary_still_splits_by_are_named_until_the_route_ignores_the
 }
 
 #[tokio::test]
+async fn a_cookie_that_fills_leave_out_is_not_blamed() {
+    let upstream = Upstream::answering(site_with_sessions).await;
+    let config = "cache.session_cookies = ['session']\nroute = [{ path = '/shops/{id}', ttl = '1h' }]";
+    let seawall = Seawall::start(&upstream, config).await;
+    for nth in 0..12 {
+        seawall.get("/shops/1").header("cookie", format!("session=1; _ga={nth}")).await;
+        seawall.request("PUT", "/shops/1").await;
+    }
+    assert!(!admin_text(&seawall, "/stats").await.contains("keeps changing"));
+}
+
+#[tokio::test]
 async fn checks_that_cost_more_than_sharing_saves_are_named() {
     let upstream = Upstream::answering(site_with_sessions).await;
     let config = "auth.check = '/me'\nroute = [{ path = '/shops/{id}', ttl = '1h', shared_by = '{auth:$.role}' }]";
@@ -115,8 +132,8 @@ async fn checks_that_cost_more_than_sharing_saves_are_named() {
         visit(&seawall, &format!("/shops/{user}"), user, 0).await;
     }
     let stats = admin_text(&seawall, "/stats").await;
-    assert!(stats.contains("60 checks of callers") && stats.contains("auth.depends_on"), "{stats}");
-    for _ in 0..130 {
+    assert!(stats.contains("120 checks of callers") && stats.contains("auth.depends_on"), "{stats}");
+    for _ in 0..260 {
         visit(&seawall, "/shops/59", 59, 0).await;
     }
     assert!(!admin_text(&seawall, "/stats").await.contains("checks of callers"));
