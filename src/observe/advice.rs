@@ -28,6 +28,8 @@ const MISSES_TO_BLAME: u32 = 8;
 const MAX_SUSPECTS: usize = 64;
 /// Checks are worth a word from this many, if they also use up half of the calls that the route saves.
 const MANY_CHECKS: u64 = 50;
+/// So are client errors, if they are also over a quarter of the route's calls.
+const MANY_CLIENT_ERRORS: u64 = 50;
 const FOUND_NOTHING: &str =
     "a template found nothing, so the write invalidated broadly; check it against the request and response";
 
@@ -41,6 +43,8 @@ pub struct Advice {
     lists_sessions: bool,
     /// It has a `shared_by`, and `[auth]` has no `depends_on`.
     checks_each_fill: bool,
+    /// It caches a path with an id, and has no gate.
+    could_have_gate: bool,
     witness: Witness,
     /// By header: the misses that it has caused.
     blame: Mutex<HashMap<String, u32>>,
@@ -74,6 +78,10 @@ impl Advice {
             is_on_trial: rules.shadow && rules.path.is_catch_all(),
             lists_sessions: key_rules.credentials.lists_sessions(),
             checks_each_fill: rules.auth.as_ref().is_some_and(|auth| auth.depends_on.is_none()),
+            could_have_gate: rules.gate.is_none()
+                && rules.ttl.is_some_and(|ttl| !ttl.is_zero())
+                && !counters.has_shapes
+                && counters.route.contains('{'),
             witness: match counters.has_shapes {
                 true if !is_configured && rules.ttl.is_some() => Witness::Nobody,
                 true => Witness::Shapes,
@@ -199,6 +207,7 @@ impl Advice {
             notes.extend(self.refusal_notes(self.route, &EndpointFindings::of([evidence], self.settings)));
         }
         notes.extend(self.costly_checks());
+        notes.extend(self.costly_unknown_ids());
         let blame = self.blame.lock();
         let splitters = blame.iter().filter(|(_, misses)| **misses >= MISSES_TO_BLAME);
         notes.extend(
@@ -234,6 +243,20 @@ impl Advice {
             format!(
                 "{checks} checks of callers went to the upstream, for {saved} calls saved; follow the database, list \
                  every table that decides a login or its group in auth.depends_on, and then raise auth.ttl"
+            )
+        })
+    }
+
+    fn costly_unknown_ids(&self) -> Option<String> {
+        if !self.could_have_gate {
+            return None;
+        }
+        let by_code = RouteCounters::of(self.route).sum().upstream_calls;
+        let ([.., client_errors, _], calls) = (by_code, by_code.iter().sum::<u64>());
+        (client_errors >= MANY_CLIENT_ERRORS && client_errors * 4 > calls).then(|| {
+            format!(
+                "{client_errors} of {calls} upstream calls got a 4xx; if they are for ids that do not exist, and anyone \
+                 may learn which do, add a [route.gate] whose reply is the app's own 404: see docs/gate.md"
             )
         })
     }

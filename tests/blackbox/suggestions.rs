@@ -124,6 +124,19 @@ async fn a_cookie_that_fills_leave_out_is_not_blamed() {
 }
 
 #[tokio::test]
+async fn a_gate_is_proposed_where_many_ids_do_not_exist() {
+    let upstream = Upstream::answering(|_| Reply::status(404)).await;
+    for (gate, is_proposed) in [("", true), ("gate = { pattern = '[0-9]+' }", false)] {
+        let route = format!("[[route]]\npath = '/shops/{{id}}'\nttl = '1h'\nshared = true\n{gate}");
+        let seawall = Seawall::start(&upstream, &route).await;
+        for id in 0..50 {
+            seawall.get(&format!("/shops/{id}")).await;
+        }
+        assert_eq!(admin_text(&seawall, "/stats").await.contains("[route.gate]"), is_proposed);
+    }
+}
+
+#[tokio::test]
 async fn checks_that_cost_more_than_sharing_saves_are_named() {
     let upstream = Upstream::answering(site_with_sessions).await;
     let config = "auth.check = '/me'\nroute = [{ path = '/shops/{id}', ttl = '1h', shared_by = '{auth:$.role}' }]";
