@@ -5,7 +5,8 @@ use std::sync::LazyLock;
 use std::time::Duration;
 
 use foldhash::HashMap;
-use http::{HeaderMap, HeaderName, HeaderValue, header};
+use http::request::Parts;
+use http::{HeaderMap, HeaderName, HeaderValue, Request, header};
 use parking_lot::RwLock;
 
 use super::fields::lists;
@@ -119,16 +120,39 @@ impl Grants {
 
     /// Adds what was granted to a response, apart from the headers that it has already.
     pub fn apply(&self, asker: Asker, response: &mut HeaderMap, now: Moment) {
-        let grants = self.0.read();
-        let Some(grant) = find(&grants, asker, now).filter(|grant| !grant.headers.is_empty()) else { return };
-        let own = CORS.map(|name| response.contains_key(&name).then_some(name));
-        for (name, value) in grant.headers.iter().filter(|(name, _)| !own.iter().flatten().any(|own| own == name)) {
-            response.append(name, value.clone());
+        if let Some(grant) = find(&self.0.read(), asker, now) {
+            add(&grant.headers, response);
         }
-        // A script may read this header only if it is named.
-        if response.contains_key(header::RETRY_AFTER) && response.contains_key(header::ACCESS_CONTROL_ALLOW_ORIGIN) {
-            response.append(header::ACCESS_CONTROL_EXPOSE_HEADERS, HeaderValue::from_static("Retry-After"));
-        }
+    }
+}
+
+/// As much of a request as is needed to find its grant later. `None` if it has no `Origin`.
+pub fn head_for_grant<B>(request: &Request<B>) -> Option<Box<Parts>> {
+    let origin = request.headers().get(header::ORIGIN)?;
+    let (mut head, ()) = Request::new(()).into_parts();
+    (head.method, head.uri) = (request.method().clone(), request.uri().clone());
+    head.headers.insert(header::ORIGIN, origin.clone());
+    head.headers.extend(request.headers().get(header::HOST).map(|host| (header::HOST, host.clone())));
+    Some(Box::new(head))
+}
+
+pub fn headers_of(response: &HeaderMap) -> Vec<(HeaderName, HeaderValue)> {
+    let granted = response.iter().filter(|(name, _)| CORS.contains(name));
+    granted.map(|(name, value)| (name.clone(), value.clone())).collect()
+}
+
+/// Adds CORS headers to a response, apart from those that it has already.
+pub fn add(granted: &[(HeaderName, HeaderValue)], response: &mut HeaderMap) {
+    if granted.is_empty() {
+        return;
+    }
+    let own = CORS.map(|name| response.contains_key(&name).then_some(name));
+    for (name, value) in granted.iter().filter(|(name, _)| !own.iter().flatten().any(|own| own == name)) {
+        response.append(name, value.clone());
+    }
+    // A script may read this header only if it is named.
+    if response.contains_key(header::RETRY_AFTER) && response.contains_key(header::ACCESS_CONTROL_ALLOW_ORIGIN) {
+        response.append(header::ACCESS_CONTROL_EXPOSE_HEADERS, HeaderValue::from_static("Retry-After"));
     }
 }
 

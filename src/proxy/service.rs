@@ -4,10 +4,11 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 use futures_util::FutureExt as _;
-use http::Request;
 use http::request::Parts;
+use http::{Request, Response};
 
 use super::answer::Answer;
+use super::forwarder::ClientRequest;
 use super::parts::Proxy;
 use super::pass::{bypass, pass};
 use super::read::prefetch::prefetch;
@@ -15,7 +16,7 @@ use super::read::refresh;
 use super::read::request::Read;
 use super::read::serve::serve_hit;
 use super::route::Route;
-use super::routes::{BypassCause, RequestKind};
+use super::routes::{BypassCause, RequestKind, Routes};
 use super::sharing::{keys, spot_check};
 use super::{graphql, shadow};
 use crate::base::time::Moment;
@@ -40,13 +41,7 @@ impl Service for Proxy {
         drop_connection_options(&mut head.headers);
         let routes = self.routes.load();
         let kind = routes.classify(&head, &body);
-        let counters = match &kind {
-            RequestKind::Graphql(found) => found.route.counters,
-            RequestKind::Read(route) | RequestKind::ReadWithBody(route) => route.counters,
-            RequestKind::Bypass(route, _) | RequestKind::Pass(route) => route.counters,
-            RequestKind::Write(Some(rule)) => RouteCounters::of(rule.path.as_str()),
-            RequestKind::Write(None) => routes.route_of_get(head.uri.path()).counters,
-        };
+        let counters = counters_of(&routes, &kind, &head);
         let log = RequestLog::begin(counters, routes.access_log, &head, peer);
         let reply = match kind {
             RequestKind::Read(route) => self.read(route, head, Bytes::new(), peer, log.arrived),
@@ -66,10 +61,17 @@ impl Service for Proxy {
         logged(log, reply)
     }
 
+    fn add_cors(&self, head: &Parts, response: Response<Body>, peer: &Peer) -> Response<Body> {
+        let routes = self.routes.load();
+        let counters = counters_of(&routes, &routes.classify(head, &Body::empty()), head);
+        self.forwarder.with_grant(ClientRequest { counters, head, peer }, response)
+    }
+
     fn refuse(&self, request: &Parts, problem: &Problem, peer: &Peer) -> Reply {
         let routes = self.routes.load();
         let counters = routes.route_of_get(request.uri.path()).counters;
-        logged(RequestLog::begin(counters, routes.access_log, request, peer), Reply::Now(Answer::problem(problem)))
+        let answer = Answer::new(self.add_cors(request, problem.response(), peer), Outcome::Refused(problem.refuser));
+        logged(RequestLog::begin(counters, routes.access_log, request, peer), Reply::Now(answer))
     }
 }
 
@@ -180,6 +182,17 @@ impl Proxy {
             Ok((body, _)) => bypass(self, route, head, body, peer, BypassCause::BodyTooLarge).await,
             Err(problem) => Answer::problem(&problem),
         }
+    }
+}
+
+#[inline]
+fn counters_of(routes: &Routes, kind: &RequestKind, head: &Parts) -> &'static RouteCounters {
+    match kind {
+        RequestKind::Graphql(found) => found.route.counters,
+        RequestKind::Read(route) | RequestKind::ReadWithBody(route) => route.counters,
+        RequestKind::Bypass(route, _) | RequestKind::Pass(route) => route.counters,
+        RequestKind::Write(Some(rule)) => RouteCounters::of(rule.path.as_str()),
+        RequestKind::Write(None) => routes.route_of_get(head.uri.path()).counters,
     }
 }
 

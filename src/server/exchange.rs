@@ -18,6 +18,7 @@ use super::reserve::ReservedSlot;
 use super::service::Reply;
 use super::validate::validate;
 use crate::message::body::Body;
+use crate::message::cors;
 use crate::message::problem::Problem;
 use crate::net::Charge;
 use crate::upstream::DedicatedConnection;
@@ -47,6 +48,7 @@ impl Exchange {
             let is_absent = !refused && request.body().is_end_stream();
             activity.request_body.store(if is_absent { RequestBodyState::Absent } else { RequestBodyState::Possible });
         }
+        let asking = if demand.is_at_risk { cors::head_for_grant(&request) } else { None };
         let called = catch_unwind(AssertUnwindSafe(|| call(request, validity, activity)));
         let mut reply = called.unwrap_or_else(|_| Reply::Now(after_panic()));
         activity.last_response.store(LastResponse::Immediate);
@@ -57,7 +59,11 @@ impl Exchange {
             if !demand.has_room() && !activity.listener().service.is_essential() {
                 reserved = demand.take_slot();
                 if reserved.is_none() {
-                    reply = demand.when_met(reply.response());
+                    let (service, peer) = (activity.listener().service, activity.peer.clone());
+                    reply = demand.when_met(reply.response(), move |refusal| match asking {
+                        Some(head) => service.add_cors(&head, refusal, &peer),
+                        None => refusal,
+                    });
                 }
             }
             charge.set(demand.bytes);
@@ -117,7 +123,12 @@ impl Future for Exchange {
         let Some((Reply::Now(mut response), open)) = self.pending.take() else { return Poll::Pending };
         if self.may_hold_answer && memory::lacks_room(&response) && !open.0.listener().service.is_essential() {
             self.may_hold_answer = false;
-            self.pending = Some((MemoryDemand::LARGE_ANSWER.when_met(async { response }), open));
+            let granted = cors::headers_of(response.headers());
+            let add_cors = move |mut refusal: Response<Body>| {
+                cors::add(&granted, refusal.headers_mut());
+                refusal
+            };
+            self.pending = Some((MemoryDemand::LARGE_ANSWER.when_met(async { response }, add_cors), open));
             return self.poll(cx);
         }
         if response.status() == StatusCode::SWITCHING_PROTOCOLS {

@@ -37,12 +37,15 @@ static WAITING: AtomicUsize = AtomicUsize::new(0);
 pub struct MemoryDemand {
     pub bytes: usize,
     need: Need,
+    /// Memory was short when the request arrived, so it may have to be refused.
+    pub is_at_risk: bool,
     /// Known for a small request while memory is short.
     class: Option<RequestClass>,
 }
 
 impl MemoryDemand {
-    pub const LARGE_ANSWER: MemoryDemand = MemoryDemand { bytes: STREAM_COST, need: Need::Bulk, class: None };
+    pub const LARGE_ANSWER: MemoryDemand =
+        MemoryDemand { bytes: STREAM_COST, need: Need::Bulk, is_at_risk: true, class: None };
 
     pub fn of(request: &Request<impl http_body::Body>, activity: &Activity) -> MemoryDemand {
         let head = if request.version() == Version::HTTP_2 {
@@ -68,7 +71,8 @@ impl MemoryDemand {
         let bytes = REQUEST_COST + 3 * head + LINE_COST * request.headers().len() + body;
         let class = || RequestClass::of(request.method().as_str().as_bytes(), request.uri().path().as_bytes());
         let need = if is_bulk { Need::Bulk } else { Need::Ordinary };
-        MemoryDemand { bytes, need, class: (!is_bulk && is_memory_short()).then(class) }
+        let is_at_risk = is_memory_short();
+        MemoryDemand { bytes, need, is_at_risk, class: (!is_bulk && is_at_risk).then(class) }
     }
 
     pub fn take_slot(self) -> Option<ReservedSlot> {
@@ -81,12 +85,17 @@ impl MemoryDemand {
 
     /// Starts the work when there is room, or refuses it unstarted. Waiters are limited, since waiting takes memory
     /// too.
-    pub fn when_met(self, work: impl Future<Output = Response<Body>> + Send + 'static) -> Reply {
-        let Some(waiter) = Waiter::count(self.bytes + WAITING_COST) else { return Reply::Now(refusal().response()) };
+    pub fn when_met(
+        self,
+        work: impl Future<Output = Response<Body>> + Send + 'static,
+        add_cors: impl FnOnce(Response<Body>) -> Response<Body> + Send + 'static,
+    ) -> Reply {
+        let refuse = || add_cors(refusal().response());
+        let Some(waiter) = Waiter::count(self.bytes + WAITING_COST) else { return Reply::Now(refuse()) };
         Reply::Later(Box::pin(async move {
             let has_room = self.need.wait_for_room(self.bytes, MEMORY_WAIT).await;
             drop(waiter);
-            if has_room { work.await } else { refusal().response() }
+            if has_room { work.await } else { refuse() }
         }))
     }
 }

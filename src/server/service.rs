@@ -22,6 +22,11 @@ pub trait Service: Sync + 'static {
         false
     }
 
+    /// Adds the headers that let a browser app read one of the server's own responses.
+    fn add_cors(&self, _request: &Parts, response: Response<Body>, _peer: &Peer) -> Response<Body> {
+        response
+    }
+
     /// Answers a request that failed validation.
     fn refuse(&self, _request: &Parts, problem: &Problem, _peer: &Peer) -> Reply {
         Reply::Now(problem.response())

@@ -4,7 +4,7 @@
 
 use std::time::Duration;
 
-use futures_util::future::join_all;
+use futures_util::future::{join_all, select_all};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use tokio::io::{AsyncReadExt as _, AsyncWriteExt as _};
 use tokio::net::{TcpListener, TcpSocket, TcpStream};
@@ -127,4 +127,22 @@ async fn writes_past_the_budget_wait_or_are_refused_before_they_are_sent() {
     assert!(refused.iter().all(|response| response.status == 503 && response.header("retry-after") == Some("1")));
     assert_eq!(upstream.count(), done.len());
     assert!(peak_mib(&seawall) - before <= MOST_GROWTH_MIB);
+}
+
+#[tokio::test]
+async fn a_browser_app_can_read_a_refusal_for_want_of_memory() {
+    let (held, app) = (Barrier::new(), "https://app.test");
+    let answer = Reply::ok("").header("access-control-allow-origin", app).after(&held);
+    let upstream = Upstream::on(listener(), move |_| std::future::ready(answer.clone()));
+    let seawall = Seawall::start(&upstream, SETTINGS_FILE).await;
+    let read =
+        |number| seawall.get(&format!("/{number}")).header("origin", app).header("x-padding", "x".repeat(20_000));
+    held.open();
+    read(0).await;
+    held.shut();
+    let clients = join_all((1..CROWD).map(|number| read(number).begin())).await;
+    let (refused, ..) = select_all(clients.into_iter().map(|client| Box::pin(client.response()))).await;
+    assert!(refused.text().contains("no memory"), "{refused:?}");
+    let granted = ["access-control-allow-origin", "access-control-expose-headers"].map(|name| refused.header(name));
+    assert_eq!((refused.status, granted), (503, [Some(app), Some("Retry-After")]));
 }
