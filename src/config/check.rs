@@ -107,7 +107,7 @@ pub fn recommendations(config: &Config) -> Vec<String> {
                 && !rule.path.is_typed(name)
             {
                 notes.push(format!(
-                    "the lock on {} uses `{{{name}}}`, which has no type, so `7.0` or `0x7` would not wait for `7`; \
+                    "the lock on {} uses `{{{name}}}`, which has no type, so `7abc` would not wait for `7`; \
                      write `{{{name}:int}}` or `{{{name}:uuid}}` in the path if it is one",
                     rule.path.as_str()
                 ));

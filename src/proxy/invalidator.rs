@@ -39,15 +39,16 @@ impl Invalidator<'_> {
 
     /// As `publish`, and for all that the write changed in the database too.
     pub async fn publish_write(self, mut record: Record) {
-        if let Some(database) = self.database {
-            if let Some(everything) = Box::pin(database.barrier()).await {
-                // A write of unknown outcome leaves the copies that answer in place of errors.
-                self.append_change(Record { soft: record.soft, ..everything });
-            }
-            // The wait for this record covers those before it, so there must be one, if only one that names no entry.
-            if record.tags.is_empty() {
-                record.tags.push(Tag::named(""));
-            }
+        if let Some(database) = self.database
+            && let Some(everything) = Box::pin(database.barrier()).await
+        {
+            // A write of unknown outcome leaves the copies that answer in place of errors.
+            self.append_change(Record { soft: record.soft, ..everything });
+        }
+        // Other instances may have other rules or gates, and the wait for this record covers the database's before it.
+        // So there must be one, if only one that names no entry.
+        if record.tags.is_empty() {
+            record.tags.push(Tag::named(""));
         }
         self.publish(record).await;
     }

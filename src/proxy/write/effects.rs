@@ -268,10 +268,6 @@ impl WriteEffects {
                 creation.add_to(&mut record, &self.routes.gated);
             }
         }
-        // An instance with other rules or gates has to hear of the write, if only by a tag that names no entry.
-        if record.tags.is_empty() {
-            record.tags.push(Tag::named(""));
-        }
         // Credentials first: they count only together, and the log splits a long record.
         record.tags.sort_unstable_by(|a, b| b.cmp(a));
         record.tags.dedup();
