@@ -8,8 +8,10 @@ use std::os::unix::net::UnixStream;
 use std::path::Path;
 use std::time::Duration;
 
-use socket2::{Domain, SockAddr, Socket, TcpKeepalive, Type};
-use tokio::net::{TcpListener, UnixListener};
+use rustix::net::SocketFlags;
+use socket2::{Domain, SockAddr, SockRef, Socket, TcpKeepalive, Type};
+use tokio::io::Interest;
+use tokio::net::TcpStream;
 
 use crate::config::Address;
 
@@ -37,31 +39,18 @@ impl Listener {
     pub fn address(&self) -> Address {
         self.address.clone()
     }
+
+    /// Only to learn when a client waits. tokio's own listeners would register each new socket with this runtime too.
+    pub(super) fn register(self) -> io::Result<TcpStream> {
+        TcpStream::from_std(self.socket.into())
+    }
 }
 
-/// A listener on the current runtime.
-pub(super) enum Acceptor {
-    Tcp(TcpListener),
-    Unix(UnixListener),
-}
-
-impl Acceptor {
-    pub fn new(listener: Listener) -> io::Result<Acceptor> {
-        match listener.address() {
-            Address::Tcp(_) => TcpListener::from_std(listener.socket.into()).map(Acceptor::Tcp),
-            Address::Unix(_) => UnixListener::from_std(listener.socket.into()).map(Acceptor::Unix),
-        }
-    }
-
-    /// The socket belongs to no runtime, so that any worker can take it.
-    pub async fn accept(&self) -> io::Result<(OwnedFd, Option<IpAddr>)> {
-        match self {
-            Acceptor::Tcp(tcp) => {
-                tcp.accept().await.and_then(|(stream, from)| Ok((stream.into_std()?.into(), Some(from.ip()))))
-            }
-            Acceptor::Unix(unix) => unix.accept().await.and_then(|(stream, _)| Ok((stream.into_std()?.into(), None))),
-        }
-    }
+/// The new socket belongs to no runtime, so that any worker can take it.
+pub(super) async fn accept(listener: &TcpStream) -> io::Result<(OwnedFd, Option<IpAddr>)> {
+    let flags = (SocketFlags::NONBLOCK | SocketFlags::CLOEXEC).bits().cast_signed();
+    let (socket, from) = listener.async_io(Interest::READABLE, || SockRef::from(listener).accept4(flags)).await?;
+    Ok((socket.into(), from.as_socket().map(|from| from.ip())))
 }
 
 /// `[::]` means every interface, also on a host that has no IPv6.

@@ -9,7 +9,7 @@ use tokio::task::JoinHandle;
 use tokio::time::{Instant, sleep};
 
 use super::connection;
-use super::listener::{Acceptor, Listener};
+use super::listener::{self, Listener};
 use super::listener_state::{ConnectionSlot, Lifecycle, ListenerState};
 use super::service::Service;
 use crate::net::{Socket, timeout};
@@ -90,14 +90,14 @@ async fn make_room(state: &ListenerState, evicted: &mut Instant) {
 }
 
 pub(super) async fn accept(listener: Listener, state: Arc<ListenerState>, runtimes: Vec<Handle>) {
-    let listener = match Acceptor::new(listener) {
+    let listener = match listener.register() {
         Ok(listener) => listener,
         Err(error) => return tracing::error!(%error, "cannot accept connections"),
     };
     let mut evicted = Instant::now();
     for runtime in runtimes.iter().cycle() {
         make_room(&state, &mut evicted).await;
-        match listener.accept().await {
+        match listener::accept(&listener).await {
             Ok((socket, from)) => {
                 let slot = ConnectionSlot::take(&state);
                 runtime.spawn(async move {
