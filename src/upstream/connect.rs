@@ -9,9 +9,8 @@ use std::time::Duration;
 use futures_util::StreamExt as _;
 use futures_util::stream::FuturesUnordered;
 use http::HeaderValue;
-use rustls::pki_types::pem::PemObject as _;
-use rustls::pki_types::{CertificateDer, ServerName};
-use rustls::{ClientConfig, RootCertStore};
+use rustls::RootCertStore;
+use rustls::pki_types::ServerName;
 use socket2::{SockRef, TcpKeepalive};
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::net::{TcpStream, UnixStream, lookup_host};
@@ -21,6 +20,7 @@ use tokio_rustls::TlsConnector;
 
 use super::failure::{Failure, FailureKind};
 use crate::config::{self, Origin};
+use crate::net::tls::{client_builder, read_pem};
 use crate::net::{Socket, timeout_at};
 
 /// How long a DNS result is kept: a burst of connections shares one lookup, and a changed address is soon followed.
@@ -160,13 +160,7 @@ fn not_connected(error: io::Error) -> Failure {
 
 impl TlsClient {
     fn new(host: &str, ca: Option<&Path>) -> Result<TlsClient, String> {
-        #[expect(deprecated, reason = "ring lacks post-quantum key exchange, but is small and links statically")]
-        let provider = rustls::crypto::ring::default_provider();
-        let config = ClientConfig::builder_with_provider(Arc::new(provider))
-            .with_safe_default_protocol_versions()
-            .map_err(|error| error.to_string())?
-            .with_root_certificates(roots(ca)?)
-            .with_no_client_auth();
+        let config = client_builder()?.with_root_certificates(roots(ca)?).with_no_client_auth();
         let offering = |protocol: &[u8]| {
             let mut config = config.clone();
             config.alpn_protocols = vec![protocol.to_vec()];
@@ -196,16 +190,14 @@ impl TlsClient {
 
 fn roots(ca: Option<&Path>) -> Result<RootCertStore, String> {
     let certificates = match ca {
-        Some(path) => CertificateDer::pem_file_iter(path)
-            .and_then(Iterator::collect)
-            .map_err(|error| format!("cannot read certificates from {}: {error}", path.display()))?,
+        Some(path) => read_pem(path, &path.display().to_string(), "holds no PEM certificate")?,
         None => rustls_native_certs::load_native_certs().certs,
     };
     let mut roots = RootCertStore::empty();
     roots.add_parsable_certificates(certificates);
     match ca {
         _ if !roots.is_empty() => Ok(roots),
-        Some(path) => Err(format!("{} holds no PEM certificate", path.display())),
+        Some(path) => Err(format!("{} holds no valid certificate", path.display())),
         None => Err("this system has no root certificates: install them, or name a PEM file in upstream.ca".into()),
     }
 }
