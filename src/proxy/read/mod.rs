@@ -2,6 +2,7 @@
 
 mod body_rules;
 pub mod commit;
+pub mod comparison;
 pub mod download;
 pub mod fetch;
 pub mod fill;
@@ -12,7 +13,6 @@ pub mod prefetch;
 pub mod refresh;
 pub mod request;
 pub mod result;
-pub mod same_content;
 pub mod serve;
 mod slow_body;
 mod staleness;

@@ -1,14 +1,12 @@
 //! Compares a new entry with the one that it replaces, to find the changes that no invalidation told of.
 
 use std::sync::Arc;
-use std::time::Duration;
 
 use http::HeaderMap;
 
+use super::comparison::{has_heard_of_all_writes, is_evidence, is_same_content};
 use super::request::Read;
-use super::same_content::is_same_content;
 use crate::cache::entry::Entry;
-use crate::cache::tag_table::Validity;
 use crate::json::{Document, Wanted, first_difference};
 use crate::observe::unseen::UnseenChange;
 use crate::proxy::parts::Proxy;
@@ -16,9 +14,6 @@ use crate::upstream::inspect::inspect;
 
 /// Larger bodies are compared without being parsed.
 const MAX_PARSED: usize = 256 << 10;
-/// The app commits before seawall hears of it, from a write's answer or from the database.
-const WRITE_WAIT: Duration = Duration::from_secs(1);
-const DATABASE_WAIT: Duration = Duration::from_millis(100);
 
 enum RefreshResult {
     Same,
@@ -27,7 +22,7 @@ enum RefreshResult {
 }
 
 pub fn compare_with_previous(proxy: &'static Proxy, read: &Arc<Read>, old: &Arc<Entry>, new: &Arc<Entry>) {
-    if old.key != new.key || !old.lifetime.is_reusable() || !was_trusted(proxy, old) {
+    if old.key != new.key || !old.lifetime.is_reusable() || !is_evidence(proxy, old) {
         return;
     }
     let (route, pattern) = (read.route.counters.route, read.route.advice.pattern_of(read.request.head.uri.path()));
@@ -41,9 +36,7 @@ pub fn compare_with_previous(proxy: &'static Proxy, read: &Arc<Read>, old: &Arc<
             RefreshResult::Unknown => return,
             RefreshResult::Different { member } => member,
         };
-        _ = tokio::time::timeout(WRITE_WAIT, proxy.writes.finished()).await;
-        tokio::time::sleep(DATABASE_WAIT).await;
-        if !was_trusted(proxy, &old) {
+        if !has_heard_of_all_writes(proxy).await || !is_evidence(proxy, &old) {
             return;
         }
         let since = old.lifetime.born;
@@ -54,11 +47,6 @@ pub fn compare_with_previous(proxy: &'static Proxy, read: &Arc<Read>, old: &Arc<
             tracing::warn!(route, "{advice}");
         }
     });
-}
-
-/// No invalidation has named the entry, and it was not fetched just after one.
-fn was_trusted(proxy: &Proxy, entry: &Entry) -> bool {
-    !entry.lifetime.unsettled && proxy.cache.validity(entry) == Validity::Valid
 }
 
 async fn compare(old: &Entry, new: &Entry) -> RefreshResult {

@@ -21,10 +21,10 @@ use crate::message::body::Body;
 use crate::observe::counters::{Counter, Counts};
 use crate::proxy::parts::Proxy;
 use crate::proxy::read::commit::commit;
+use crate::proxy::read::comparison::is_same_content;
 use crate::proxy::read::download::{CompleteResponse, FetchedResponse};
 use crate::proxy::read::fill::{Fill, Purpose};
 use crate::proxy::read::request::Read;
-use crate::proxy::read::same_content::is_same_content;
 
 /// In a copy: a digest of whoever fetched it. A copy made from an answer that lacked its body has none.
 const FETCHED_BY: HeaderName = HeaderName::from_static("seawall-shadow-caller");

@@ -1,10 +1,8 @@
 //! Compares what one caller fetched for itself with what another in its group would have given it.
 
 use std::sync::Arc;
-use std::time::Duration;
 
 use http::{HeaderMap, StatusCode, header};
-use tokio::time::timeout;
 
 use super::confirm::{caller_of, login_in};
 use super::keys;
@@ -16,16 +14,10 @@ use crate::base::time::Moment;
 use crate::cache::entry::Entry;
 use crate::cache::key::{Audience, RequestKey};
 use crate::cache::lookup::Lookup;
-use crate::cache::tag_table::Validity;
 use crate::proxy::parts::Proxy;
+use crate::proxy::read::comparison::{has_heard_of_all_writes, is_evidence, is_same_content};
 use crate::proxy::read::request::Read;
 use crate::proxy::read::result::FetchResult;
-use crate::proxy::read::same_content::is_same_content;
-
-/// How long a difference waits for the writes that are under way here, one of which may explain it.
-const WRITES_WAIT: Duration = Duration::from_secs(2);
-/// The same for a write through another instance, of which nothing is known until it is answered.
-const FLEET_WAIT: Duration = Duration::from_millis(200);
 
 /// Two answers that should have been the same.
 struct Difference {
@@ -77,13 +69,6 @@ pub fn keep_sample(proxy: &Proxy, caller: CheckedCaller, key: &RequestKey, entry
     }
 }
 
-/// An answer proves nothing if a write has overtaken it, may have gone unheard, or may not have reached its replica.
-fn is_evidence(proxy: &Proxy, entry: &Entry) -> bool {
-    proxy.cache.validity(entry) == Validity::Valid
-        && !entry.lifetime.unsettled
-        && !proxy.outage(Moment::now()).affects(entry)
-}
-
 /// Counts a match, or returns the difference.
 async fn compare(
     proxy: &'static Proxy,
@@ -123,17 +108,7 @@ async fn investigate(proxy: &'static Proxy, read: Arc<Read>, group: Key, differe
     if logins::check(proxy, caller).await.group(caller.claim.grouping) != Some(group) {
         return;
     }
-    _ = timeout(WRITES_WAIT, proxy.writes.finished()).await;
-    if proxy.fleet.is_some() {
-        tokio::time::sleep(FLEET_WAIT).await;
-    }
-    if let Some(database) = &proxy.database
-        && database.barrier().await.is_some()
-    {
-        return;
-    }
-    proxy.catch_up().await;
-    if !difference.entries.iter().all(|entry| is_evidence(proxy, entry)) {
+    if !has_heard_of_all_writes(proxy).await || !difference.entries.iter().all(|entry| is_evidence(proxy, entry)) {
         return;
     }
     if let Some(record) = caller.claim.refute(&format!("two callers in one group got different {}", difference.part)) {
