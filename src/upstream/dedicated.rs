@@ -78,7 +78,7 @@ impl DedicatedConnection {
             self.0.is_lost.store(true, Relaxed);
         } else if let (StatusCode::UNAUTHORIZED, Some(upload)) = (response.status(), timer.upload.clone()) {
             // A challenge is answered on the same connection, which an unfinished upload would cost.
-            timer.wait_for(connection.drive_until(|| upload.is_finished())).await?;
+            timer.wait_for(upload.finished()).await?;
         }
         Ok((response, connection))
     }

@@ -1,23 +1,19 @@
-//! One HTTP/1.1 connection to the upstream, driven by the task that uses it.
-//!
-//! hyper expects each connection to have its own task, which costs every request several trips through the scheduler.
-//! Here the request's task polls the connection instead, and is woken by it only while it waits for it.
+//! One HTTP/1.1 connection to the upstream, and the task in which hyper drives it.
 
-use std::future::poll_fn;
 use std::pin::Pin;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::task::{Context, Poll, Wake, Waker};
+use std::task::{Context, Poll, ready};
 use std::time::Duration;
 
 use futures_util::FutureExt as _;
-use futures_util::task::AtomicWaker;
 use http::{Request, Response, Version};
 use hyper::body::Incoming;
 use hyper::client::conn::{TrySendError, http1};
 use hyper_util::rt::TokioIo;
-use tokio::sync::{OwnedMutexGuard, oneshot};
-use tokio::task::unconstrained;
+use tokio::runtime::Handle;
+use tokio::sync::OwnedMutexGuard;
+use tokio::task::JoinHandle;
 use tokio::time::Instant;
 
 use super::connect::{Connector, Protocol};
@@ -25,31 +21,24 @@ use super::failure::Failure;
 use super::stream::UpstreamStream;
 use super::timer::ResponseTimer;
 use crate::message::body::Body;
-use crate::net::{Alarm, Charge, Pace};
+use crate::net::{Charge, Pace};
 
 const MAX_HEAD: usize = 256 * 1024;
 /// hyper's two buffers and its state.
 const CONNECTION_COST: usize = 20 * 1024;
 /// rustls's buffers and keys.
 const TLS_COST: usize = 40 * 1024;
-/// How often to poll the connection before yielding to other tasks.
-const ROUNDS: usize = 4;
 
 type SendResult = Result<Response<Incoming>, TrySendError<Request<Body>>>;
-type ConnectionFuture = Pin<Box<dyn Future<Output = hyper::Result<()>> + Send + Sync>>;
 
+/// Dropping it closes the connection, unless it is detached.
 pub struct Http1Connection {
     sender: http1::SendRequest<Body>,
-    /// hyper's future for the connection. `None` once the connection has ended or is detached.
-    driver: Option<ConnectionFuture>,
-    /// Dropping this tells a detached connection's task that nobody reads the response any more.
-    detached: Option<oneshot::Sender<()>>,
-    charge: Charge,
+    /// `None` once it is known to have ended.
+    task: Option<JoinHandle<()>>,
+    /// For a detached connection: resolves when its task is to be given up.
+    given_up: Option<Pin<Box<dyn Future<Output = ()> + Send + Sync>>>,
     pace: Arc<Pace>,
-    relay: Arc<WakeRelay>,
-    waker: Waker,
-    /// Reused by later requests, whose deadlines are later still, and reset only when it fires.
-    alarm: Alarm,
     pub opened: Instant,
     /// How long the upstream said that it keeps an idle connection.
     pub keep_alive: Option<Duration>,
@@ -65,7 +54,7 @@ pub struct Checkout {
 
 impl Checkout {
     pub fn give_back(mut self, connection: Box<Http1Connection>) {
-        if connection.is_attached() {
+        if connection.is_reusable() {
             *self.slot = Some(connection);
         }
     }
@@ -76,22 +65,6 @@ impl Drop for Checkout {
         if self.slot.is_none() {
             self.is_lost.store(true, Ordering::Relaxed);
         }
-    }
-}
-
-struct WakeRelay {
-    woken: AtomicBool,
-    user: AtomicWaker,
-}
-
-impl Wake for WakeRelay {
-    fn wake(self: Arc<Self>) {
-        self.wake_by_ref();
-    }
-
-    fn wake_by_ref(self: &Arc<Self>) {
-        self.woken.store(true, Ordering::Release);
-        self.user.wake();
     }
 }
 
@@ -109,24 +82,12 @@ impl Http1Connection {
             .allow_obsolete_multiline_headers_in_responses(true)
             .handshake(TokioIo::new(UpstreamStream::new(stream, pace.clone(), tls_charge)));
         let (sender, connection) = handshake.await.map_err(|error| Failure::of_exchange(&error, false))?;
-        let relay = Arc::new(WakeRelay { woken: AtomicBool::new(true), user: AtomicWaker::new() });
-        let waker = Waker::from(relay.clone());
-        Ok(Box::new(Http1Connection {
-            sender,
-            detached: None,
-            charge,
-            pace,
-            driver: Some(Box::pin(connection.with_upgrades())),
-            alarm: Alarm::new(until, &waker),
-            relay,
-            waker,
-            opened: Instant::now(),
-            keep_alive: None,
-            checkout: None,
-        }))
+        let task = Some(tokio::spawn(connection.with_upgrades().map(|_| drop(charge))));
+        let opened = Instant::now();
+        Ok(Box::new(Http1Connection { sender, task, given_up: None, pace, opened, keep_alive: None, checkout: None }))
     }
 
-    /// Drives the connection until the response's head arrives or the timer expires.
+    /// Resolves when the response's head arrives or the timer expires.
     pub fn send(
         &mut self,
         mut request: Request<Body>,
@@ -136,103 +97,45 @@ impl Http1Connection {
         if let Some(upload) = &timer.upload {
             upload.keep_pace_with(&self.pace);
         }
-        // Without `unconstrained`, tokio would return `Pending` to a task that is over its budget, and wake only a
-        // no-op waker.
-        let mut response = Box::pin(unconstrained(self.sender.try_send_request(request)));
-        poll_fn(move |cx| {
-            if let Poll::Ready(response) = self.drive(cx, |cx| response.as_mut().poll(cx)) {
-                return Poll::Ready(Ok(response));
-            }
-            while self.alarm.has_rung() {
-                let until = if Instant::now() < timer.until { timer.until } else { timer.extend()? };
-                self.alarm = Alarm::new(until, &self.waker);
-            }
-            Poll::Pending
-        })
+        timer.wait_for(self.sender.try_send_request(request))
     }
 
-    /// Polls something that only this connection can make ready.
-    pub fn drive<T>(&mut self, cx: &mut Context, mut poll: impl FnMut(&mut Context) -> Poll<T>) -> Poll<T> {
-        self.relay.user.take();
-        for _ in 0..ROUNDS {
-            self.poll_driver();
-            // `poll` runs after each step of the driver, so it needs a real waker only if the driver has its own task.
-            let waker = if self.driver.is_some() { Waker::noop() } else { cx.waker() };
-            if let Poll::Ready(value) = poll(&mut Context::from_waker(waker)) {
-                return Poll::Ready(value);
-            }
-            if !self.relay.woken.load(Ordering::Acquire) {
-                break;
-            }
-        }
-        self.relay.user.register(cx.waker());
-        if self.relay.woken.load(Ordering::Acquire) {
-            cx.waker().wake_by_ref();
-        }
-        Poll::Pending
+    /// If it closes before a request is written, hyper gives the request back.
+    pub fn is_ready(&self) -> bool {
+        self.is_reusable() && self.sender.is_ready()
     }
 
-    fn poll_driver(&mut self) {
-        if self.relay.woken.swap(false, Ordering::AcqRel)
-            && let Some(driver) = &mut self.driver
-            && driver.as_mut().poll(&mut Context::from_waker(&self.waker)).is_ready()
-        {
-            // hyper has already given any error to the request or body that it concerns.
-            self.driver = None;
-        }
-    }
-
-    /// Whether the connection was ready for a request when last polled. If it has closed since, hyper gives the request
-    /// back.
-    pub fn is_ready(&mut self) -> bool {
-        if !self.sender.is_ready() {
-            self.poll_driver();
-        }
-        self.driver.is_some() && self.sender.is_ready()
-    }
-
-    /// Polls an idle connection, to learn whether the upstream has closed it.
-    pub fn is_open(&mut self) -> bool {
-        self.poll_driver();
-        self.is_ready()
-    }
-
-    /// False once the connection has ended or is detached.
-    pub fn is_attached(&self) -> bool {
-        self.driver.is_some()
-    }
-
-    /// Drives the connection until it has ended or `is_done`.
-    pub async fn drive_until(&mut self, is_done: impl Fn() -> bool) {
-        poll_fn(|cx| if self.poll_closed(cx).is_ready() || is_done() { Poll::Ready(()) } else { Poll::Pending }).await
+    fn is_reusable(&self) -> bool {
+        self.given_up.is_none() && !self.sender.is_closed()
     }
 
     /// Waits until the previous exchange is complete. Returns false if the connection ends instead.
     pub async fn becomes_ready(&mut self) -> bool {
-        poll_fn(|cx| match self.poll_closed(cx) {
-            Poll::Ready(()) => Poll::Ready(false),
-            Poll::Pending if self.sender.is_ready() => Poll::Ready(true),
-            Poll::Pending => Poll::Pending,
-        })
-        .await
+        self.sender.ready().await.is_ok()
     }
 
     pub fn poll_closed(&mut self, cx: &mut Context) -> Poll<()> {
-        _ = self.drive(cx, |_| Poll::<()>::Pending);
-        if self.is_attached() { Poll::Pending } else { Poll::Ready(()) }
+        if let Some(task) = &mut self.task {
+            _ = ready!(task.poll_unpin(cx));
+            self.task = None;
+        }
+        Poll::Ready(())
     }
 
-    /// Moves the connection to its own task, never to be reused. Once `self` is dropped, that task ends at `given_up`.
-    pub fn detach(&mut self, given_up: impl Future<Output = ()> + Send + 'static) {
-        let Some(driver) = self.driver.take() else { return };
-        let (detached, dropped) = oneshot::channel();
-        self.detached = Some(detached);
-        let charge = std::mem::take(&mut self.charge);
-        tokio::spawn(async {
-            let _charge = charge;
+    /// It is never reused, and outlives `self` until `given_up`.
+    pub fn detach(&mut self, given_up: impl Future<Output = ()> + Send + Sync + 'static) {
+        self.given_up = Some(Box::pin(given_up));
+    }
+}
+
+impl Drop for Http1Connection {
+    fn drop(&mut self) {
+        let Some(mut task) = self.task.take() else { return };
+        let (Some(given_up), Ok(runtime)) = (self.given_up.take(), Handle::try_current()) else { return task.abort() };
+        runtime.spawn(async move {
             tokio::select! {
-                _ = driver => {}
-                () = dropped.then(|_| given_up) => {}
+                _ = &mut task => {}
+                () = given_up => task.abort(),
             }
         });
     }

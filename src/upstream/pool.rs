@@ -40,7 +40,7 @@ struct Idle {
 
 impl Idle {
     fn is_fresh(&self, repeatable: bool, now: Instant) -> bool {
-        now - self.since < idle_limit(self.connection.keep_alive, repeatable)
+        self.connection.is_ready() && now - self.since < idle_limit(self.connection.keep_alive, repeatable)
     }
 }
 
@@ -95,7 +95,7 @@ impl Pool {
     async fn sweep_until_empty(self) {
         loop {
             sleep(SWEEP_INTERVAL).await;
-            if tokio::task::unconstrained(async { self.sweep() }).await {
+            if self.sweep() {
                 return;
             }
         }
@@ -109,7 +109,7 @@ impl Pool {
             if is_memory_short() {
                 idle.retain(|idle| now - idle.since < SWEEP_INTERVAL);
             }
-            idle.retain_mut(|idle| idle.is_fresh(true, now) && idle.connection.is_open());
+            idle.retain(|idle| idle.is_fresh(true, now));
             channels.retain(Channel::is_current);
             idle.is_empty() && channels.is_empty() && pools.remove(&self).is_some()
         })

@@ -1,4 +1,4 @@
-//! The body of an HTTP/1.1 response. It drives its connection, and returns it to the pool at the end.
+//! The body of an HTTP/1.1 response. It returns its connection to the pool at the end.
 
 use std::pin::Pin;
 use std::task::{Context, Poll, Waker, ready};
@@ -31,15 +31,14 @@ struct ResponseBody {
 pub fn wrap(
     headers: &HeaderMap,
     mut rest: Incoming,
-    mut connection: Box<Http1Connection>,
+    connection: Box<Http1Connection>,
     pool: Pool,
     timeout: Duration,
 ) -> Body {
     let mut first = None;
     let announced = rest.size_hint().exact();
     if announced.is_some_and(|length| length > 0)
-        && let Poll::Ready(frame) =
-            connection.drive(&mut Context::from_waker(Waker::noop()), |cx| Pin::new(&mut rest).poll_frame(cx))
+        && let Poll::Ready(frame) = Pin::new(&mut rest).poll_frame(&mut Context::from_waker(Waker::noop()))
     {
         first = frame;
     }
@@ -61,9 +60,9 @@ impl http_body::Body for ResponseBody {
 
     fn poll_frame(self: Pin<&mut Self>, cx: &mut Context) -> PollFrame {
         let ResponseBody { first, rest, connection, pool, stall } = self.get_mut();
-        let polled = match (first.take(), connection.as_mut()) {
+        let polled = match (first.take(), &connection) {
             (Some(first), _) => Poll::Ready(Some(first)),
-            (None, Some(connection)) => connection.drive(cx, |cx| Pin::new(&mut *rest).poll_frame(cx)),
+            (None, Some(_)) => Pin::new(&mut *rest).poll_frame(cx),
             (None, None) => return Poll::Ready(None),
         };
         let frame = ready!(stall.check(cx, polled)).transpose()?;

@@ -9,7 +9,7 @@ use bytes::Bytes;
 use http::{Request, StatusCode, header};
 use http_body::SizeHint;
 use parking_lot::Mutex;
-use tokio::sync::Notify;
+use tokio::sync::{Notify, SetOnce};
 use tokio::time::Instant;
 
 use super::failure::Failure;
@@ -22,13 +22,15 @@ const CONTINUE_WAIT: Duration = Duration::from_millis(500);
 type ContinueWait = Pin<Box<dyn Future<Output = ()> + Send + Sync>>;
 
 #[derive(Clone, Default)]
-pub struct UploadProgress(Arc<Mutex<UploadState>>);
+pub struct UploadProgress {
+    state: Arc<Mutex<UploadState>>,
+    finished: Arc<SetOnce<()>>,
+}
 
 #[derive(Default)]
 struct UploadState {
     /// When the upstream was last given a chunk; `None` while waiting for the client.
     given: Option<Instant>,
-    finished: bool,
     failure: Option<Failure>,
     /// The backpressure of the HTTP/1.1 connection that carries the upload.
     pace: Option<Arc<Pace>>,
@@ -41,25 +43,30 @@ impl UploadProgress {
         let upload = UploadProgress::default();
         let continue_wait = continue_wait(request);
         let body = std::mem::take(request.body_mut());
-        upload.0.lock().given = Some(Instant::now());
+        upload.state.lock().given = Some(Instant::now());
         *request.body_mut() = Body::stream(TrackedBody { body, continue_wait, upload: upload.clone() });
         Some(upload)
     }
 
     pub fn keep_pace_with(&self, pace: &Arc<Pace>) {
-        self.0.lock().pace = Some(pace.clone());
+        self.state.lock().pace = Some(pace.clone());
     }
 
     pub fn awaits_upstream_since(&self) -> Instant {
-        self.0.lock().given.unwrap_or_else(Instant::now)
+        self.state.lock().given.unwrap_or_else(Instant::now)
     }
 
     pub fn is_finished(&self) -> bool {
-        self.0.lock().finished
+        self.finished.initialized()
+    }
+
+    /// Resolves when hyper has sent all of the body, or has given it up.
+    pub async fn finished(&self) {
+        self.finished.wait().await;
     }
 
     pub fn failure(&self) -> Option<Failure> {
-        self.0.lock().failure.take()
+        self.state.lock().failure.take()
     }
 }
 
@@ -91,11 +98,11 @@ impl http_body::Body for TrackedBody {
             ready!(continue_wait.as_mut().poll(cx));
             self.continue_wait = None;
         }
-        if let Some(pace) = &self.upload.0.lock().pace {
+        if let Some(pace) = &self.upload.state.lock().pace {
             ready!(pace.poll_room());
         }
         let polled = Pin::new(&mut self.body).poll_frame(cx);
-        let mut progress = self.upload.0.lock();
+        let mut progress = self.upload.state.lock();
         progress.given = polled.is_ready().then(Instant::now);
         if let (Poll::Ready(Some(Ok(frame))), Some(pace)) = (&polled, &progress.pace) {
             pace.note_queued(frame.data_ref().map_or(0, Bytes::len));
@@ -117,8 +124,8 @@ impl http_body::Body for TrackedBody {
 
 impl Drop for TrackedBody {
     fn drop(&mut self) {
-        let mut progress = self.upload.0.lock();
-        (progress.given, progress.finished) = (Some(Instant::now()), true);
+        self.upload.state.lock().given = Some(Instant::now());
+        _ = self.upload.finished.set(());
     }
 }
 
