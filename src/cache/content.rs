@@ -40,6 +40,11 @@ enum Name<'a> {
     SpelledOut(&'a [u8]),
 }
 
+/// None of these carries anything personal.
+pub fn is_common(name: &HeaderName) -> bool {
+    COMMON.contains(name)
+}
+
 impl EntryContent {
     pub fn new(headers: &HeaderMap, body: &[u8]) -> EntryContent {
         let mut fields = Vec::with_capacity(64 * headers.len());

@@ -10,12 +10,16 @@ use crate::base::digest::Key;
 use crate::base::time::Moment;
 
 const SETS: usize = 4096;
-/// A word holds 32 bits of its key, then the hint, then the tick in which it was given.
-const TICK_BITS: u32 = 26;
+/// A word holds 32 bits of its key, the hint, how often it was repeated, and the tick in which it was last given.
+const REPEAT_BITS: u32 = 2;
+const MAX_REPEATS: u32 = (1 << REPEAT_BITS) - 1;
+const TICK_BITS: u32 = 24;
 const TICK_MASK: u32 = (1 << TICK_BITS) - 1;
 const MICROS_A_TICK: i64 = 100_000;
 /// Ten seconds.
 const LIFETIME: u32 = 100;
+/// For one second, a refusal that keeps being repeated is taken for granted.
+const PASS_TICKS: u32 = 10;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Hint {
@@ -36,12 +40,12 @@ struct Set([AtomicU64; 8]);
 struct Word(u64);
 
 impl Word {
-    fn new(key: Key, hint: Hint, now: Moment) -> Word {
+    fn new(key: Key, hint: Hint, repeats: u32, now: Moment) -> Word {
         let code = match hint {
             Hint::Storable => 0,
             Hint::Unstorable(reason) => reason as u32 + 1,
         };
-        Word(fingerprint(key) << 32 | u64::from(code << TICK_BITS | tick(now)))
+        Word(fingerprint(key) << 32 | u64::from((code << REPEAT_BITS | repeats) << TICK_BITS | tick(now)))
     }
 
     fn at(place: &AtomicU64) -> Word {
@@ -53,8 +57,13 @@ impl Word {
     }
 
     fn hint(self) -> Hint {
-        let reason = ((self.0 as u32 >> TICK_BITS) as usize).checked_sub(1);
+        let reason = ((self.0 as u32 >> (REPEAT_BITS + TICK_BITS)) as usize).checked_sub(1);
         reason.map_or(Hint::Storable, |index| Hint::Unstorable(Reason::ALL[index]))
+    }
+
+    /// In how many later ticks the same hint was given.
+    fn repeats(self) -> u32 {
+        self.0 as u32 >> TICK_BITS & MAX_REPEATS
     }
 
     /// The age in ticks; negative for a hint that is newer than `now`.
@@ -85,15 +94,28 @@ impl Hints {
         Some(word.hint()).filter(|hint| *hint == Hint::Storable || word.age(now).unsigned_abs() < LIFETIME)
     }
 
+    /// Why the key's responses are not stored, if that need not be checked this time: Varnish's hit-for-pass.
+    pub fn reason_to_pass(&self, key: Key, now: Moment) -> Option<Reason> {
+        let word = self.word(key)?;
+        let Hint::Unstorable(reason) = word.hint() else { return None };
+        (word.repeats() == MAX_REPEATS && word.age(now).unsigned_abs() < PASS_TICKS).then_some(reason)
+    }
+
     /// The last hint, however old.
     pub fn peek(&self, key: Key) -> Option<Hint> {
         self.word(key).map(Word::hint)
     }
 
     pub fn set(&self, key: Key, hint: Hint, now: Moment) {
-        let (places, new) = (self.places(key), Word::new(key, hint, now));
+        let places = self.places(key);
         let staleness = |word: Word| if word.0 == 0 { u32::MAX } else { word.age(now).unsigned_abs() };
         let own = places.iter().find(|place| Word::at(place).is_for(key));
+        let repeats = match own.map(Word::at).filter(|held| held.hint() == hint) {
+            Some(held) if held.age(now) > 0 => MAX_REPEATS.min(held.repeats() + 1),
+            Some(held) => held.repeats(),
+            None => 0,
+        };
+        let new = Word::new(key, hint, repeats, now);
         let place = own.or_else(|| places.iter().max_by_key(|place| staleness(Word::at(place))));
         // Write only on a change, at most once a tick, so that workers seldom contend for the CPU cache line.
         if let Some(place) = place.filter(|place| Word::at(place) != new) {
@@ -135,6 +157,19 @@ mod tests {
             hints.clear(key);
             assert_eq!(after(0), None);
         }
+    }
+
+    #[test]
+    fn only_a_refusal_that_keeps_being_repeated_is_taken_for_granted_and_only_for_a_second() {
+        let (hints, key) = (Hints::default(), Key::of("a"));
+        let at = |tenths| Moment(tenths * MICROS_A_TICK);
+        for tenths in [0, 0, 0, 0, 1, 2, 30] {
+            assert_eq!(hints.reason_to_pass(key, at(tenths)), None);
+            hints.set(key, Hint::Unstorable(Reason::NoStore), at(tenths));
+        }
+        assert_eq!([39, 40].map(|tenths| hints.reason_to_pass(key, at(tenths))), [Some(Reason::NoStore), None]);
+        hints.set(key, Hint::Unstorable(Reason::SetCookie), at(31));
+        assert_eq!(hints.reason_to_pass(key, at(31)), None);
     }
 
     #[test]

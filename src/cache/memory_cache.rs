@@ -160,6 +160,10 @@ impl MemoryCache {
         self.hints.get(key.of_hint(), now)
     }
 
+    pub fn reason_to_pass(&self, key: &RequestKey, now: Moment) -> Option<Reason> {
+        self.hints.reason_to_pass(key.of_hint(), now)
+    }
+
     /// The last hint, however old.
     pub fn last_hint(&self, key: &RequestKey) -> Option<Hint> {
         self.hints.peek(key.of_hint())

@@ -7,6 +7,7 @@ use aho_corasick::AhoCorasick;
 use http::{HeaderMap, HeaderName, header};
 use regex::Regex;
 
+use super::content::is_common;
 use crate::message::fields::has_any;
 use crate::patterns::template::jwt_claim;
 
@@ -27,7 +28,7 @@ static HARMLESS: LazyLock<Regex> = LazyLock::new(|| Regex::new(HARMLESS_PHRASES)
 
 /// The first header that carries a token, a session or a login. It is judged by its name.
 pub fn token_header(response: &HeaderMap) -> Option<&HeaderName> {
-    response.keys().find(|name| is_token(name))
+    response.keys().find(|name| !is_common(name) && is_token(name))
 }
 
 fn is_token(name: &HeaderName) -> bool {
@@ -46,7 +47,7 @@ fn has_word(name: &HeaderName, word: &str) -> bool {
 
 /// Takes out of a response what only the caller who fetched it may have: cookies, rate limits and, if asked, tokens.
 pub fn take_personal(response: &mut HeaderMap, with_tokens: bool) -> HeaderMap {
-    let is_personal = |name: &&HeaderName| is_quota(name) || (with_tokens && is_token(name));
+    let is_personal = |name: &&HeaderName| !is_common(name) && (is_quota(name) || (with_tokens && is_token(name)));
     let mut names: Vec<HeaderName> = response.keys().filter(is_personal).cloned().collect();
     if has_any(response, &[header::SET_COOKIE]) {
         names.push(header::SET_COOKIE);

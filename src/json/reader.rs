@@ -44,6 +44,16 @@ fn beneath<'a>(ways: &Ways<'a>, names_it: impl Fn(&Step) -> bool) -> Ways<'a> {
     ways.iter().filter_map(follow).collect()
 }
 
+/// How many bytes come before a string's next quote, backslash or control character.
+fn plain_text_length(bytes: &[u8]) -> usize {
+    const BLOCK: usize = 16;
+    let is_plain = |byte: &u8| (*byte != b'"') & (*byte != b'\\') & (*byte >= b' ');
+    // With no branch inside a block, the compiler tests all of its bytes at once.
+    let blocks = bytes.as_chunks::<BLOCK>().0.iter();
+    let whole = BLOCK * blocks.take_while(|block| block.iter().fold(true, |all, byte| all & is_plain(byte))).count();
+    whole + bytes[whole..].iter().take_while(|byte| is_plain(byte)).count()
+}
+
 struct PruningParser<'a, R> {
     source: R,
     allowance: &'a mut Allowance,
@@ -192,7 +202,8 @@ impl<R: BufRead> PruningParser<'_, R> {
     }
 
     fn digits(&mut self) -> Result<()> {
-        if self.keep_while(|byte| byte.is_ascii_digit())? == 0 { Err(Unreadable::NotJson) } else { Ok(()) }
+        let count = self.keep_run(|bytes| bytes.iter().take_while(|byte| byte.is_ascii_digit()).count())?;
+        if count == 0 { Err(Unreadable::NotJson) } else { Ok(()) }
     }
 
     /// A lone surrogate becomes U+FFFD.
@@ -201,7 +212,7 @@ impl<R: BufRead> PruningParser<'_, R> {
         // The last escape and where it ended in `text`, since the next may be the other half of its pair.
         let mut last = (0, usize::MAX);
         loop {
-            self.keep_while(|byte| byte != b'"' && byte != b'\\' && byte >= b' ')?;
+            self.keep_run(plain_text_length)?;
             if self.expect(|byte| byte >= b' ')? == b'"' {
                 return Ok(());
             }
@@ -262,12 +273,12 @@ impl<R: BufRead> PruningParser<'_, R> {
         self.keep(&[byte]).map(|()| true)
     }
 
-    /// Returns how many bytes passed the test.
-    fn keep_while(&mut self, test: impl Fn(u8) -> bool) -> Result<usize> {
+    /// Reads a run of bytes, which may span buffers, and returns its length. `measure` finds its end in one buffer.
+    fn keep_run(&mut self, measure: impl Fn(&[u8]) -> usize) -> Result<usize> {
         let mut total = 0;
         loop {
             let buffer = self.source.fill_buf()?;
-            let length = buffer.iter().position(|byte| !test(*byte)).unwrap_or(buffer.len());
+            let length = measure(buffer);
             let has_ended = buffer.is_empty() || length < buffer.len();
             if self.is_keeping {
                 self.count_text(length)?;

@@ -42,7 +42,8 @@ pub fn fold_path(target: &str) -> Vec<String> {
         match &segment[..segment.bytes().position(|byte| byte == b';').unwrap_or(segment.len())] {
             "" | "." => {}
             ".." => drop(segments.pop()),
-            name => segments.push(name.replace("()", "")),
+            name if name.contains('(') => segments.push(name.replace("()", "")),
+            name => segments.push(name.to_owned()),
         }
     }
     segments

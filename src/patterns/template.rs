@@ -173,8 +173,8 @@ impl Template {
         length: usize,
         spell: fn(String) -> String,
     ) -> Result<Vec<String>, PastLimits> {
-        let mut results = vec![String::new()];
-        for piece in &self.pieces {
+        let mut results = Vec::new();
+        for (index, piece) in self.pieces.iter().enumerate() {
             let values = match piece {
                 Piece::Text(text) => vec![text.clone()],
                 Piece::Value(source) => {
@@ -185,14 +185,18 @@ impl Template {
                 }
             };
             let longest = |texts: &[String]| texts.iter().map(String::len).max().unwrap_or(0);
-            if results.len() * values.len() > most || longest(&results) + longest(&values) > length {
+            let count = if index == 0 { values.len() } else { results.len() * values.len() };
+            if count > most || longest(&results) + longest(&values) > length {
                 return Err(PastLimits);
             }
-            results =
-                results.iter().flat_map(|head| values.iter().map(move |value| [head, &**value].concat())).collect();
+            results = if index == 0 { values } else { each_joined(&results, &values) };
         }
         Ok(results)
     }
+}
+
+fn each_joined(heads: &[String], tails: &[String]) -> Vec<String> {
+    heads.iter().flat_map(|head| tails.iter().map(move |tail| [head.as_str(), tail].concat())).collect()
 }
 
 impl Source {

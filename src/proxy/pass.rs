@@ -13,14 +13,27 @@ use super::route::Route;
 use super::routes::BypassCause;
 use crate::admission::refusal::Refusal;
 use crate::admission::slots::Slot;
+use crate::base::time::Moment;
+use crate::cache::key::{Audience, RequestKey};
+use crate::cache::lookup::Miss;
 use crate::cache::outcome::{Cause, Outcome, Reason};
 use crate::message::body::Body;
 use crate::server::Peer;
 use crate::upstream::Retry;
 
-/// A safe method that is no read, such as OPTIONS.
-pub async fn pass(proxy: &Proxy, route: Arc<Route>, head: Parts, body: Body, peer: Peer) -> Answer {
-    send_as_it_came(proxy, &route, &head, body, &peer, Outcome::passed(Cause::Method, None)).await
+/// For a safe method that is no read, such as OPTIONS, and for a read with a `reason_to_pass`.
+pub async fn pass(proxy: &Proxy, route: Arc<Route>, head: Parts, body: Body, peer: Peer, outcome: Outcome) -> Answer {
+    send_as_it_came(proxy, &route, &head, body, &peer, outcome).await
+}
+
+/// Why a miss may go straight to the upstream: its answer is known not to be stored, and nothing has to admit it.
+#[inline]
+pub fn reason_to_pass(proxy: &Proxy, route: &Route, key: &RequestKey, miss: &Miss, now: Moment) -> Option<Reason> {
+    let is_guarded = route.gate.is_some() || route.limit().is_some() || route.load.is_breaker_open();
+    if is_guarded || miss.previous.is_some() || matches!(key.audience, Audience::OnTrial(_)) {
+        return None;
+    }
+    proxy.cache.reason_to_pass(key, now)
 }
 
 /// A read that cannot be cached is no way round its route's gate and limit.

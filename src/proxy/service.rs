@@ -10,7 +10,7 @@ use http::{Request, Response};
 use super::answer::Answer;
 use super::forwarder::ClientRequest;
 use super::parts::Proxy;
-use super::pass::{bypass, pass};
+use super::pass::{bypass, pass, reason_to_pass};
 use super::read::prefetch::prefetch;
 use super::read::refresh;
 use super::read::request::Read;
@@ -22,7 +22,7 @@ use super::{graphql, shadow};
 use crate::base::time::Moment;
 use crate::cache::key::RequestKey;
 use crate::cache::lookup::{Lookup, Miss};
-use crate::cache::outcome::Outcome;
+use crate::cache::outcome::{Cause, Outcome};
 use crate::cache::request::CacheRequest;
 use crate::cache::respond::HeaderSource;
 use crate::message::body::{Body, CollectEnd};
@@ -52,7 +52,9 @@ impl Service for Proxy {
                 later(self.read_with_body(route.clone(), head, body, peer.clone(), Some(cause)))
             }
             RequestKind::Bypass(route, cause) => later(bypass(self, route.clone(), head, body, peer.clone(), cause)),
-            RequestKind::Pass(route) => later(pass(self, route.clone(), head, body, peer.clone())),
+            RequestKind::Pass(route) => {
+                later(pass(self, route.clone(), head, body, peer.clone(), Outcome::passed(Cause::Method, None)))
+            }
             RequestKind::Graphql(found) => later(graphql::serve(self, found, head, body, peer.clone())),
             RequestKind::Write(rule) => {
                 later(self.write(counters, Arc::clone(&routes), rule.cloned(), head, body, peer.clone()))
@@ -136,6 +138,10 @@ impl Proxy {
             found if route.rules.shadow => return later(shadow::forward(self, go_on(head, body), found)),
             Lookup::Fresh(entry) | Lookup::Stale(entry) => entry,
             Lookup::Miss(miss) => {
+                if let Some(reason) = reason_to_pass(self, route, &key, &miss, now) {
+                    let outcome = Outcome::passed(miss.cause, Some(reason));
+                    return later(pass(self, route.clone(), head, body.into(), peer.clone(), outcome));
+                }
                 return match route.screen(&head) {
                     Ok(suspect) => Reply::Later(self.answer_miss(go_on(head, body), miss, suspect)),
                     Err(refusal) => Reply::Now(Answer::of_gate(*refusal)),

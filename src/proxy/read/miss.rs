@@ -92,6 +92,7 @@ fn situation(proxy: &Proxy, read: &Read, miss: &Miss) -> Situation {
     Situation {
         has_route: read.route.is_configured,
         ttl: read.route.rules.ttl,
+        has_json_rules: read.route.rules.has_json_rules(),
         hint,
         is_known: miss.is_known,
         is_partial: read.request.is_partial(),

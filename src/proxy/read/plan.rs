@@ -28,6 +28,8 @@ pub enum Extent {
 pub struct Situation {
     pub has_route: bool,
     pub ttl: Option<Duration>,
+    /// The gate and the breaker learn from what these rules find in a body, even if it is not stored.
+    pub has_json_rules: bool,
     /// What the last answer for the key was like, if no entry is there to tell.
     pub hint: Option<Hint>,
     /// Something has been stored under the base key.
@@ -52,7 +54,7 @@ impl FetchPlan {
         if let Some(reason) = unstorable.filter(|_| situation.must_go_as_sent) {
             return FetchPlan::Uncached(reason);
         }
-        if never_stores && situation.loses_credentials {
+        if never_stores && (situation.loses_credentials || !situation.has_json_rules) {
             return FetchPlan::Uncached(Reason::Disabled);
         }
         let expects_entry = situation.has_stored() || situation.ttl.is_some();
@@ -120,7 +122,11 @@ mod tests {
     fn nobody_waits_for_what_will_not_be_stored() {
         let no_store = Situation { hint: Some(Hint::Unstorable(Reason::NoStore)), ..routed(60) };
         assert_eq!(FetchPlan::choose(&no_store), FetchPlan::Alone(Extent::AsSent));
-        assert_eq!(FetchPlan::choose(&routed(0)), FetchPlan::Alone(Extent::AsSent));
+        assert_eq!(FetchPlan::choose(&routed(0)), FetchPlan::Uncached(Reason::Disabled));
+        assert_eq!(
+            FetchPlan::choose(&Situation { has_json_rules: true, ..routed(0) }),
+            FetchPlan::Alone(Extent::AsSent)
+        );
         assert_eq!(FetchPlan::choose(&Situation { cannot_wait: true, ..routed(60) }), FetchPlan::Alone(Extent::Whole));
     }
 
@@ -129,7 +135,7 @@ mod tests {
         let refused =
             Situation { hint: Some(Hint::Unstorable(Reason::LoginRequired)), must_go_as_sent: true, ..routed(60) };
         assert_eq!(FetchPlan::choose(&refused), FetchPlan::Uncached(Reason::LoginRequired));
-        let logged_in = Situation { loses_credentials: true, ..routed(0) };
+        let logged_in = Situation { loses_credentials: true, has_json_rules: true, ..routed(0) };
         assert_eq!(FetchPlan::choose(&logged_in), FetchPlan::Uncached(Reason::Disabled));
         let signed = Situation { may_be_signed_as_sent: true, is_partial: true, ..routed(60) };
         assert_eq!(FetchPlan::choose(&signed), FetchPlan::Uncached(Reason::Partial));
