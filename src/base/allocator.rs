@@ -6,13 +6,14 @@ use mimalloc::sys::{mi_option_arena_purge_immediate_size, mi_option_purge_delay}
 
 use super::memory::BUDGET;
 
-/// A freed block is usually kept for seconds. One of this size goes back to the system at once.
-const RETURNED_AT_ONCE_KIB: std::ffi::c_long = 512;
+/// A freed block is usually kept for seconds, and reused. One of a sixteenth of the budget goes back at once.
+const RETURNED_AT_ONCE: usize = 16;
 const CHECK_INTERVAL: Duration = Duration::from_millis(200);
 
 /// While the budget is in heavy use, the allocator returns every freed page at once. That costs page faults.
 pub async fn limit_slack() {
-    mimalloc::option_set(mi_option_arena_purge_immediate_size, RETURNED_AT_ONCE_KIB);
+    let kibibytes = BUDGET.limit() / RETURNED_AT_ONCE / 1024;
+    mimalloc::option_set(mi_option_arena_purge_immediate_size, kibibytes as std::ffi::c_long);
     let usual_delay = mimalloc::option_get(mi_option_purge_delay);
     loop {
         tokio::time::sleep(CHECK_INTERVAL).await;

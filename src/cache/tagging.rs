@@ -53,9 +53,7 @@ pub fn of_names(names: &[String]) -> Result<Vec<Tag>, Reason> {
         return Err(Reason::TooManyTags);
     }
     let folded: Vec<String> = names.iter().map(|name| fold(name)).collect();
-    let mut prefixes: Vec<&str> = folded.iter().flat_map(|name| families(name)).collect();
-    prefixes.sort_unstable();
-    prefixes.dedup();
+    let prefixes: foldhash::HashSet<&str> = folded.iter().flat_map(|name| families(name)).collect();
     Ok(folded.iter().map(|name| Tag::named(name)).chain(prefixes.into_iter().map(Tag::family)).collect())
 }
 

@@ -130,8 +130,15 @@ impl Template {
     /// The folded tags. Each value is folded before it is joined, so that `{y}{m}` is the same for month `01` and month
     /// `1`. The values are also joined as they are, as a purge or a response's header would spell the tag.
     pub fn expand_tags(&self, scope: &Scope) -> Result<Vec<String>, PastLimits> {
-        let mut tags = self.expand_within(scope, MAX_VALUES, MAX_LENGTH, |value| fold_value(&value))?;
-        tags.extend(self.expand(scope)?);
+        let mut is_any_respelled = false;
+        let mut tags = self.expand_within(scope, MAX_VALUES, MAX_LENGTH, |value| {
+            let folded = fold_value(&value);
+            is_any_respelled |= folded != value;
+            folded
+        })?;
+        if is_any_respelled {
+            tags.extend(self.expand(scope)?);
+        }
         tags.iter_mut().for_each(|tag| *tag = fold(tag));
         tags.sort_unstable();
         tags.dedup();
@@ -171,14 +178,14 @@ impl Template {
         scope: &Scope,
         most: usize,
         length: usize,
-        spell: fn(String) -> String,
+        mut spell: impl FnMut(String) -> String,
     ) -> Result<Vec<String>, PastLimits> {
         let mut results = Vec::new();
         for (index, piece) in self.pieces.iter().enumerate() {
             let values = match piece {
                 Piece::Text(text) => vec![text.clone()],
                 Piece::Value(source) => {
-                    let mut values: Vec<String> = source.values(scope).into_iter().map(spell).collect();
+                    let mut values: Vec<String> = source.values(scope).into_iter().map(&mut spell).collect();
                     values.sort_unstable();
                     values.dedup();
                     values

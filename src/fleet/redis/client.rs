@@ -1,5 +1,6 @@
 //! Commands and scripts, sent to whichever server holds their key.
 
+use std::fmt::Write as _;
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
@@ -15,6 +16,8 @@ const MAX_REDIRECTS: usize = 3;
 /// The pause between tries while a Cluster moves the keys of a slot.
 const MIGRATION_PAUSE: Duration = Duration::from_millis(5);
 const RUN_ID_LENGTH: usize = 40;
+const USUAL_ARGUMENTS: usize = 16;
+const USUAL_COMMAND_LENGTH: usize = 512;
 
 /// A client that any thread can call. Clones share their connections.
 #[derive(Clone)]
@@ -70,7 +73,9 @@ impl Redis {
 
     /// `NAMESPACE:KIND:{GROUP}`. The keys of one script need the same group, which puts them on one Cluster node.
     pub fn key(&self, kind: &str, group: impl std::fmt::Display) -> String {
-        format!("{}:{kind}:{{{group}}}", self.namespace)
+        let mut key = String::with_capacity(self.namespace.len() + 64);
+        _ = write!(key, "{}:{kind}:{{{group}}}", self.namespace);
+        key
     }
 
     /// Runs a script at most once. `arguments` is a value, a tuple or a list.
@@ -94,8 +99,8 @@ impl Redis {
         keys: &[&str],
         arguments: impl ToRedisArgs,
     ) -> Result<T, Error> {
-        let mut command = redis::cmd(verb);
-        command.arg(script).arg(keys.len()).arg(keys).arg(arguments);
+        let mut command = Cmd::with_capacity(USUAL_ARGUMENTS, USUAL_COMMAND_LENGTH);
+        command.arg(verb).arg(script).arg(keys.len()).arg(keys).arg(arguments);
         self.query(keys.first().copied().unwrap_or_default(), &command).await
     }
 

@@ -56,7 +56,7 @@ pub fn unpack(stored: &StoredValue, key: Key, locate: impl FnOnce(Cursor) -> Opt
     if metadata.headers.len() > MAX_HEADERS {
         return None;
     }
-    let mut headers = HeaderMap::new();
+    let mut headers = HeaderMap::with_capacity(metadata.headers.len());
     for (name, value) in metadata.headers {
         headers.try_append(name.parse::<HeaderName>().ok()?, HeaderValue::from_bytes(value).ok()?).ok()?;
     }

@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use crossbeam_utils::atomic::AtomicCell;
 use redis::{Cmd, RedisError, Value};
+use thread_local::ThreadLocal;
 use tokio::runtime::Handle;
 use tokio::sync::{Notify, watch};
 use tokio::task::AbortHandle;
@@ -19,7 +20,7 @@ pub const BETWEEN_WARNINGS: Duration = Duration::from_secs(30);
 pub enum LinkKind {
     /// The log, locks, limits and the renewal of leases.
     Quick,
-    /// Small values, and the sets that gates load.
+    /// Small values, and the sets that gates load. Each thread has its own, so that a lookup wakes no other thread.
     Bulk,
     /// Values that are too large for a script.
     Large,
@@ -29,8 +30,13 @@ pub enum LinkKind {
 pub struct RedisNode {
     pub endpoint: Endpoint,
     runtime: Handle,
-    links: [OnceLock<(Arc<RedisLink>, AbortHandle)>; 3],
+    quick: OnceLock<RunningLink>,
+    bulk: ThreadLocal<RunningLink>,
+    large: OnceLock<RunningLink>,
 }
+
+/// A link, and the task that keeps it connected.
+struct RunningLink(Arc<RedisLink>, AbortHandle);
 
 pub struct RedisLink {
     endpoint: Endpoint,
@@ -50,26 +56,31 @@ enum LinkState {
 
 impl RedisNode {
     pub fn new(endpoint: Endpoint, runtime: Handle) -> RedisNode {
-        RedisNode { endpoint, runtime, links: Default::default() }
+        RedisNode { endpoint, runtime, quick: OnceLock::new(), bulk: ThreadLocal::new(), large: OnceLock::new() }
     }
 
     pub fn link(&self, link_kind: LinkKind) -> &RedisLink {
-        let start = || {
+        let start = |runtime: &Handle| {
             let link = Arc::new(RedisLink {
                 endpoint: self.endpoint.clone(),
                 state: watch::Sender::new(LinkState::Connecting),
                 answered: Moment::LONG_AGO.into(),
                 warned: Moment::LONG_AGO.into(),
             });
-            (link.clone(), self.runtime.spawn(link.keep_connected()).abort_handle())
+            RunningLink(link.clone(), runtime.spawn(link.keep_connected()).abort_handle())
         };
-        &self.links[link_kind as usize].get_or_init(start).0
+        let RunningLink(link, _) = match link_kind {
+            LinkKind::Quick => self.quick.get_or_init(|| start(&self.runtime)),
+            LinkKind::Bulk => self.bulk.get_or(|| start(&Handle::current())),
+            LinkKind::Large => self.large.get_or_init(|| start(&self.runtime)),
+        };
+        link
     }
 }
 
-impl Drop for RedisNode {
+impl Drop for RunningLink {
     fn drop(&mut self) {
-        self.links.iter().filter_map(OnceLock::get).for_each(|(_, task)| task.abort());
+        self.1.abort();
     }
 }
 
