@@ -32,7 +32,11 @@ impl Tag {
     }
 
     pub fn named(name: &str) -> Tag {
-        Tag::of(Digest::default().part("tag").part(fold(name)).finish())
+        Tag::of_folded(&fold(name))
+    }
+
+    pub fn of_folded(name: &str) -> Tag {
+        Tag::of(Digest::default().part("tag").part(name).finish())
     }
 
     /// Carried by the entries that have a tag which begins with one of `families`.

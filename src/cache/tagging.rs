@@ -54,7 +54,7 @@ pub fn of_names(names: &[String]) -> Result<Vec<Tag>, Reason> {
     }
     let folded: Vec<String> = names.iter().map(|name| fold(name)).collect();
     let prefixes: foldhash::HashSet<&str> = folded.iter().flat_map(|name| families(name)).collect();
-    Ok(folded.iter().map(|name| Tag::named(name)).chain(prefixes.into_iter().map(Tag::family)).collect())
+    Ok(folded.iter().map(|name| Tag::of_folded(name)).chain(prefixes.into_iter().map(Tag::family)).collect())
 }
 
 /// Tags that match everything that a rule's templates can name, in any write.

@@ -5,7 +5,7 @@ use std::fmt::Display;
 use std::net::SocketAddr;
 use std::time::Duration;
 
-use http::Method;
+use http::{Method, header};
 
 use super::address::{Address, GateSource};
 use super::auth::AuthSettings;
@@ -93,6 +93,15 @@ pub fn recommendations(config: &Config) -> Vec<String> {
             let path = route.path.as_str();
             notes.push(format!(
                 "the fields of {path} name tables, but there is no [database], so any write ends them all"
+            ));
+        }
+    }
+    for route in config.routes.iter().filter(|_| config.cache.session_cookies.is_empty()) {
+        if route.ignore_headers.contains(&header::COOKIE) && !route.shared {
+            let path = route.path.as_str();
+            notes.push(format!(
+                "{path} leaves every cookie out of its key, so callers who log in by cookie get each other's answers; \
+                 name the cookies that identify a caller in cache.session_cookies"
             ));
         }
     }

@@ -147,7 +147,7 @@ impl Database {
     /// Names the table that keeps ending every entry with this `depends_on`, if there is one.
     pub fn advice(&self, name: &str, depends_on: Option<&[Dependency]>) -> Option<String> {
         let busy = self.activity.lock().busy(Moment::now());
-        busy.iter().find(|table| depends_on_all_of(depends_on, table)).map(|table| busy_advice(table, name))
+        busy.iter().find(|table| depends_on_all_of(depends_on, table)).map(|table| busy_advice(table, name, depends_on))
     }
 
     /// In a fleet, only the reader knows.
@@ -177,18 +177,20 @@ impl Database {
         for table in tables.filter(|table| activity.note(table, now)) {
             let interests = self.interests();
             let emptied = |dependent: &&Dependent| depends_on_all_of(dependent.depends_on.as_deref(), table);
-            if let Some(Dependent { name, .. }) = interests.dependents.iter().find(emptied) {
-                tracing::warn!("{}", busy_advice(table, name));
+            if let Some(Dependent { name, depends_on }) = interests.dependents.iter().find(emptied) {
+                tracing::warn!("{}", busy_advice(table, name, depends_on.as_deref()));
             }
         }
     }
 }
 
-fn busy_advice(table: &TableName, dependent: &str) -> String {
-    format!(
-        "changes to the table {table} keep emptying {dependent}; list it in database.ignore if answers do not depend \
-         on it, or narrow the route's depends_on"
-    )
+fn busy_advice(table: &TableName, dependent: &str, depends_on: Option<&[Dependency]>) -> String {
+    // A table that a `depends_on` names is one that answers are made from, so it must not be ignored.
+    let fix = match depends_on {
+        None => "list it in database.ignore if no answer depends on it, or add a depends_on",
+        Some(_) => "name the rows or columns that it needs in depends_on, or add a narrow list: see docs/database.md",
+    };
+    format!("changes to the table {table} keep emptying {dependent}; {fix}")
 }
 
 /// For `seawall check --connect`. The errors come first.

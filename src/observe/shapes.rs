@@ -2,7 +2,6 @@
 //!
 //! The shapes form a tree of fixed size that only grows, so finding one takes no lock and no allocation.
 
-use std::cell::Cell;
 use std::collections::BTreeMap;
 use std::hash::BuildHasher as _;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
@@ -23,7 +22,6 @@ const MAX_NAMES: usize = 40;
 /// At the first segment, that would take in most of an API, so it has more room and never becomes an id.
 const MAX_FIRST_NAMES: usize = 256;
 const MAX_NAME: usize = 32;
-const REMEMBERED_PATHS: usize = 256;
 /// What stands for a segment that is no name.
 const ID: &str = "{id}";
 pub const OTHER_PATHS: &str = "(other paths)";
@@ -62,18 +60,7 @@ struct ShapeTree {
 /// `None` if the shape is new, and there is room for it.
 #[inline]
 pub fn find(path: &str) -> Option<&'static PathShape> {
-    type Remembered = Cell<(u64, Option<&'static PathShape>)>;
-    thread_local!(static LATEST: [Remembered; REMEMBERED_PATHS] = const {
-        [const { Cell::new((0, None)) }; REMEMBERED_PATHS]
-    });
-    let hash = FixedState::default().hash_one(path.as_bytes());
-    LATEST.with(|latest| {
-        let place = &latest[hash as usize % REMEMBERED_PATHS];
-        if place.get().0 != hash || place.get().1.is_none() {
-            place.set((hash, SHAPES.find(path)));
-        }
-        place.get().1
-    })
+    SHAPES.find(path)
 }
 
 /// The shape of a request that has ended. Paths that do not exist take no room, or a scanner would fill the table.

@@ -330,3 +330,15 @@ async fn only_the_very_name_of_a_parameter_is_ignored() {
         assert_eq!(seawall.get(target).await.text(), answer);
     }
 }
+
+#[tokio::test]
+async fn check_warns_of_a_key_without_any_cookie() {
+    let file = tempfile::NamedTempFile::new().unwrap();
+    for (sessions, is_warned) in [("[]", true), ("['sid']", false)] {
+        let route = "route = [{ path = '/a', ttl = '1m', ignore_headers = ['cookie'] }]";
+        std::fs::write(&file, format!("upstream.url = 'http://app'\ncache.session_cookies = {sessions}\n{route}"))
+            .unwrap();
+        let (code, printed) = run(&["check", file.path().to_str().unwrap()]).await;
+        assert_eq!((code, printed.contains("each other's answers")), (0, is_warned), "{printed}");
+    }
+}

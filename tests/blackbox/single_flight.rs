@@ -63,6 +63,27 @@ async fn waiters_in_single_file() {
 }
 
 #[tokio::test]
+async fn a_key_that_skips_the_cache_keeps_its_reason_and_comes_back_when_it_may_be_stored() {
+    let upstream = Upstream::answering(|call| {
+        let control = call.header("x-request-id").unwrap_or_default().to_owned();
+        obliging(call).cache_control(&control)
+    })
+    .await;
+    let seawall = Seawall::start(&upstream, CATCH_ALL).await;
+    let read = |control| seawall.get("/a").header("x-request-id", control);
+    // The sign that the cache was skipped: a response with another reason is given the remembered one.
+    eventually("the key to skip the cache", async || {
+        let began = std::time::Instant::now();
+        while began.elapsed().as_millis() < 400 {
+            assert!(read("no-store").await.header("cache-status").unwrap().contains("no-store"));
+        }
+        read("private").await.header("cache-status").unwrap().contains("no-store")
+    })
+    .await;
+    repeat_until(read("max-age=60"), Response::is_hit).await;
+}
+
+#[tokio::test]
 async fn what_may_not_be_stored_is_not_shared_with_waiters() {
     let held = Barrier::new();
     let upstream = Upstream::answering(held.holding(|call| {
