@@ -68,7 +68,7 @@ impl Stats {
         if let Some(note) = proxy.unseen.misplaced_purge() {
             states.entry(routes.unrouted.label()).or_default().advice.push(note);
         }
-        states.entry(routes.trial.label()).or_default().advice.extend(routes.trial.advice.notes());
+        states.entry(routes.rehearsal.label()).or_default().advice.extend(routes.rehearsal.advice.notes());
         let log = proxy.fleet.as_ref().map(|fleet| fleet.log());
         Stats {
             memory: proxy.cache.usage(),

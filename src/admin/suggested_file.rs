@@ -78,7 +78,7 @@ pub(super) fn suggested_file(
     file.push_str(if follows_database { DATABASE } else { WITHOUT_DATABASE });
 
     let catch_all = routes.route_of_get("/{id}");
-    let causes_misses = |name: &_| routes.trial.advice.is_split_by(name) || catch_all.advice.is_split_by(name);
+    let causes_misses = |name: &_| routes.rehearsal.advice.is_split_by(name) || catch_all.advice.is_split_by(name);
     if causes_misses(&header::COOKIE) {
         file.push_str(SESSION_COOKIES);
     }

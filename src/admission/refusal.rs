@@ -10,7 +10,7 @@ use crate::message::problem::{Problem, Refuser};
 pub enum Refusal {
     /// No slot came free.
     Busy,
-    /// The client left while the request waited for a slot, and nobody else waits for the answer.
+    /// The fetch is no longer needed: its clients left while it waited for a slot, or its entry has turned up.
     Unwanted,
     /// The breaker is open, or this key keeps failing.
     Failing,

@@ -2,6 +2,8 @@
 
 use std::time::Duration;
 
+use serde::{Deserialize, Serialize};
+
 use super::tag::Tag;
 
 /// How many records this process had applied at some instant.
@@ -16,6 +18,9 @@ pub struct Record {
     /// A fetch that begins within this time after the record may read a lagging replica.
     pub settle: Duration,
     pub created: Vec<Created>,
+    /// Digests of its writer's gates and write rules, by which another instance sees whether the writer had its own.
+    pub seals: Vec<u64>,
+    pub is_from_database: bool,
 }
 
 impl Record {
@@ -25,30 +30,18 @@ impl Record {
 }
 
 /// A new row that a gate has to know of.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Created {
     /// The path pattern of the gate's route.
     pub gate: String,
-    /// A hash of the row's id, since the id may be a credential. `None` if the id is unknown.
-    pub id_hash: Option<u64>,
+    pub id: NewId,
 }
 
-impl Created {
-    /// In place of an id's hash: a row whose id could not be seen may yet be made.
-    pub const DEFERRED: u64 = 0;
-
-    /// A seal is not a row. It says that the record's writer had the gate, or the write rules, with this digest. It is
-    /// marked by an empty pattern, which no route has.
-    pub fn seal(digest: u64) -> Created {
-        Created { gate: String::new(), id_hash: Some(digest) }
-    }
-
-    /// The seal of a record that comes from the database, to which no instance's write rules could add anything.
-    pub fn seal_of_database() -> Created {
-        Created::seal(0)
-    }
-
-    pub fn is_seal(&self) -> bool {
-        self.gate.is_empty()
-    }
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum NewId {
+    /// Only its hash, since an id may be a credential.
+    Hash(u64),
+    Unknown,
+    /// It is unknown, and the row may be made only later.
+    Deferred,
 }

@@ -247,7 +247,7 @@ mod tests {
     use crate::seeded;
 
     fn record(tag: u64, soft: bool, settle: u64) -> Record {
-        Record { tags: vec![Tag(tag)], soft, settle: Duration::from_secs(settle), created: Vec::new() }
+        Record { tags: vec![Tag(tag)], soft, settle: Duration::from_secs(settle), ..Record::default() }
     }
 
     #[test]

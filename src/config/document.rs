@@ -10,7 +10,7 @@ use toml::Spanned;
 use toml::de::{DeTable, DeValue};
 
 use super::text::FromText;
-use super::{Error, expand, hints};
+use super::{Error, error_help, expand};
 
 const MAX_BYTES: usize = 1 << 20;
 /// The position of a value that no line holds.
@@ -47,7 +47,9 @@ impl<'a> ConfigDocument<'a> {
             Ok(root) => document.root = root.into_inner(),
             Err(error) => {
                 let offset = error.span().map(|span| span.start);
-                return Err(document.error_at(offset, &hints::for_invalid_toml(error.message(), document.line(offset))));
+                return Err(
+                    document.error_at(offset, &error_help::for_invalid_toml(error.message(), document.line(offset)))
+                );
             }
         }
         Ok(document)
@@ -80,7 +82,7 @@ impl<'a> ConfigDocument<'a> {
         self.expand(&mut root)?;
         T::deserialize(root.into_deserializer()).map_err(|error| {
             let offset = error.span().filter(|span| *span != NOWHERE).map(|span| span.start);
-            self.error_at(offset, &hints::for_invalid_settings(error.message(), self.line(offset)))
+            self.error_at(offset, &error_help::for_invalid_settings(error.message(), self.line(offset)))
         })
     }
 

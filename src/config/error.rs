@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use super::hints::NEEDS_QUOTES;
+use super::error_help::NEEDS_QUOTES;
 
 /// The whole message, ready to print.
 #[derive(Clone, Debug, PartialEq, Eq)]

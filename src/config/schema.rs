@@ -35,7 +35,8 @@ mod tests {
     fn it_has_exactly_the_keys_that_are_read() {
         let mut described = BTreeSet::new();
         tables_in(&super::schema(), &mut described);
-        let read = crate::config::hints::tables().into_iter().map(|(_, keys)| keys.into_iter().collect()).collect();
+        let read =
+            crate::config::error_help::tables().into_iter().map(|(_, keys)| keys.into_iter().collect()).collect();
         let differing: Vec<_> = described.symmetric_difference(&read).collect();
         assert!(differing.is_empty(), "the schema and the hints differ in these tables: {differing:?}");
     }

@@ -7,7 +7,7 @@ use foldhash::{HashMap, HashSet};
 
 use super::catalogue::TableName;
 use super::tags;
-use crate::cache::record::{Created, Record};
+use crate::cache::record::{Created, NewId, Record};
 use crate::cache::tag::Tag;
 
 /// Past this many tags, all of a table's rows count as changed. Past this many new ids, its gate is in doubt.
@@ -92,11 +92,11 @@ impl Changes {
             }
         }
         for (route, ids) in &self.gates {
-            let created = |id_hash| Created { gate: route.to_string(), id_hash };
+            let created = |id| Created { gate: route.to_string(), id };
             if ids.is_incomplete {
-                record.created.push(created(None));
+                record.created.push(created(NewId::Unknown));
             }
-            record.created.extend(ids.id_hashes.iter().map(|id_hash| created(Some(*id_hash))));
+            record.created.extend(ids.id_hashes.iter().map(|id_hash| created(NewId::Hash(*id_hash))));
         }
         record
     }

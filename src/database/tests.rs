@@ -12,7 +12,7 @@ use super::depends::Index;
 use super::driver::{Cell, Relation, RowChange};
 use super::interests::{Dependent, GateFeed, Interests};
 use super::translate::Translator;
-use crate::cache::record::Record;
+use crate::cache::record::{NewId, Record};
 use crate::config::dependency::Dependency;
 use crate::config::table_names::Ignored;
 use crate::patterns::template::Scope;
@@ -86,7 +86,7 @@ fn ends(record: &Record, dependency: &str) -> bool {
 }
 
 fn ids(record: &Record) -> Vec<Option<u64>> {
-    record.created.iter().map(|created| created.id_hash).collect()
+    record.created.iter().map(|created| if let NewId::Hash(hash) = created.id { Some(hash) } else { None }).collect()
 }
 
 #[test]

@@ -4,7 +4,7 @@ use http::{HeaderMap, Method, Uri};
 
 use super::gated_route::GatedRoute;
 use super::{Verdict, is_text};
-use crate::cache::record::{Created, Record};
+use crate::cache::record::{Created, NewId, Record};
 use crate::cache::tagging::node_at;
 use crate::message::target::escaped;
 
@@ -48,8 +48,8 @@ impl Creation<'_> {
         for gated in gates.iter().filter(|gated| !gated.gate.follows_table()) {
             self.teach(record, gated);
             if self.may_have_made_a_row(gated) && !self.names_a_row(gated) {
-                let id_hash = self.is_deferred.then_some(Created::DEFERRED);
-                record.created.push(Created { gate: gated.name().to_owned(), id_hash });
+                let id = if self.is_deferred { NewId::Deferred } else { NewId::Unknown };
+                record.created.push(Created { gate: gated.name().to_owned(), id });
                 record.tags.extend(gated.collection_of(self.uri.path()).map(|path| node_at(&path).nulls()));
             }
         }
@@ -143,6 +143,6 @@ pub fn add_row(record: &mut Record, gates: &[GatedRoute], target: &str, headers:
 
 fn learn(record: &mut Record, gated: &GatedRoute, id: &str) {
     for id_hash in gated.gate.id_hashes(id) {
-        record.created.push(Created { gate: gated.name().to_owned(), id_hash: Some(id_hash) });
+        record.created.push(Created { gate: gated.name().to_owned(), id: NewId::Hash(id_hash) });
     }
 }

@@ -39,7 +39,7 @@ pub struct Advice {
     settings: u64,
     ttl: Option<f64>,
     is_shared: bool,
-    is_on_trial: bool,
+    is_rehearsed: bool,
     lists_sessions: bool,
     /// It has a `shared_by`, and `[auth]` has no `depends_on`.
     checks_each_fill: bool,
@@ -75,7 +75,7 @@ impl Advice {
             settings: key_rules.tag().0,
             ttl: rules.ttl.map(|ttl| ttl.as_secs_f64()),
             is_shared: rules.shared,
-            is_on_trial: rules.shadow && rules.path.is_catch_all(),
+            is_rehearsed: rules.shadow && rules.path.is_catch_all(),
             lists_sessions: key_rules.credentials.lists_sessions(),
             checks_each_fill: rules.auth.as_ref().is_some_and(|auth| auth.depends_on.is_none()),
             could_have_gate: rules.gate.is_none()
@@ -271,7 +271,7 @@ impl Advice {
 
     fn endpoint<'a>(&self, pattern: &'a str, signs: Signs) -> AdvisedEndpoint<'a> {
         let has_own_route = matches!(self.witness, Witness::Route(_));
-        AdvisedEndpoint { pattern, has_own_route, is_on_trial: self.is_on_trial, ttl: self.ttl, signs }
+        AdvisedEndpoint { pattern, has_own_route, is_rehearsed: self.is_rehearsed, ttl: self.ttl, signs }
     }
 
     /// Health checks are uncached on purpose, and the paths that have no shape have nothing in common.

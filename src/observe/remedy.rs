@@ -14,7 +14,7 @@ pub struct AdvisedEndpoint<'a> {
     pub pattern: &'a str,
     pub has_own_route: bool,
     /// Shadow mode is finding out whether a route for it would give right answers.
-    pub is_on_trial: bool,
+    pub is_rehearsed: bool,
     /// The `ttl` of the route that serves it, in seconds.
     pub ttl: Option<f64>,
     pub signs: Signs,
@@ -37,7 +37,7 @@ impl AdvisedEndpoint<'_> {
             && (self.signs.has(Signs::NO_FORM) || !self.signs.needs_override());
         let step = match self.why_to_leave(needs_only_ttl) {
             Some(why) => why.to_owned(),
-            None if self.is_on_trial => SEE_SUGGESTIONS.to_owned(),
+            None if self.is_rehearsed => SEE_SUGGESTIONS.to_owned(),
             None => self.change(self.signs.needs_override() && !self.signs.has(Signs::CSRF | Signs::HTML)),
         };
         Some(format!("{cause}; {step}"))
@@ -107,7 +107,7 @@ mod tests {
             let endpoint = AdvisedEndpoint {
                 pattern: "/contact",
                 has_own_route: false,
-                is_on_trial: false,
+                is_rehearsed: false,
                 ttl: None,
                 signs: Signs(bits),
             };

@@ -7,7 +7,7 @@ use http::{HeaderMap, StatusCode};
 
 use super::routes::RouteTable;
 use crate::cache::memory_cache::MemoryCache;
-use crate::cache::record::{Created, Position, Record};
+use crate::cache::record::{Position, Record};
 use crate::cache::tag::Tag;
 use crate::cache::tagging::all_named_by;
 use crate::database::Database;
@@ -57,19 +57,19 @@ impl Invalidator<'_> {
     pub fn append_change(self, mut record: Record) {
         self.apply(&record);
         if let Some(fleet) = self.fleet {
-            record.created.push(Created::seal_of_database());
+            record.is_from_database = true;
             fleet.log().queue(record);
         }
     }
 
     /// Applies a record from the fleet's log, with all that this instance's settings could have added to it.
     pub fn apply_from_log(self, record: &Record) -> Position {
-        // The first stands for a gap in the log, which brings its own doubt.
-        if *record == Record::everything() || record.created.contains(&Created::seal_of_database()) {
+        // A gap in the log has put the gates in doubt already, and write rules add nothing to a database's change.
+        if *record == Record::everything() || record.is_from_database {
             return self.apply(record);
         }
         let routes = self.routes.load();
-        let lacks = |seal| !record.created.contains(&Created::seal(seal));
+        let lacks = |seal| !record.seals.contains(&seal);
         for gated in routes.gated.iter().filter(|gated| lacks(gated.seal) && !gated.gate.follows_table()) {
             gated.gate.distrust(DistrustReason::WriterLacksGate);
         }
@@ -112,7 +112,6 @@ impl Invalidator<'_> {
 
     fn seal(self, record: &mut Record) {
         let routes = self.routes.load();
-        let seals = routes.gated.iter().map(|gated| gated.seal).chain(routes.seal_of_writes);
-        record.created.extend(seals.map(Created::seal));
+        record.seals = routes.gated.iter().map(|gated| gated.seal).chain(routes.seal_of_writes).collect();
     }
 }

@@ -10,7 +10,7 @@ use http_body::Body as _;
 use parking_lot::RwLock;
 
 use super::route::{Route, RunningRoutes};
-use crate::cache::record::Created;
+use crate::cache::record::{Created, NewId};
 use crate::config::{self, Config};
 use crate::gate::DistrustReason;
 use crate::gate::gated_route::GatedRoute;
@@ -42,7 +42,7 @@ pub struct Routes {
     /// Serves the requests that no route matches.
     pub unrouted: Arc<Route>,
     /// Stands for the routes that shadow mode suggests. It serves nothing.
-    pub trial: Arc<Route>,
+    pub rehearsal: Arc<Route>,
     /// A digest of what the write rules invalidate. `None` if they name nothing.
     pub seal_of_writes: Option<u64>,
     pub has_fleet_limits: bool,
@@ -137,10 +137,10 @@ impl RouteTable {
         let routes = self.load();
         for row in created {
             for gated in routes.gated.iter().filter(|gated| gated.name() == row.gate) {
-                match row.id_hash {
-                    Some(Created::DEFERRED) => gated.gate.distrust(DistrustReason::DeferredCreate),
-                    Some(id_hash) => gated.gate.learn(id_hash),
-                    None => gated.gate.distrust(DistrustReason::UnseenCreate),
+                match row.id {
+                    NewId::Deferred => gated.gate.distrust(DistrustReason::DeferredCreate),
+                    NewId::Hash(id_hash) => gated.gate.learn(id_hash),
+                    NewId::Unknown => gated.gate.distrust(DistrustReason::UnseenCreate),
                 }
             }
         }
@@ -165,7 +165,7 @@ impl Routes {
             reads: Matcher::new(reads),
             writes: Matcher::new(config.writes.iter().cloned().map(Arc::new).collect()),
             has_writing_get: config.writes.iter().any(|rule| method::is_among(&rule.methods, &Method::GET)),
-            trial: Route::new(&trial_rules(&stand_in, config), &config.cache, false, running),
+            rehearsal: Route::new(&rehearsal_rules(&stand_in, config), &config.cache, false, running),
             unrouted: Route::new(&stand_in, &config.cache, false, running),
             seal_of_writes: naming_rules.map(|rule| rule.fingerprint().short()).reduce(u64::wrapping_add),
             has_fleet_limits: config.has_fleet_limits(),
@@ -262,7 +262,7 @@ impl Routes {
 }
 
 /// It would store anything. Shadow mode gives it only the answers that a suggested route would store.
-fn trial_rules(stand_in: &config::RouteSettings, config: &Config) -> config::RouteSettings {
+fn rehearsal_rules(stand_in: &config::RouteSettings, config: &Config) -> config::RouteSettings {
     let own_ttl = config.routes.iter().filter(|route| route.path.is_catch_all()).find_map(|route| route.ttl);
     let ttl = own_ttl.or(Some(Duration::from_secs(PROPOSED_TTL_SECONDS)));
     config::RouteSettings { ttl, force_ttl: true, drop_set_cookie: true, shadow: true, ..stand_in.clone() }

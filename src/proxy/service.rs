@@ -118,7 +118,7 @@ impl Proxy {
         })
     }
 
-    /// A hit is answered right here, with no task and no await. Anything else goes on as a `Read`.
+    /// A hit is answered right here, with no await. Anything else goes on as a `Read`.
     #[inline]
     fn read_by_key(
         &'static self,
@@ -131,7 +131,7 @@ impl Proxy {
     ) -> Reply<Answer> {
         let go_on = |head, body| Read::new(route, CacheRequest::new(head, body, key, now, self.cache.position()), peer);
         let entry = match self.look_up(&key, &head.headers, now) {
-            // The body is in the key, so such a request is never a hit.
+            // A POST that is listed as a read may name another method in its body. It is never stored, so it misses.
             Lookup::Miss(_) if body_names_a_write(&head, &body) && GraphqlRequest::of(&head).is_none() => {
                 return later(self.write_by_override(head, body.into(), peer.clone()));
             }
@@ -154,7 +154,7 @@ impl Proxy {
             let miss = Miss { is_outage_check: true, ..Miss::despite(entry) };
             return Reply::Later(self.answer_miss(go_on(head, body), miss, None));
         }
-        if refresh::is_due(self, route, &entry, &head, &body, now) {
+        if refresh::count_hit_and_claim(self, route, &entry, &head, &body, now) {
             let read = go_on(head, body);
             refresh::spawn(self, &read, &entry);
             return Reply::Now(serve_hit(self, &read, &entry));

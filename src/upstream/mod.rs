@@ -5,10 +5,10 @@ mod connect;
 mod dedicated;
 mod failure;
 mod grpc;
-mod hop_by_hop;
 mod http1;
 pub mod inspect;
 mod pool;
+mod proxy_headers;
 mod replay;
 mod response_body;
 mod stall;
@@ -36,7 +36,7 @@ use crate::message::body::Body;
 
 pub use self::dedicated::DedicatedConnection;
 pub use self::failure::Failure;
-pub use self::hop_by_hop::prepare;
+pub use self::proxy_headers::prepare;
 pub use self::stall::{STALL_LIMIT, Stall};
 
 /// Edits the copy of a request's head that is made for each attempt, since hyper consumes the head.
@@ -118,7 +118,7 @@ impl Upstream {
         let mut head = head.clone();
         adapt(&mut head);
         let mut request = Request::from_parts(head, body);
-        hop_by_hop::complete(&mut request, self.connector.host());
+        proxy_headers::complete(&mut request, self.connector.host());
         request
     }
 
@@ -162,7 +162,7 @@ impl Upstream {
             connection.detach(std::future::pending());
             return tunnel::open(client, head);
         }
-        connection.keep_alive = hop_by_hop::strip_response(&mut head, &body)?.or(connection.keep_alive);
+        connection.keep_alive = proxy_headers::strip_response(&mut head, &body)?.or(connection.keep_alive);
         if let Some(upload) = timer.upload.clone().filter(|upload| !upload.is_finished()) {
             // The upload must go on whether or not anybody reads the response.
             connection.detach(upload_stalled(upload, STALL_LIMIT.max(self.timeout)));

@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 use std::time::Duration;
 
 use crate::base::time::Moment;
-use crate::cache::record::{Created, Record};
+use crate::cache::record::Record;
 use crate::fleet::redis::log::{BATCH, LogRecord};
 
 /// A queue with this many records is replaced by one record that invalidates everything.
@@ -31,15 +31,14 @@ struct PendingRecord {
 
 impl Outbox {
     /// Returns the record's ticket. Records are appended in the order of their tickets.
-    pub fn push(&mut self, record: Record, now: Moment) -> u64 {
-        let Record { tags, created, soft, settle } = record;
-        let (seals, created): (Vec<_>, Vec<_>) = created.into_iter().partition(Created::is_seal);
+    pub fn push(&mut self, mut record: Record, now: Moment) -> u64 {
+        let (tags, created) = (std::mem::take(&mut record.tags), std::mem::take(&mut record.created));
         // Ids go before tags: a read that finds a null invalidated must not be refused by the gate.
         let (mut ids, mut tags) = (created.chunks(IDS_IN_A_LINE).peekable(), tags.chunks(TAGS_IN_A_LINE).peekable());
         while ids.peek().is_some() || tags.peek().is_some() {
-            let created = [ids.next().unwrap_or_default(), &seals].concat();
+            let created = ids.next().unwrap_or_default().to_vec();
             let tags = tags.next_if(|_| ids.peek().is_none()).unwrap_or_default().to_vec();
-            self.queue(LogRecord { record: Record { tags, soft, settle, created }, lost_ids: false }, now, now);
+            self.queue(LogRecord { record: Record { tags, created, ..record.clone() }, lost_ids: false }, now, now);
         }
         self.tickets
     }
@@ -99,11 +98,12 @@ fn add(queue: &mut VecDeque<PendingRecord>, pending: PendingRecord) {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::cache::record::{Created, NewId};
     use crate::cache::tag::Tag;
 
     fn record(tags: u64, ids: usize) -> Record {
-        let created = vec![Created { gate: "/a/{id}".into(), id_hash: Some(1) }; ids];
-        Record { tags: (1..=tags).map(Tag).collect(), soft: false, settle: Duration::from_secs(5), created }
+        let created = vec![Created { gate: "/a/{id}".into(), id: NewId::Hash(1) }; ids];
+        Record { tags: (1..=tags).map(Tag).collect(), settle: Duration::from_secs(5), created, ..Record::default() }
     }
 
     #[test]

@@ -26,9 +26,10 @@ pub const RETAINED: usize = 20_000;
 /// The most records that one call carries, each way.
 pub const BATCH: usize = 500;
 /// Raise this when the format of a record, or the way that tags are computed, changes.
-const VERSION: u8 = 2;
+const VERSION: u8 = 3;
 const SOFT: u8 = 1;
 const LOST_IDS: u8 = 2;
+const FROM_DATABASE: u8 = 4;
 /// How often an instance announces its sync window and reads the run id. log.lua remembers a window for 20 s.
 const ANNOUNCE_EVERY: Duration = Duration::from_secs(5);
 /// A call is repeated only when another instance has just replaced the witness.
@@ -59,9 +60,8 @@ pub struct LogPage {
     pub lines: Vec<(u64, Duration, LogRecord)>,
 }
 
-/// A record's format in the stream: version, flags, settle in microseconds, tags, and for each created row its gate,
-/// whether its id is known, and the id's hash.
-type EncodedRecord<'a> = (u8, u8, u64, Vec<[u8; 8]>, Vec<(&'a str, bool, u64)>);
+/// A record's format in the stream: version, flags, settle in microseconds, tags, created rows and seals.
+type EncodedRecord = (u8, u8, u64, Vec<[u8; 8]>, Vec<Created>, Vec<u64>);
 
 impl LogRecord {
     /// Invalidates every entry, in place of records that were dropped or cannot be decoded.
@@ -70,23 +70,21 @@ impl LogRecord {
     }
 
     fn encode(&self) -> Vec<u8> {
-        let Record { tags, soft, settle, created } = &self.record;
-        let flags = if *soft { SOFT } else { 0 } | if self.lost_ids { LOST_IDS } else { 0 };
+        let Record { tags, soft, settle, created, seals, is_from_database } = self.record.clone();
+        let flag = |is_set, flag| if is_set { flag } else { 0 };
+        let flags = flag(soft, SOFT) | flag(self.lost_ids, LOST_IDS) | flag(is_from_database, FROM_DATABASE);
         let settle = settle.as_micros().try_into().unwrap_or(u64::MAX);
         let tags = tags.iter().map(|tag| tag.0.to_le_bytes()).collect();
-        let created = created.iter().map(|row| (&*row.gate, row.id_hash.is_some(), row.id_hash.unwrap_or(0))).collect();
-        postcard::to_allocvec::<EncodedRecord>(&(VERSION, flags, settle, tags, created)).unwrap_or_default()
+        postcard::to_allocvec::<EncodedRecord>(&(VERSION, flags, settle, tags, created, seals)).unwrap_or_default()
     }
 
     pub fn decode(bytes: &[u8]) -> Option<LogRecord> {
-        let (VERSION, flags, settle, tags, created) = postcard::from_bytes::<EncodedRecord>(bytes).ok()? else {
+        let (VERSION, flags, settle, tags, created, seals) = postcard::from_bytes::<EncodedRecord>(bytes).ok()? else {
             return None;
         };
         let tags = tags.into_iter().map(|tag| Tag(u64::from_le_bytes(tag))).collect();
-        let row =
-            |(gate, is_known, hash): (&str, bool, _)| Created { gate: gate.into(), id_hash: is_known.then_some(hash) };
-        let created = created.into_iter().map(row).collect();
-        let record = Record { tags, soft: flags & SOFT != 0, settle: Duration::from_micros(settle), created };
+        let (soft, is_from_database) = (flags & SOFT != 0, flags & FROM_DATABASE != 0);
+        let record = Record { tags, soft, settle: Duration::from_micros(settle), created, seals, is_from_database };
         Some(LogRecord { record, lost_ids: flags & LOST_IDS != 0 })
     }
 }
@@ -232,13 +230,22 @@ mod tests {
     use proptest::prelude::*;
 
     use super::*;
+    use crate::cache::record::NewId;
     use crate::seeded;
 
     #[test]
     fn the_format_of_a_record_is_fixed() {
-        let created = [Some(300), None].map(|id_hash| Created { gate: "/a".into(), id_hash }).into();
-        let record = Record { tags: vec![Tag(7)], soft: false, settle: Duration::from_micros(128), created };
-        let bytes = b"\x02\x02\x80\x01\x01\x07\0\0\0\0\0\0\0\x02\x02/a\x01\xac\x02\x02/a\0\0";
+        let created =
+            [NewId::Hash(300), NewId::Unknown, NewId::Deferred].map(|id| Created { gate: "/a".into(), id }).into();
+        let record = Record {
+            tags: vec![Tag(7)],
+            soft: false,
+            settle: Duration::from_micros(128),
+            created,
+            seals: vec![9],
+            is_from_database: true,
+        };
+        let bytes = b"\x03\x06\x80\x01\x01\x07\0\0\0\0\0\0\0\x03\x02/a\0\xac\x02\x02/a\x01\x02/a\x02\x01\x09";
         assert_eq!(LogRecord { record, lost_ids: true }.encode(), bytes);
     }
 
@@ -246,9 +253,9 @@ mod tests {
         #![proptest_config(seeded())]
 
         #[test]
-        fn a_line_comes_back_whole_or_not_at_all(tags: Vec<u64>, soft: bool, settle: u32, id_hash: Option<u64>, cut: usize) {
-            let (tags, created) = (tags.into_iter().map(Tag).collect(), vec![Created { gate: "/a/{id}".into(), id_hash }]);
-            let record = Record { tags, soft, settle: Duration::from_millis(settle.into()), created };
+        fn a_line_comes_back_whole_or_not_at_all(tags: Vec<u64>, soft: bool, settle: u32, seals: Vec<u64>, cut: usize) {
+            let (tags, created) = (tags.into_iter().map(Tag).collect(), vec![Created { gate: "/a/{id}".into(), id: NewId::Hash(settle.into()) }]);
+            let record = Record { tags, soft, settle: Duration::from_millis(settle.into()), created, seals, is_from_database: soft };
             let line = LogRecord { record, lost_ids: !soft };
             let bytes = line.encode();
             prop_assert_eq!(LogRecord::decode(&bytes), Some(line));

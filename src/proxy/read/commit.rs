@@ -7,9 +7,9 @@ use http::Response;
 use http::response::Parts;
 
 use super::body_rules;
-use super::download::{CompleteResponse, FetchedResponse};
+use super::download::{CompleteResponse, Download};
 use super::fill::{Fill, Purpose};
-use super::result::{Fetch, FetchResult};
+use super::result::{Committed, FetchResult};
 use super::staleness::compare_with_previous;
 use crate::base::time::Moment;
 use crate::cache::entry::Entry;
@@ -30,30 +30,30 @@ use crate::proxy::sharing::{confirm, trial};
 /// refresh can begin in time.
 const HANDOVER: Duration = Duration::from_millis(100);
 
-pub async fn commit(proxy: &'static Proxy, fill: &mut Fill, download: FetchedResponse) -> Fetch {
+pub async fn commit(proxy: &'static Proxy, fill: &mut Fill, download: Download) -> Committed {
     let by_status = |status| Existence::by_status(&fill.read.route.rules, status);
-    let fetched = match download {
-        FetchedResponse::Complete(response) => commit_complete(proxy, fill, response).await,
-        FetchedResponse::Unread { head, body, reason } => {
+    let committed = match download {
+        Download::Complete(response) => commit_complete(proxy, fill, response).await,
+        Download::Unread { head, body, reason } => {
             note_unstorable(proxy, fill, &head, reason);
             unstorable(by_status(head.status), head, body, reason, None)
         }
-        FetchedResponse::Partial { head, body } => {
+        Download::Partial { head, body } => {
             let reason = note_partial(proxy, fill, &head);
             unstorable(by_status(whole_status(head.status)), head, body, reason, None)
         }
-        FetchedResponse::Slow { head, body } => unstorable(by_status(head.status), head, body, Reason::Slow, None),
-        FetchedResponse::Failed(failure) => {
+        Download::Slow { head, body } => unstorable(by_status(head.status), head, body, Reason::Slow, None),
+        Download::Failed(failure) => {
             FetchResult::Failed { failure, credentials: fill.read.request.key.credentials }.into()
         }
     };
     if let Audience::OnTrial(group) = fill.read.request.key.audience {
-        Box::pin(trial::weigh(proxy, &fill.read, group, &fetched.result)).await;
+        Box::pin(trial::weigh(proxy, &fill.read, group, &committed.result)).await;
     }
-    fetched
+    committed
 }
 
-async fn commit_complete(proxy: &'static Proxy, fill: &mut Fill, mut response: CompleteResponse) -> Fetch {
+async fn commit_complete(proxy: &'static Proxy, fill: &mut Fill, mut response: CompleteResponse) -> Committed {
     let findings = body_rules::apply(proxy.database.as_ref(), &fill.read, &response).await;
     let status = response.head.status;
     let existence = match &findings {
@@ -78,13 +78,13 @@ async fn commit_complete(proxy: &'static Proxy, fill: &mut Fill, mut response: C
         }
     };
     let not_stored = store(proxy, fill, &entry, &head, now).err();
-    share(proxy, fill, &entry);
+    store_in_redis(proxy, fill, &entry);
     if let Some(previous) = &fill.miss.previous {
         compare_with_previous(proxy, &fill.read, previous, &entry);
         proxy.cache.remove(previous);
     }
     let result = FetchResult::Fetched { entry, not_stored, is_revalidated };
-    Fetch { result, response: Response::from_parts(head, Body::empty()) }
+    Committed { result, response: Response::from_parts(head, Body::empty()) }
 }
 
 fn make_entry(
@@ -157,8 +157,8 @@ fn store(proxy: &Proxy, fill: &Fill, entry: &Arc<Entry>, head: &Parts, now: Mome
     Ok(())
 }
 
-/// The entry takes the place of the previous one in Redis.
-fn share(proxy: &'static Proxy, fill: &mut Fill, entry: &Arc<Entry>) {
+/// The entry takes the place of the previous one.
+fn store_in_redis(proxy: &'static Proxy, fill: &mut Fill, entry: &Arc<Entry>) {
     let Some(fleet) = fleet_of(proxy, fill) else { return };
     let request = &fill.read.request;
     if request.key.caller.has_credentials {
@@ -215,7 +215,13 @@ fn note_partial(proxy: &Proxy, fill: &Fill, head: &Parts) -> Reason {
     Reason::Partial
 }
 
-fn unstorable(existence: Existence, head: Parts, body: Body, reason: Reason, error_copy: Option<Arc<Entry>>) -> Fetch {
+fn unstorable(
+    existence: Existence,
+    head: Parts,
+    body: Body,
+    reason: Reason,
+    error_copy: Option<Arc<Entry>>,
+) -> Committed {
     let result = FetchResult::Unstorable { status: head.status, reason, existence, error_copy };
-    Fetch { result, response: Response::from_parts(head, body) }
+    Committed { result, response: Response::from_parts(head, body) }
 }

@@ -8,7 +8,7 @@ use crate::cache::storing::Storable;
 use crate::message::body::{Body, CollectEnd};
 use crate::upstream::Failure;
 
-pub enum FetchedResponse {
+pub enum Download {
     Complete(CompleteResponse),
     /// It cannot be stored, and streams to its caller.
     Unread {
@@ -38,17 +38,17 @@ pub struct CompleteResponse {
     pub is_revalidated: bool,
 }
 
-impl FetchedResponse {
+impl Download {
     /// For a body that has been read until `end`.
-    pub fn gathered(head: Parts, body: Body, end: CollectEnd, storable: Result<Storable, Reason>) -> FetchedResponse {
+    pub fn gathered(head: Parts, body: Body, end: CollectEnd, storable: Result<Storable, Reason>) -> Download {
         let (body, reason) = match (end, body) {
             (CollectEnd::Complete, Body::Whole(body)) => {
-                return FetchedResponse::Complete(CompleteResponse { head, body, storable, is_revalidated: false });
+                return Download::Complete(CompleteResponse { head, body, storable, is_revalidated: false });
             }
             (CollectEnd::NoRoom, body) => (body, Reason::NoRoom),
             (CollectEnd::Trailers, body) => (body, Reason::Stream),
             (_, body) => (body, Reason::TooLarge),
         };
-        FetchedResponse::Unread { head, body, reason: storable.err().unwrap_or(reason) }
+        Download::Unread { head, body, reason: storable.err().unwrap_or(reason) }
     }
 }

@@ -6,7 +6,7 @@ use http::response::Parts;
 use http::{HeaderMap, HeaderValue, Method, Response, StatusCode, header, request};
 use http_body::Body as _;
 
-use super::download::{CompleteResponse, FetchedResponse};
+use super::download::{CompleteResponse, Download};
 use super::fill::Fill;
 use super::plan::Extent;
 use super::slow_body;
@@ -22,29 +22,29 @@ use crate::proxy::parts::Proxy;
 use crate::upstream::inspect::SLOW_BODY_AFTER;
 use crate::upstream::{Failure, Retry};
 
-pub async fn fetch(proxy: &'static Proxy, fill: &mut Fill, permit: &Permit<'_>) -> FetchedResponse {
+pub async fn fetch(proxy: &'static Proxy, fill: &mut Fill, permit: &Permit<'_>) -> Download {
     (fill.position, fill.began) = (proxy.cache.position(), permit.issued);
     let (response, is_revalidated) = match exchange(proxy, fill).await {
         Ok(exchanged) => exchanged,
-        Err(failure) => return FetchedResponse::Failed(failure),
+        Err(failure) => return Download::Failed(failure),
     };
     let (head, body) = response.into_parts();
     let (request, storable) = (&fill.read.request, fill.judge(head.status, &head.headers, is_null(head.status)));
     let lacks_body = request.head.method == Method::HEAD || storable == Err(Reason::Partial);
-    if fill.extent() == Extent::AsSent && lacks_body && request.is_partial() {
-        return FetchedResponse::Partial { head, body };
+    if fill.extent() == Extent::AsRequested && lacks_body && request.is_partial() {
+        return Download::Partial { head, body };
     }
     if is_trouble(head.status) && fill.has_stale_copy() {
-        return FetchedResponse::Unread { head, body, reason: Reason::Status };
+        return Download::Unread { head, body, reason: Reason::Status };
     }
     if let Err(reason) = storable
         && !needs_body_anyway(fill, &head)
     {
-        return FetchedResponse::Unread { head, body, reason };
+        return Download::Unread { head, body, reason };
     }
     match body {
         Body::Whole(body) if body.len() <= proxy.cache.max_body() => {
-            FetchedResponse::Complete(CompleteResponse { head, body, storable, is_revalidated })
+            Download::Complete(CompleteResponse { head, body, storable, is_revalidated })
         }
         body => Box::pin(gather(proxy, fill, head, body, storable)).await,
     }
@@ -63,19 +63,19 @@ async fn gather(
     head: Parts,
     body: Body,
     storable: Result<Storable, Reason>,
-) -> FetchedResponse {
+) -> Download {
     let (max_body, announced) =
         (proxy.cache.max_body(), usize::try_from(body.size_hint().lower()).unwrap_or(usize::MAX));
     // A body that could not be stored would only take the room of one that can.
     if storable.is_ok() && announced <= max_body && !proxy.cache.has_room(announced) {
-        return FetchedResponse::Unread { head, body, reason: Reason::NoRoom };
+        return Download::Unread { head, body, reason: Reason::NoRoom };
     }
     let mut collector = BodyCollector::within_budget(body);
     match (tokio::time::timeout(SLOW_BODY_AFTER, collector.gather(max_body)).await, storable) {
-        (Ok(Ok(end)), _) => FetchedResponse::gathered(head, collector.into_body(0), end, storable),
-        (Ok(Err(error)), _) => FetchedResponse::Failed(Failure::from_body_error(error)),
+        (Ok(Ok(end)), _) => Download::gathered(head, collector.into_body(0), end, storable),
+        (Ok(Err(error)), _) => Download::Failed(Failure::from_body_error(error)),
         (Err(_), Ok(storable)) => slow_body::relay(proxy, fill.hand_over(), head, collector, storable),
-        (Err(_), Err(reason)) => FetchedResponse::Unread { head, body: collector.into_body(0), reason },
+        (Err(_), Err(reason)) => Download::Unread { head, body: collector.into_body(0), reason },
     }
 }
 

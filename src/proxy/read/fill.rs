@@ -57,7 +57,7 @@ impl Fill {
         match self.purpose {
             Purpose::Client(extent) => extent,
             Purpose::Refresh => Extent::Whole,
-            Purpose::Shadow => Extent::AsSent,
+            Purpose::Shadow => Extent::AsRequested,
         }
     }
 
@@ -123,7 +123,7 @@ impl Fill {
         Fill { read: self.read.clone(), miss: self.miss.clone(), leader, lease, timely, ..*self }
     }
 
-    /// The one place where those who wait are woken. If the fill is dropped first, each fetches for itself.
+    /// Gives the result to those who wait. If the fill is dropped first, each fetches for itself.
     pub fn finish(&mut self, result: &FetchResult) {
         self.read.is_leading.store(false, Relaxed);
         (self.lease, self.timely) = (None, None);

@@ -12,7 +12,7 @@ use super::fill::{Fill, Purpose};
 use super::plan::{Extent, FetchPlan, Situation};
 use super::refresh;
 use super::request::Read;
-use super::result::{Fetch, FetchResult};
+use super::result::{Committed, FetchResult};
 use super::serve::{serve_refused, serve_stale, serve_with};
 use super::verify::verified;
 use super::wait::{LeadOrWait, lead_or_wait};
@@ -50,7 +50,7 @@ impl Proxy {
         let mut fill = Fill::new(&read, miss, Purpose::Client(extent), leader);
 
         // 2. In a fleet, take another instance's entry, or the lease to fetch it for all.
-        let fetched = if let Some(from_redis) = fill.get_or_lease(self, wait_until).await {
+        let committed = if let Some(from_redis) = fill.get_or_lease(self, wait_until).await {
             from_redis.into()
         } else {
             // 3. Pass the breaker, the rate limit and the cap on fills.
@@ -59,16 +59,16 @@ impl Proxy {
                 Ok(permit) => {
                     // 4. Fetch, and store the answer in memory and in Redis.
                     let download = fetch(self, &mut fill, &permit).await;
-                    let fetched = commit(self, &mut fill, download).await;
-                    permit.report(fetched.result.upstream_result());
-                    fetched
+                    let committed = commit(self, &mut fill, download).await;
+                    permit.report(committed.result.upstream_result());
+                    committed
                 }
             }
         };
 
         // 5. Wake those who wait, and answer this request.
-        fill.finish(&fetched.result);
-        answer(self, &fill, fetched).await
+        fill.finish(&committed.result);
+        answer(self, &fill, committed).await
     }
 
     /// Runs a miss so that it outlives its client while others wait for it, and tells the gate what it found.
@@ -104,7 +104,7 @@ fn situation(proxy: &Proxy, read: &Read, miss: &Miss) -> Situation {
 }
 
 /// Turns the result of a request's own fetch into its answer.
-async fn answer(proxy: &'static Proxy, fill: &Fill, Fetch { result, response }: Fetch) -> Answer {
+async fn answer(proxy: &'static Proxy, fill: &Fill, Committed { result, response }: Committed) -> Answer {
     let (read, cause) = (&fill.read, fill.miss.cause);
     if result.is_error()
         && let Some(copy) = fill.miss.stale_if_error()

@@ -1,4 +1,4 @@
-//! A read that the memory could not answer at once. `miss` tells the story, and each step of it has a file.
+//! A read that the memory could not answer at once. `miss` tells the story.
 
 mod body_rules;
 pub mod commit;

@@ -20,7 +20,8 @@ pub enum FetchPlan {
 pub enum Extent {
     /// All of it, even if the client sent a HEAD, a conditional or a range.
     Whole,
-    AsSent,
+    /// As much as the client asked for.
+    AsRequested,
 }
 
 /// What is known of a miss before anything is fetched.
@@ -38,7 +39,7 @@ pub struct Situation {
     pub is_partial: bool,
     pub may_be_signed_as_sent: bool,
     pub loses_credentials: bool,
-    /// The last answer was not stored, and may have been another with what a fill leaves out.
+    /// The last fill was not stored, perhaps because it left out this caller's credentials.
     pub must_go_as_sent: bool,
     /// No other request's fetch could answer it: it wants a stream, or an answer that is checked for each use.
     pub cannot_wait: bool,
@@ -54,13 +55,16 @@ impl FetchPlan {
         if let Some(reason) = unstorable.filter(|_| situation.must_go_as_sent) {
             return FetchPlan::Uncached(reason);
         }
+        // A route that never stores needs a fill only so that its rules can read the body.
         if never_stores && (situation.loses_credentials || !situation.has_json_rules) {
             return FetchPlan::Uncached(Reason::Disabled);
         }
         let expects_entry = situation.has_stored() || situation.ttl.is_some();
+        // A signature may cover the HEAD or the range, which a fill would turn into a whole GET.
         if expects_entry && !never_stores && situation.may_be_signed_as_sent {
             return FetchPlan::Uncached(Reason::Partial);
         }
+        // Its answer is unlikely to be stored, so others would wait for nothing.
         if unstorable.is_some() || never_stores || (situation.is_partial && !expects_entry) {
             return FetchPlan::Alone(situation.extent(false));
         }
@@ -73,7 +77,8 @@ impl FetchPlan {
 }
 
 impl Situation {
-    /// Whether the fetch counts towards the cap on fills. A key that has never been cacheable may be a long poll.
+    /// Whether the fetch counts towards the cap on fills. A long poll must not, so only a fetch that is likely to be
+    /// stored does: on a route, any whole fetch or the first for its key, and elsewhere one for a key that was stored.
     pub fn takes_slot(&self, extent: Extent) -> bool {
         if self.has_route {
             extent == Extent::Whole || (self.ttl.is_none() && self.hint.is_none())
@@ -89,7 +94,7 @@ impl Situation {
     /// Without its credentials, a conditional would be judged against somebody else's answer.
     fn extent(&self, expects_entry: bool) -> Extent {
         let wants_whole = expects_entry || self.loses_credentials;
-        if wants_whole && !self.may_be_signed_as_sent { Extent::Whole } else { Extent::AsSent }
+        if wants_whole && !self.may_be_signed_as_sent { Extent::Whole } else { Extent::AsRequested }
     }
 }
 
@@ -112,8 +117,14 @@ mod tests {
     #[test]
     fn an_unknown_key_without_a_route_may_be_a_long_poll() {
         let unknown = Situation::default();
-        assert_eq!(FetchPlan::choose(&unknown), FetchPlan::Shared { if_alone: Extent::AsSent, may_be_long_poll: true });
-        assert_eq!(FetchPlan::choose(&Situation { is_partial: true, ..unknown }), FetchPlan::Alone(Extent::AsSent));
+        assert_eq!(
+            FetchPlan::choose(&unknown),
+            FetchPlan::Shared { if_alone: Extent::AsRequested, may_be_long_poll: true }
+        );
+        assert_eq!(
+            FetchPlan::choose(&Situation { is_partial: true, ..unknown }),
+            FetchPlan::Alone(Extent::AsRequested)
+        );
         assert!(!unknown.takes_slot(Extent::Whole));
         assert!(Situation { hint: Some(Hint::Storable), ..unknown }.takes_slot(Extent::Whole));
     }
@@ -121,11 +132,11 @@ mod tests {
     #[test]
     fn nobody_waits_for_what_will_not_be_stored() {
         let no_store = Situation { hint: Some(Hint::Unstorable(Reason::NoStore)), ..routed(60) };
-        assert_eq!(FetchPlan::choose(&no_store), FetchPlan::Alone(Extent::AsSent));
+        assert_eq!(FetchPlan::choose(&no_store), FetchPlan::Alone(Extent::AsRequested));
         assert_eq!(FetchPlan::choose(&routed(0)), FetchPlan::Uncached(Reason::Disabled));
         assert_eq!(
             FetchPlan::choose(&Situation { has_json_rules: true, ..routed(0) }),
-            FetchPlan::Alone(Extent::AsSent)
+            FetchPlan::Alone(Extent::AsRequested)
         );
         assert_eq!(FetchPlan::choose(&Situation { cannot_wait: true, ..routed(60) }), FetchPlan::Alone(Extent::Whole));
     }

@@ -21,9 +21,16 @@ use crate::proxy::answer::Answer;
 use crate::proxy::parts::Proxy;
 use crate::proxy::route::Route;
 
-/// Counts a hit, and says whether it is to start a refresh.
+/// True if the entry is due for a refresh, which the caller must then run.
 #[inline]
-pub fn is_due(proxy: &Proxy, route: &Route, entry: &Entry, head: &Parts, body: &[u8], now: Moment) -> bool {
+pub fn count_hit_and_claim(
+    proxy: &Proxy,
+    route: &Route,
+    entry: &Entry,
+    head: &Parts,
+    body: &[u8],
+    now: Moment,
+) -> bool {
     proxy.cache.count_hit(entry, head.uri.path(), now)
         && claim(proxy, route, entry, route.url_hash(&head.uri, body), now)
 }
@@ -59,7 +66,7 @@ pub fn serve_from_redis(
     waited_for: Option<Cause>,
 ) -> Answer {
     let now = Moment::now();
-    if is_due(proxy, &read.route, entry, &read.request.head, &read.request.body, now) {
+    if count_hit_and_claim(proxy, &read.route, entry, &read.request.head, &read.request.body, now) {
         spawn(proxy, read, entry);
     }
     let outcome = waited_for.map_or(Outcome::hit(entry, now), Outcome::collapsed);

@@ -43,7 +43,7 @@ pub enum FetchResult {
 }
 
 /// A result, with the response that only the request that made the fetch gets. With an entry, that has no body.
-pub struct Fetch {
+pub struct Committed {
     pub result: FetchResult,
     pub response: Response<Body>,
 }
@@ -77,8 +77,8 @@ impl FetchResult {
     }
 }
 
-impl From<FetchResult> for Fetch {
-    fn from(result: FetchResult) -> Fetch {
-        Fetch { result, response: Response::default() }
+impl From<FetchResult> for Committed {
+    fn from(result: FetchResult) -> Committed {
+        Committed { result, response: Response::default() }
     }
 }

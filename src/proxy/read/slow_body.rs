@@ -13,7 +13,7 @@ use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender, unbounded_channel};
 use tokio::time::sleep;
 
 use super::commit::commit;
-use super::download::FetchedResponse;
+use super::download::Download;
 use super::fill::{Fill, Purpose};
 use crate::base::memory::{BUDGET, Reservation};
 use crate::base::time::Moment;
@@ -32,16 +32,10 @@ enum Relayed {
     Rest(Body),
 }
 
-pub fn relay(
-    proxy: &'static Proxy,
-    fill: Fill,
-    head: Parts,
-    collector: BodyCollector,
-    storable: Storable,
-) -> FetchedResponse {
+pub fn relay(proxy: &'static Proxy, fill: Fill, head: Parts, collector: BodyCollector, storable: Storable) -> Download {
     let (caller, receiver) = unbounded_channel();
     tokio::spawn(read_on(proxy, fill, head.clone(), collector, storable, caller));
-    FetchedResponse::Slow { head, body: Body::stream(RelayedBody { receiver, rest: None }) }
+    Download::Slow { head, body: Body::stream(RelayedBody { receiver, rest: None }) }
 }
 
 async fn read_on(
@@ -69,12 +63,11 @@ async fn read_on(
         _ = join(caller_gone, waiters_released) => return,
     };
     let (download, rest) = match end {
-        Ok(CollectEnd::Complete) => (
-            FetchedResponse::gathered(head, collector.into_body(0), CollectEnd::Complete, Ok(storable)),
-            Some(Body::empty()),
-        ),
-        Ok(end) => (FetchedResponse::gathered(head, Body::empty(), end, Ok(storable)), Some(collector.into_body(sent))),
-        Err(error) => (FetchedResponse::Failed(Failure::from_body_error(error)), None),
+        Ok(CollectEnd::Complete) => {
+            (Download::gathered(head, collector.into_body(0), CollectEnd::Complete, Ok(storable)), Some(Body::empty()))
+        }
+        Ok(end) => (Download::gathered(head, Body::empty(), end, Ok(storable)), Some(collector.into_body(sent))),
+        Err(error) => (Download::Failed(Failure::from_body_error(error)), None),
     };
     // The body ends for its caller only once it is stored, so that the caller's next request finds it.
     let result = commit(proxy, &mut fill, download).await.result;

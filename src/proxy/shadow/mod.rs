@@ -1,7 +1,7 @@
 //! Shadow mode: each read is forwarded as it came, and the cache only records what it would have done.
 
 mod prediction;
-mod trial;
+mod rehearsal;
 
 use std::sync::Arc;
 
@@ -9,7 +9,7 @@ use http::{Method, Response};
 use http_body::Body as _;
 
 use self::prediction::{Prediction, RealAnswer, RealBody};
-use self::trial::Trial;
+use self::rehearsal::Rehearsal;
 use super::answer::Answer;
 use super::parts::Proxy;
 use super::read::request::Read;
@@ -32,14 +32,15 @@ pub async fn forward(proxy: &'static Proxy, read: Arc<Read>, found: Lookup) -> A
 
 async fn forward_and_record(proxy: &'static Proxy, read: &Arc<Read>, found: Lookup) -> Result<Response<Body>, Failure> {
     let (route, request, max_body) = (&read.route, &read.request, proxy.cache.max_body());
-    let (prediction, trial) = (Prediction::new(read, found), Trial::begin(proxy, read));
+    let (prediction, rehearsal) = (Prediction::new(read, found), Rehearsal::begin(proxy, read));
 
     let sent = proxy.forwarder.send(read.as_client_request(), |_| {}, request.body.clone().into(), Retry::Allowed);
     let (head, mut body) = sent.await?.into_parts();
     let mut whole_head = head.clone();
     whole_head.status = whole_status(head.status);
     let is_partial = request.head.method == Method::HEAD || whole_head.status != head.status;
-    let is_wanted = prediction.needs_body(&whole_head) || trial.as_ref().is_some_and(|it| it.needs_body(&whole_head));
+    let is_wanted =
+        prediction.needs_body(&whole_head) || rehearsal.as_ref().is_some_and(|it| it.needs_body(&whole_head));
     if is_wanted && !is_partial && !is_event_stream(&head.headers) {
         body = gather_briefly(body, max_body).await?;
     }
@@ -56,8 +57,8 @@ async fn forward_and_record(proxy: &'static Proxy, read: &Arc<Read>, found: Look
         route.advice.differed_for_another_caller();
     }
     let shape = route.counters.has_shapes.then(|| shapes::of_answered(request.head.uri.path(), Some(head.status)));
-    let as_suggested = match trial.zip(shape) {
-        Some((trial, shape)) => trial.conclude(proxy, &real, shape, as_configured).await,
+    let as_suggested = match rehearsal.zip(shape) {
+        Some((rehearsal, shape)) => rehearsal.conclude(proxy, &real, shape, as_configured).await,
         None => as_configured,
     };
     if let Some(shape) = shape {

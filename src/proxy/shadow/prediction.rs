@@ -22,7 +22,7 @@ use crate::observe::counters::{Counter, Counts};
 use crate::proxy::parts::Proxy;
 use crate::proxy::read::commit::commit;
 use crate::proxy::read::comparison::is_same_content;
-use crate::proxy::read::download::{CompleteResponse, FetchedResponse};
+use crate::proxy::read::download::{CompleteResponse, Download};
 use crate::proxy::read::fill::{Fill, Purpose};
 use crate::proxy::read::request::Read;
 
@@ -102,10 +102,10 @@ impl Prediction {
         self.fill.judge(head.status, &head.headers, is_null(head.status))
     }
 
-    fn as_fetched(&self, real: &RealAnswer) -> FetchedResponse {
+    fn as_fetched(&self, real: &RealAnswer) -> Download {
         let (mut head, storable) = (real.head.clone(), self.judge(&real.head));
         head.headers.remove(FETCHED_BY);
-        let unread = |head, reason| FetchedResponse::Unread { head, body: Body::empty(), reason };
+        let unread = |head, reason| Download::Unread { head, body: Body::empty(), reason };
         let body = match (&real.body, storable) {
             (_, Err(reason)) if head.status.is_server_error() => return unread(head, reason),
             (RealBody::Unread(reason), _) => return unread(head, storable.err().unwrap_or(*reason)),
@@ -115,7 +115,7 @@ impl Prediction {
                 body.clone()
             }
         };
-        FetchedResponse::Complete(CompleteResponse { head, body, storable, is_revalidated: false })
+        Download::Complete(CompleteResponse { head, body, storable, is_revalidated: false })
     }
 
     /// An error says nothing about the copy, and nor does an answer that a write has overtaken.
@@ -148,7 +148,7 @@ impl Conclusion {
     }
 }
 
-/// A digest of every header that could name a caller, whatever the route makes of it: the route is what is on trial.
+/// A digest of every header that could name a caller, whatever the route makes of it: the route is what is being tested.
 fn caller(request: &HeaderMap) -> HeaderValue {
     let may_name_caller = |name: &HeaderName| {
         matches!(header_kind(name), HeaderKind::Credential | HeaderKind::Other)

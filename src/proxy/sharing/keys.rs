@@ -38,15 +38,13 @@ pub fn known(
 
 /// As `known`, with a check if it takes one.
 pub async fn checked(proxy: &'static Proxy, route: &Arc<Route>, head: &Parts, body: &[u8], peer: &Peer) -> RequestKey {
-    match (known(proxy, route, head, body, peer, Moment::now()), &route.claim) {
-        (Some(key), _) => key,
-        (None, None) => route.key_rules.key(head, body),
-        (None, Some(claim)) => {
-            let caller = CheckedCaller { route, claim, headers: &head.headers, peer };
-            let login = logins::check_for_read(proxy, caller, head, body).await;
-            of_login(route, claim, head, body, login.as_ref())
-        }
+    let Some(claim) = &route.claim else { return route.key_rules.key(head, body) };
+    if let Some(key) = known(proxy, route, head, body, peer, Moment::now()) {
+        return key;
     }
+    let caller = CheckedCaller { route, claim, headers: &head.headers, peer };
+    let login = logins::check_for_read(proxy, caller, head, body).await;
+    of_login(route, claim, head, body, login.as_ref())
 }
 
 #[inline]

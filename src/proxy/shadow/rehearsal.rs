@@ -17,24 +17,27 @@ use crate::proxy::read::request::Read;
 use crate::routes::request::is_probe;
 use crate::upstream::inspect::PARSERS;
 
-pub struct Trial {
+pub struct Rehearsal {
     /// The request, under the route that it really has.
     read: Arc<Read>,
     prediction: Prediction,
 }
 
-impl Trial {
-    pub fn begin(proxy: &Proxy, read: &Arc<Read>) -> Option<Trial> {
+impl Rehearsal {
+    pub fn begin(proxy: &Proxy, read: &Arc<Read>) -> Option<Rehearsal> {
         let CacheRequest { head, body, arrived, position, .. } = &read.request;
         let is_plain = matches!(head.method, Method::GET | Method::HEAD);
         if !is_plain || !read.route.rules.path.is_catch_all() || is_probe(head.uri.path()) {
             return None;
         }
-        let route = proxy.routes.load().trial.clone();
+        let route = proxy.routes.load().rehearsal.clone();
         let key = route.key_rules.key(head, body);
         let request = CacheRequest::new(head.clone(), body.clone(), key, *arrived, *position);
         let found = proxy.look_up(&key, &head.headers, *arrived);
-        Some(Trial { read: read.clone(), prediction: Prediction::new(&Read::new(&route, request, &read.peer), found) })
+        Some(Rehearsal {
+            read: read.clone(),
+            prediction: Prediction::new(&Read::new(&route, request, &read.peer), found),
+        })
     }
 
     pub fn needs_body(&self, head: &Parts) -> bool {
@@ -50,7 +53,7 @@ impl Trial {
         as_configured: Conclusion,
     ) -> Conclusion {
         let mut signs = Signs::of(&real.head, as_configured.not_stored);
-        // Another reason may have come first, and the trial's route would drop the token.
+        // Another reason may have come first, and the rehearsal's route would drop the token.
         if real.head.status.is_success()
             && as_configured.not_stored.is_some()
             && token_header(&real.head.headers).is_some()
