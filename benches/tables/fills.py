@@ -5,7 +5,7 @@ from functools import partial
 
 from benches.harness.configs import route
 from benches.harness.cost import Load, compare
-from benches.harness.report import Options, Row, Rows, Table
+from benches.harness.report import Options, Row, Rows, Table, at_most
 from benches.harness.traffic import KEY, Traffic, gets, put
 from benches.tables.hits import KEYS, LARGE, PLAIN
 
@@ -49,15 +49,18 @@ CASES = {
     "locked_write_one_lock": (locked("all"), WRITE, "a write with no lock"),
     "locked_write_redis": (locked("row:{id}", redis=True), replace(WRITE, redis=True), "a write with no lock"),
 }
+LIMITS = {"null_when_1m": 1.8, "body_tags_1m": 1.8, "redis_hit": 2.0}
 
 
-async def case(load: Load, base: Load, base_name: str, options: Options) -> Rows:
-    ours, theirs, ratio = (await compare(base, load, [], options)).cells()
-    yield Row([ours, f"{theirs} for {base_name}", ratio])
+async def case(load: Load, base: Load, base_name: str, limit: float | None, options: Options) -> Rows:
+    result = await compare(base, load, [], options)
+    ours, theirs, ratio = result.cells()
+    cells = [ours, f"{theirs} for {base_name}", ratio]
+    yield at_most(cells, result.ratio, limit, "x") if limit else Row(cells)
 
 
 TABLE = Table(
     "Fills and writes, in µs of CPU a request",
     ["seawall", "Beside", "Ratio"],
-    {name: partial(case, *parts) for name, parts in CASES.items()},
+    {name: partial(case, *parts, LIMITS.get(name)) for name, parts in CASES.items()},
 )

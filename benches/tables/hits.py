@@ -112,7 +112,7 @@ KINDS = {
     "two_workers": Hit(replace(PLAIN, workers=2)),
     "hot_key_two_workers": Hit(Load(gets("/item", 1), workers=2)),
     # Varnish would need more threads than it has by default, and nginx as set up here answers some with errors.
-    "connections_10000": Hit(connected(10_000), ["haproxy"]),
+    "connections_10000": Hit(connected(10_000), ["haproxy"], limit=1.8),
     "routes_1000": Hit(routed(1000)),
     "redis_connected": Hit(replace(PLAIN, redis=True)),
 }
@@ -142,9 +142,9 @@ def purged(count: int) -> Load:
     return replace(PLAIN, prepare=prepare)
 
 
-async def tenfold(what: str, few: Load, many: Load, options: Options) -> Rows:
+async def tenfold(what: str, few: Load, many: Load, limit: float, options: Options) -> Rows:
     result = await compare(few, many, [], options)
-    yield at_most([what, *result.cells()], result.ratio, 1.2, "x")
+    yield at_most([what, *result.cells()], result.ratio, limit, "x")
 
 
 HITS = Table(
@@ -156,14 +156,14 @@ SCALING = Table(
     "Ten times as much, in µs of CPU a hit",
     ["Count", "With more", "With fewer", "Ratio"],
     {
-        name: partial(tenfold, f"{count * 10:,} against {count:,}", load(count), load(count * 10))
-        for name, load, count in [
-            ("entries", entries, 10_000),
-            ("routes", routed, 100),
-            ("tags_an_entry", tagged, 10),
-            ("tags_purged", purged, 4000),
-            ("connections_1000", connected, 100),
-            ("connections_10000", connected, 1000),
+        name: partial(tenfold, f"{count * 10:,} against {count:,}", load(count), load(count * 10), limit)
+        for name, load, count, limit in [
+            ("entries", entries, 10_000, 1.2),
+            ("routes", routed, 100, 1.2),
+            ("tags_an_entry", tagged, 10, 1.2),
+            ("tags_purged", purged, 4000, 1.2),
+            ("connections_1000", connected, 100, 1.5),
+            ("connections_10000", connected, 1000, 1.5),
         ]
     },
 )

@@ -5,7 +5,7 @@ import tempfile
 import time
 from functools import partial
 
-from benches.harness.configs import ROOMY, GatedIds
+from benches.harness.configs import ROOMY, GatedIds, route
 from benches.harness.origin import ITEM, origin
 from benches.harness.report import Options, Row, Rows, Table, at_most
 from benches.harness.servers import PEERS, Server, seawall
@@ -68,6 +68,18 @@ async def flood(prefix: str, size: str, keys: int, memory_mib: int, options: Opt
     yield at_most(cells, peak, 1.25 * memory_mib + 12, " MiB")
 
 
+async def paths(options: Options) -> Rows:
+    """None of the answers can be stored, so only what seawall notes about paths could grow."""
+    count = options.scaled(1_000_000)
+    async with origin() as upstream, seawall(upstream.port, route("/{*path}")) as server:
+        await fill(server, gets("/pass", None), count // 10)
+        early = await at_rest(server)
+        await fill(server, gets("/pass", None), count - count // 10)
+        late = await at_rest(server)
+    cells = [f"after {count // 10:,} distinct paths; after {count:,}", f"{early:.1f}; {late:.1f} MiB"]
+    yield at_most(cells, late - early, 1, " MiB more")
+
+
 async def ids(options: Options) -> Rows:
     count = options.scaled(10_000_000)
     with tempfile.TemporaryDirectory() as folder:
@@ -97,6 +109,7 @@ TABLE = Table(
         "flood_100k": partial(flood, "/large", "100 KB", 10_000, 128),
         "flood_100k_small_store": partial(flood, "/large", "100 KB", 10_000, 32),
         "flood_tiny": partial(flood, "/tiny", "8 bytes", 300_000, 32),
+        "paths": paths,
         "ids": ids,
     },
 )
