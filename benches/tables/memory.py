@@ -72,9 +72,10 @@ async def paths(options: Options) -> Rows:
     """None of the answers can be stored, so only what seawall notes about paths could grow."""
     count = options.scaled(1_000_000)
     async with origin() as upstream, seawall(upstream.port, route("/{*path}")) as server:
-        await fill(server, gets("/pass", None), count // 10)
+        await send_count(server, gets("/pass", None), count // 10)
         early = await at_rest(server)
-        await fill(server, gets("/pass", None), count - count // 10)
+        tally = await send_count(server, gets("/pass", None), count - count // 10)
+        assert share(tally, "200 .*no-store") == 1, tally
         late = await at_rest(server)
     cells = [f"after {count // 10:,} distinct paths; after {count:,}", f"{early:.1f}; {late:.1f} MiB"]
     yield at_most(cells, late - early, 1, " MiB more")

@@ -48,6 +48,10 @@ impl Dependency {
         }
     }
 
+    pub fn reads_response(&self) -> bool {
+        self.template().is_some_and(Template::reads_response)
+    }
+
     pub fn columns(&self) -> &[String] {
         match &self.part {
             TablePart::Whole => &[],

@@ -120,10 +120,13 @@ impl RouteSettings {
     }
 
     fn dependencies(&self) -> impl Iterator<Item = &Dependency> {
-        let own = self.depends_on.iter().flatten();
-        let of_fields = self.fields.values().flat_map(|field| &field.depends_on);
-        let narrowings = self.narrow.iter().chain(self.fields.values().flat_map(|field| &field.narrow));
-        own.chain(of_fields).chain(narrowings.flat_map(|narrowing| &narrowing.depends_on))
+        let narrow = self.narrow.iter().flat_map(|narrowing| &narrowing.depends_on);
+        let of_fields = self.fields.values().flat_map(GraphqlField::dependencies);
+        self.depends_on.iter().flatten().chain(narrow).chain(of_fields)
+    }
+
+    pub fn do_fields_read_response(&self) -> bool {
+        self.fields.values().flat_map(GraphqlField::dependencies).any(Dependency::reads_response)
     }
 
     /// All that it and its fields name. `None` stands for every table.
@@ -162,6 +165,12 @@ pub struct GraphqlField {
     /// A query with this field is never shared.
     #[serde(default, with = "Flag")]
     pub personal: bool,
+}
+
+impl GraphqlField {
+    fn dependencies(&self) -> impl Iterator<Item = &Dependency> {
+        self.depends_on.iter().chain(self.narrow.iter().flat_map(|narrowing| &narrowing.depends_on))
+    }
 }
 
 #[derive(Clone, Debug, Deserialize, JsonSchema)]

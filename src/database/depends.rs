@@ -9,7 +9,7 @@ use super::tags;
 use crate::cache::tag::Tag;
 use crate::config::dependency::{Dependency, TablePart};
 use crate::config::table_names::TablePattern;
-use crate::patterns::template::Scope;
+use crate::patterns::template::{Scope, Source};
 
 /// With more values than this, an entry depends on the whole table.
 const MAX_ROWS: usize = 1000;
@@ -96,10 +96,13 @@ fn part_tags(table: &Table, part: &TablePart, scope: &Scope) -> Option<Vec<Tag>>
         }
         TablePart::Rows { column, values, may_be_none } => {
             let column = find_column(table, column)?;
-            let values = values.expand(scope).ok()?;
+            let values = match values.sole_source() {
+                // A response that could not be read may show any row. In one that was, empty text is a value too.
+                Some(Source::Response(path)) => path.texts(scope.response?),
+                _ => values.expand(scope).ok()?,
+            };
             if values.is_empty() {
-                // A response that could not be read may show any row.
-                return (*may_be_none && scope.response.is_some()).then(Vec::new);
+                return may_be_none.then(Vec::new);
             }
             if values.len() > MAX_ROWS || !values.iter().all(|value| tags::fits(column.kind, value)) {
                 return None;

@@ -127,7 +127,7 @@ fn names_of(rule: &config::WriteSettings, head: &Parts, request: Option<&Documen
         let detail = format!("A typed parameter of `{}` does not have its usual form.", rule.path.as_str());
         return Err(Problem::refusal(StatusCode::BAD_REQUEST, detail).by(Refuser::Lock));
     }
-    let parameters = rule.path.capture_for_locks(head.uri.path());
+    let parameters = rule.path.capture_for_locks(&head.method, head.uri.path());
     let scope = Scope { request, ..Scope::new(&parameters, head.uri.query(), &head.headers) };
     let mut names = Vec::new();
     for template in &rule.lock {

@@ -3,7 +3,9 @@
 use std::fmt;
 use std::str::FromStr;
 
-use super::fold::{fold, fold_path, fold_segments, is_uuid, split_action, without_extension};
+use http::Method;
+
+use super::fold::{fold, fold_path, fold_segments, is_uuid, split_action, without_action, without_extension};
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Segment {
@@ -173,12 +175,14 @@ impl Pattern {
         parameters
     }
 
-    /// The same, and the row that each of them acts on: `7:cancel` is an action on row 7.
-    pub fn capture_for_locks(&self, path: &str) -> Parameters {
+    /// The same, and the row that a POST acts on: `7:cancel` is an action on row 7.
+    pub fn capture_for_locks(&self, method: &Method, path: &str) -> Parameters {
         let mut parameters = self.capture_for_tags(path);
-        let row = |(name, value): &(String, String)| Some((name.clone(), split_action(value)?.0.to_owned()));
-        let rows: Parameters = parameters.iter().filter_map(row).collect();
-        parameters.extend(rows);
+        let folded = fold_path(path);
+        let stem = without_extension(&folded).unwrap_or(folded);
+        if let Some(row) = without_action(&stem).filter(|row| method == Method::POST && self.matches_folded(row)) {
+            parameters.extend(self.capture(&row));
+        }
         parameters
     }
 

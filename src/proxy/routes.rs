@@ -249,7 +249,7 @@ impl Routes {
         self.read_route(path, &Method::GET).map_or(&self.unrouted, |found| found.rule)
     }
 
-    fn read_route(&self, path: &str, method: &Method) -> Option<Match<'_, Arc<Route>>> {
+    pub fn read_route(&self, path: &str, method: &Method) -> Option<Match<'_, Arc<Route>>> {
         self.reads.find(path, |route| method::is_among(&route.rules.methods, method))
     }
 

@@ -116,6 +116,7 @@ async fn with_in_only_a_response_that_is_known_to_show_no_row_depends_on_none() 
     let upstream = Upstream::answering(|call| match call.path().rsplit('/').next() {
         Some("one") => Reply::json(r#"{"shop":1}"#),
         Some("two") => Reply::json(r#"{"shop":2}"#),
+        Some("blank") => Reply::json(r#"{"shop":""}"#),
         Some("gone") => Reply::status(404),
         Some("page") => Reply::ok("<p>Shop 1</p>"),
         _ => Reply::json("{}"),
@@ -128,7 +129,7 @@ async fn with_in_only_a_response_that_is_known_to_show_no_row_depends_on_none() 
     };
     let seawall = following(&upstream, &config(&postgres.url(), &(route("in", "in") + &route("is", "=")))).await;
     let change = heard(&seawall, postgres.sql("DELETE FROM shops WHERE id = 1"));
-    let ended = ["/in/one", "/in/page", "/is/none", "/is/gone"];
+    let ended = ["/in/one", "/in/blank", "/in/page", "/is/none", "/is/gone"];
     seawall.assert_ends(change, &ended, &["/in/two", "/in/none", "/in/gone"]).await;
 }
 

@@ -103,6 +103,35 @@ async fn a_field_depends_on_less_with_the_named_arguments_and_beneath_a_null() {
 }
 
 #[tokio::test]
+async fn the_ids_of_one_query_in_a_batch_do_not_stand_for_another() {
+    let postgres = postgres_with_shops().await;
+    let upstream = Upstream::answering(|call| {
+        let second = if call.text().contains("name") { json!({ "name": "b" }) } else { json!({ "id": 3 }) };
+        Reply::json(json!([{ "data": { "top": { "id": 1 } } }, { "data": { "top": second } }]).to_string())
+    })
+    .await;
+    let route = format!("{ROUTE}fields.top = {{ depends_on = ['shops.id = {{response:$.data.top.id}}'] }}");
+    let seawall = following(&upstream, &database::config(&postgres.url(), &route)).await;
+    let batch = |second| post(&seawall, json!([{ "query": "{ top { id } }" }, { "query": second }]));
+    let (with_ids, without) = (batch("{ top(skip: 1) { id } }"), batch("{ top(skip: 1) { name } }"));
+    for read in [&with_ids, &without] {
+        repeat_until(read.clone(), Response::is_hit).await;
+    }
+    postgres.sql("UPDATE shops SET name = 'c' WHERE id = 2").await;
+    send(&seawall, "mutation { change }").await;
+    assert_eq!((with_ids.await.is_hit(), without.await.is_hit()), (true, false));
+}
+
+#[tokio::test]
+async fn a_large_result_is_stored_under_a_tag_from_its_body() {
+    let rows = vec![json!({ "n": 1 }); 90_000];
+    let body = json!({ "data": { "id": 1, "rows": rows } }).to_string();
+    let upstream = Upstream::answering(move |_| Reply::json(body.clone())).await;
+    let seawall = Seawall::start(&upstream, &format!("{ROUTE}tags = ['x:{{response:$.data.id}}']")).await;
+    assert!(send(&seawall, "{ id rows { n } }").await.was_stored());
+}
+
+#[tokio::test]
 async fn an_alias_hides_no_row_from_a_path_into_the_response() {
     let postgres = postgres_with_shops().await;
     let upstream = Upstream::answering(|_| Reply::json(r#"{"data":{"best":{"id":1},"other":{"key":2}}}"#)).await;

@@ -111,6 +111,17 @@ async fn a_range_of_rows_or_a_precondition_is_the_upstreams_to_answer() {
 }
 
 #[tokio::test]
+async fn naming_another_method_is_no_way_round_the_limit() {
+    let (upstream, seawall) = start(&format!("{SEARCH}limit.rate = '1/h'")).await;
+    assert_eq!(search(&seawall, "POST", "1").await.status, 200);
+    let by_header = search(&seawall, "POST", "2").header("x-http-method-override", "PUT");
+    for read in [search(&seawall, "POST", r#"{"_method":"x"}"#), by_header] {
+        assert_eq!(read.await.status, 429);
+    }
+    assert_eq!(upstream.count(), 1);
+}
+
+#[tokio::test]
 async fn a_body_that_names_the_method_of_a_write_is_a_write() {
     let rule = "[[write]]\npath = '/shops/search'\nmethods = ['PUT']\nlock = 'search'";
     let (upstream, seawall) = start(&format!("{CATCH_ALL}{SEARCH}{rule}")).await;

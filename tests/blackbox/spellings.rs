@@ -94,6 +94,8 @@ async fn ids_that_only_begin_alike_do_not_wait_for_each_other() {
     let targets = ["/65", "/65a1", "/65a2", "/65-1", "/65:2", "/sku-1", "/sku-2"];
     let _writes = begin_all(targets.map(|target| seawall.request("POST", target))).await;
     upstream.wait_for_calls(targets.len()).await;
+    let _named = begin_all(["/user:ann", "/user:bob"].map(|target| seawall.request("PUT", target))).await;
+    upstream.wait_for_calls(targets.len() + 2).await;
 }
 
 #[tokio::test]

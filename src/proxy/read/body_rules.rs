@@ -54,7 +54,7 @@ pub async fn apply(
     let filters = rules.error_when.iter().chain(&rules.null_when).map(JsonRule::wanted);
     let filters = filters.chain(is_graphql.then_some(&*WANTED));
     let mut wanted: Wanted = filters.chain(rules.templates().flat_map(Template::wanted_of_response)).collect();
-    if is_graphql && has_templates {
+    if is_graphql && database.is_some() && rules.do_fields_read_response() {
         // To see which of the query's fields were resolved.
         wanted = Wanted::everything();
     }

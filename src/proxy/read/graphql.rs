@@ -8,7 +8,7 @@ use crate::cache::tag::Tag;
 use crate::config;
 use crate::config::dependency::Dependency;
 use crate::database::{Database, Dependencies};
-use crate::patterns::template::{Scope, Template};
+use crate::patterns::template::Scope;
 use crate::routes::graphql::GraphqlRequest;
 
 /// Past this many tags, a query depends on every table.
@@ -27,26 +27,33 @@ pub fn dependencies(
     if !request.is_listed() {
         return database.dependencies(None, scope);
     }
-    let resolve = |depends_on: &[Dependency], scope: Scope| {
-        let response = scope.response.filter(|_| !may_hide_rows(request, depends_on));
+    let resolve = |query: &GraphqlRequest, depends_on: &[Dependency], scope: Scope| {
+        let response = scope.response.filter(|_| !may_hide_rows(query, depends_on));
         database.dependencies(Some(depends_on), &Scope { response, ..scope })
     };
 
-    let answered = scope.response.map(|response| member_names(response.root()));
-    let mut all = resolve(rules.depends_on.as_deref().unwrap_or_default(), *scope);
-    request.for_each_listed_field(|field| {
-        if all.tags.len() > MAX_TAGS {
-            return;
-        }
-        let mut depends_on = field.depends_on(rules).to_vec();
-        // Beneath a null or an empty list, a field is never resolved, so the response is right to show none of its rows.
-        if answered.as_ref().is_some_and(|names| !names.contains(field.name_in_response())) {
-            depends_on.retain(|dependency| !dependency.template().is_some_and(Template::reads_response));
-        }
-        let more = resolve(&depends_on, Scope { argument: Some(&|path| field.argument(path)), ..*scope });
-        all.tags.extend(more.tags);
-        all.max_age = all.max_age.or(more.max_age);
-    });
+    let mut all = resolve(request, rules.depends_on.as_deref().unwrap_or_default(), *scope);
+    let response = scope.response.filter(|_| rules.do_fields_read_response());
+    for (index, query) in request.queries().enumerate() {
+        // Each query of a batch reads its own result, or the ids of one could hide that another selects none.
+        let own_result = response.filter(|_| request.batch.is_some()).map(|all| all.root()[index].clone().into());
+        let response = own_result.as_ref().or(response);
+        let answered = response.map(|response| member_names(response.root()));
+        query.for_each_listed_field(|field| {
+            if all.tags.len() > MAX_TAGS {
+                return;
+            }
+            let mut depends_on = field.depends_on(rules).to_vec();
+            // Beneath a null or an empty list, a field is never resolved, so the response rightly shows no row of it.
+            if answered.as_ref().is_some_and(|names| !names.contains(field.name_in_response())) {
+                depends_on.retain(|dependency| !dependency.reads_response());
+            }
+            let scope = Scope { response, argument: Some(&|path| field.argument(path)), ..*scope };
+            let more = resolve(&query, &depends_on, scope);
+            all.tags.extend(more.tags);
+            all.max_age = all.max_age.or(more.max_age);
+        });
+    }
     if all.tags.len() > MAX_TAGS {
         return Dependencies { max_age: all.max_age, ..database.dependencies(None, scope) };
     }

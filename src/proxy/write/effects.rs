@@ -8,6 +8,7 @@ use http::{HeaderMap, HeaderName, HeaderValue, Method, StatusCode, Uri, header};
 use smallvec::{SmallVec, smallvec};
 
 use super::reach::{Beneath, WriteOutcome, WriteTarget, looks_like_id, may_end_in_slug};
+use crate::admission::rate_limit::RateLimit;
 use crate::cache::record::Record;
 use crate::cache::tag::{PathNode, Tag, steps};
 use crate::cache::tagging::{CACHE_GROUP_INVALIDATION, any_value_of, groups, invalidated_by, node_at};
@@ -179,6 +180,14 @@ impl WriteEffects {
         self.templates().any(Template::reads_response)
             || self.rules().any(|rule| rule.rejected_when.is_some())
             || may_hold_ids(&self.routes.gated, &self.methods[0].method, self.uri.path(), response)
+    }
+
+    /// The limit of a route that lists POST as a read, for a POST that names another method. The app may ignore that.
+    pub fn limit_as_a_read(&self) -> Option<RateLimit<'_>> {
+        if self.methods.len() == 1 || self.graphql.is_some() {
+            return None;
+        }
+        self.routes.read_route(self.uri.path(), &Method::POST)?.rule.limit()
     }
 
     pub fn findings(&self, response: Option<&Document>) -> Findings {

@@ -108,6 +108,10 @@ async fn admit(
     let permit = proxy.writes.admit(peer).await?;
     let rules: Vec<&config::WriteSettings> = effects.rules().map(Arc::as_ref).collect();
     // The limit comes before the lock, so that a caller who is over it takes no place in the lock's queue.
+    if let Some(limit) = effects.limit_as_a_read() {
+        let body = body.whole().unwrap_or_default();
+        Box::pin(limit.charge_read(&proxy.admission.buckets, head, &body)).await.map_err(Refusal::problem)?;
+    }
     for config::WriteSettings { limit, path, methods, .. } in &rules {
         let Some(settings) = limit else { continue };
         let charging =

@@ -186,6 +186,13 @@ impl GraphqlRequest {
         self.calls.iter().map(|call| &*call.operation)
     }
 
+    /// Each member of a batch as a request of its own, or else this request.
+    pub fn queries(&self) -> impl Iterator<Item = GraphqlRequest> {
+        self.calls
+            .iter()
+            .map(|call| GraphqlRequest { calls: [call.clone()].into(), ..GraphqlRequest::with(self.verdict) })
+    }
+
     /// Whether all of its root fields and object fields are in `[route.fields]`.
     pub fn is_listed(&self) -> bool {
         self.operations().all(|operation| operation.unlisted.is_empty())
