@@ -48,6 +48,7 @@ READS = [
     Load("/shelves/{}", 200, 40_000, (*CLIENT, "accept-encoding: gzip")),
     Load("/shelves/{}", 200, 5_000, BROWSER, http2=True),
     Load("/loans/{}", 2000, 60_000),
+    Load("/loans/new-{}", 15_000, 15_000),
     Load("/loans/{}", 200, 5_000, MEMBER, http2=True),
     Load("/authors/{}", 1000, 40_000, MEMBER),
     Load("/events/{}", 300, 20_000, MEMBER),
@@ -63,13 +64,14 @@ WRITES = [
     Load("/holds/{}", 500, 3_000, MEMBER, post='{"days":14}'),
 ]
 DATABASE = """
-[database]
-url = "postgres://${PGUSER}:${PGPASSWORD}@127.0.0.1:${PGPORT}/${PGDATABASE}?sslmode=disable"
 [[route]]
 path = "/copies/{id}"
 ttl = "10m"
-depends_on = ["copies.id = {id}"]
-"""
+depends_on = ["copies.id = {id}", "copies(isbn)"]
+[database]
+url = """
+POSTGRES = "postgres://${PGUSER}:${PGPASSWORD}@127.0.0.1:${PGPORT}/${PGDATABASE}?sslmode=disable"
+COPIES = "CREATE TABLE copies (id int PRIMARY KEY, isbn bigint, shelf text)"
 
 
 def free_port() -> int:
@@ -130,6 +132,28 @@ async def seawall(binary: str, library_port: int, folder: Path, more: str) -> As
         await process.wait()
 
 
+@contextlib.asynccontextmanager
+async def mariadb(folder: Path) -> AsyncIterator[tuple[str, list[str]]]:
+    """Yields its URL, and the command that runs SQL in it."""
+    port = free_port()
+    common = ["--no-defaults", f"--datadir={folder}/mariadb", *(["--user=root"] if os.geteuid() == 0 else [])]
+    await run("mariadb-install-db", *common, "--auth-root-authentication-method=normal")
+    server = subprocess.Popen([
+        "mariadbd", *common, "--bind-address=127.0.0.1", f"--port={port}", f"--socket={folder}/socket",
+        "--log-bin=binlog", "--server-id=1", "--binlog-format=ROW", "--binlog-row-metadata=FULL",
+    ], stderr=subprocess.DEVNULL)
+    try:
+        client = ["mariadb", "--no-defaults", "-h127.0.0.1", f"-P{port}", "-uroot", "test", "-e"]
+        for _ in range(100):
+            await asyncio.sleep(0.2)
+            if subprocess.run([*client, "SELECT 1"], check=False, capture_output=True).returncode == 0:
+                break
+        yield f"mysql://root@127.0.0.1:{port}/test", client
+    finally:
+        server.kill()
+        server.wait()
+
+
 async def main(binary: str, folder: Path) -> None:
     server = await asyncio.start_server(library.serve, "127.0.0.1", 0, backlog=1024)
     library_port = server.sockets[0].getsockname()[1]
@@ -154,16 +178,23 @@ async def main(binary: str, folder: Path) -> None:
     finally:
         redis.terminate()
 
-    print("training: a database", flush=True)
-    await run("psql", "-c", "CREATE TABLE copies (id int PRIMARY KEY, isbn bigint, shelf text)")
-    await run("psql", "-c", "CREATE PUBLICATION seawall FOR TABLE copies")
-    async with seawall(binary, library_port, folder, DATABASE) as port:
-        for load in lighter[:5] + WRITES[:1]:
-            await send(load, port, folder)
-        await run("psql", "-c", "INSERT INTO copies SELECT n, n * 7, 'shelf ' || n FROM generate_series(1, 50000) n")
-        await run("psql", "-c", "UPDATE copies SET shelf = 'returned' WHERE id % 3 = 0")
-        # A write's answer waits until the stream has been read.
-        await send(replace(WRITES[0], count=48), port, folder)
+    async def follow(url: str, sql: list[str], numbers: str) -> None:
+        async with seawall(binary, library_port, folder, f'{DATABASE}"{url}"') as port:
+            for load in lighter[:5] + WRITES[:1] + [Load("/copies/{}", 2000, 5000)]:
+                await send(load, port, folder)
+            await run(*sql, f"INSERT INTO copies SELECT seq, seq * 7, concat('shelf ', seq) FROM {numbers}")
+            await run(*sql, "UPDATE copies SET shelf = 'returned' WHERE id % 3 = 0")
+            # A write's answer waits until the stream has been read.
+            await send(replace(WRITES[0], count=48), port, folder)
+
+    print("training: PostgreSQL", flush=True)
+    await run("psql", "-c", COPIES, "-c", "CREATE PUBLICATION seawall FOR TABLE copies")
+    await follow(POSTGRES, ["psql", "-c"], "generate_series(1, 50000) seq")
+
+    print("training: MariaDB", flush=True)
+    async with mariadb(folder) as (url, sql):
+        await run(*sql, COPIES)
+        await follow(url, sql, "seq_1_to_50000")
 
 
 if __name__ == "__main__":
