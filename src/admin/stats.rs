@@ -109,7 +109,6 @@ pub(super) fn overview(proxy: &Proxy, listeners: &Listeners, is_draining: bool) 
     let mut shapes: Vec<_> = endpoints.iter().map(ShapeStats::of).collect();
     shapes.sort_by_key(|shape| Reverse(shape.traffic.requests));
     let suggestions = suggestions(&endpoints);
-    let follows_database = proxy.database.is_some();
     let reload_failed = HAS_RELOAD_FAILED.load(Ordering::Relaxed);
     Overview {
         version: env!("CARGO_PKG_VERSION"),
@@ -124,7 +123,7 @@ pub(super) fn overview(proxy: &Proxy, listeners: &Listeners, is_draining: bool) 
         routes,
         shapes,
         suggested_file: (!suggestions.is_empty())
-            .then(|| suggested_file(listeners, &table, follows_database, &suggestions)),
+            .then(|| suggested_file(listeners, &table, proxy.database.as_ref(), &suggestions)),
         suggestions,
         stats,
     }

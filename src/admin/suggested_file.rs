@@ -5,6 +5,8 @@ use std::fmt::Write as _;
 use http::header;
 
 use super::Listeners;
+use crate::base::time::Moment;
+use crate::database::Database;
 use crate::observe::remedy::ttl_setting;
 use crate::observe::suggest::{Suggestion, SuggestionKind};
 use crate::proxy::routes::Routes;
@@ -37,12 +39,12 @@ const SESSION_COOKIES: &str = r#"
 # Cookies keep changing and cause misses. List every cookie that identifies a caller, or that answers depend on:
 #[cache]
 #session_cookies = [COOKIES]
-# Only with that list: if the app sends Vary: Cookie, add "cookie" to each route's ignore_headers.
+# Only with that list: add "cookie" to each route's ignore_headers, or a Vary: Cookie from the app brings the others back.
 "#;
 
 const AUTH: &str = r#"
 # For shared_by: the app's "who am I" path, which answers with JSON such as {"id": 7, "role": "staff"}.
-# See docs/logins.md.
+# Spell it as the app does, with any trailing slash; routes match with or without one. See docs/logins.md.
 #[auth]
 #check = PATH
 "#;
@@ -58,7 +60,8 @@ const IGNORE_REFERER: &str = r#"# Unless the answer depends on the page that lin
 "#;
 
 const DEPENDS_ON: &str = "\
-# All that the answer is made from, and all that decides who may see it:
+# All that the answer is made from, and all that decides who may see it. With shared_by, leave out the tables that only
+# say who is logged in with which role:
 #depends_on = [TABLES_AND_ROWS]
 ";
 
@@ -66,7 +69,7 @@ const DEPENDS_ON: &str = "\
 pub(super) fn suggested_file(
     listeners: &Listeners,
     routes: &Routes,
-    follows_database: bool,
+    database: Option<&Database>,
     suggestions: &[Suggestion],
 ) -> String {
     let quoted = |value: &dyn ToString| serde_json::Value::from(value.to_string());
@@ -75,7 +78,13 @@ pub(super) fn suggested_file(
     if let Some(admin) = &listeners.open_admin {
         _ = writeln!(file, "\n[admin]\nlisten = {}", quoted(admin));
     }
+    let follows_database = database.is_some();
     file.push_str(if follows_database { DATABASE } else { WITHOUT_DATABASE });
+    let mut changed = database.map(|database| database.tables_changed_since(Moment(0))).unwrap_or_default();
+    if !changed.is_empty() {
+        changed.sort_unstable();
+        _ = writeln!(file, "# These tables have changed so far. Answers may read others too: {changed:?}");
+    }
 
     let catch_all = routes.route_of_get("/{id}");
     let causes_misses = |name: &_| routes.rehearsal.advice.is_split_by(name) || catch_all.advice.is_split_by(name);

@@ -187,7 +187,7 @@ impl Database {
 fn busy_advice(table: &TableName, dependent: &str, depends_on: Option<&[Dependency]>) -> String {
     // A table that a `depends_on` names is one that answers are made from, so it must not be ignored.
     let fix = match depends_on {
-        None => "list it in database.ignore if no answer depends on it, or add a depends_on",
+        None => "add a depends_on, or list the table in database.ignore if no answer reads it",
         Some(_) => "name the rows or columns that it needs in depends_on, or add a narrow list: see docs/database.md",
     };
     format!("changes to the table {table} keep emptying {dependent}; {fix}")

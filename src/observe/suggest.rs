@@ -114,6 +114,7 @@ impl Candidate<'_> {
         if alike >= MIN_ALIKE && alike >= pairs / 4 {
             kind = SuggestionKind::WorthSharing;
             _ = writeln!(toml, "# {alike} of {pairs} pairs of logged-in callers got the same answer.");
+            toml.push_str("# The pairs are of any two roles, so a low share is no reason against sharing.\n");
             toml.push_str("# With [auth], and if the role alone decides what a caller gets:\n");
             toml.push_str("#shared_by = \"{auth:$.role}\"\n");
         }

@@ -75,8 +75,9 @@ async fn the_file_keeps_the_database_and_its_offered_settings_let_callers_share(
     for nth in 0..30 {
         visit(&shadow, "/shops/1", nth / 5, nth).await;
     }
+    heard(&shadow, postgres.sql("DELETE FROM reviews")).await;
     let file = admin_text(&shadow, "/suggestions").await;
-    assert!(!file.contains(&postgres.url()), "{file}");
+    assert!(!file.contains(&postgres.url()) && file.contains(r#"["public.reviews"]"#), "{file}");
     let uncommented = file.replace("\n# ", "\n## ").replace("\n#", "\n");
     assert!(!uncommented.contains("[\"cookie\""), "without session_cookies, all callers would be one: {file}");
     let uncommented =
