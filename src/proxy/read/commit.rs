@@ -190,7 +190,7 @@ fn note_unstorable(proxy: &'static Proxy, fill: &Fill, head: &Parts, reason: Rea
             fleet.withdraw(previous.key);
         }
     }
-    // Errors pass, and then one fetch for all matters most. But an `error_when` may be asking for a login.
+    // An error is temporary, and requests should go on sharing one fetch. But `error_when` may be asking for a login.
     let is_lasting = match reason {
         _ if head.status.is_server_error() || is_trouble(head.status) => false,
         Reason::Disabled | Reason::NoRoom | Reason::Unconfirmed => false,

@@ -156,7 +156,7 @@ fn needs_its_own_request(fill: &Fill, status: StatusCode, reason: Reason) -> boo
     ((read.must_go_as_sent(reason) && !is_everybodys) || has_lost_range()) && !read.client_left.initialized()
 }
 
-/// For a request that is known to be no fill. It takes a slot only if it is sent in place of one.
+/// Forwards without storing. Only a signed HEAD or range, on a route with a lifetime, counts towards the cap on fills.
 async fn forward_uncached(proxy: &'static Proxy, read: &Read, miss: &Miss, reason: Reason) -> Answer {
     let takes_slot = reason == Reason::Partial && read.route.rules.has_lifetime();
     let permit = match proxy.admission.acquire(read.as_permit_request(), takes_slot, std::future::pending).await {

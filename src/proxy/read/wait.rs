@@ -58,6 +58,7 @@ pub async fn lead_or_wait(proxy: &'static Proxy, read: &Read, miss: &mut Miss, u
                 *miss = later.clone();
                 return LeadOrWait::Lead(leader);
             }
+            // An entry or a Vary index has appeared, so this flight is given up, and its waiters look again.
             leader.finish(FetchResult::Refused(Refusal::Unwanted));
         }
         match found {
