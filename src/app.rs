@@ -45,7 +45,7 @@ impl App {
         let (proxy, readiness) = (forever(Proxy::new(config)?), forever(Readiness::default()));
         let workers = start_workers(config.workers).map_err(|error| format!("cannot start the workers: {error}"))?;
 
-        tokio::spawn(allocator::limit_slack());
+        tokio::spawn(allocator::limit_slack(config.cache.memory));
         background::start(proxy, &config.upstream)?;
         let warm = watch::Sender::new(config.warm.clone());
         tokio::spawn(warm_up(proxy, readiness, warm.subscribe()));
