@@ -39,14 +39,14 @@ class Workload:
 
 
 WORKLOADS = {
-    "hit": Workload("/item/", 10_000, 1.35),
+    "hit": Workload("/item/", 10_000, 1.55),
     "hit_route": Workload("/item/", 10_000, 1.25, config=GATED_ITEMS),
     "hit_100k": Workload("/large/", 500, 1.4),
-    "hit_gzip": Workload("/list/", 1_000, 2.0, gzip=True),
-    "hit_h2": Workload("/item/", 10_000, 1.0, h2=True),
-    "miss": Workload("/item/", None, 1.1, warm=False),
-    "pass": Workload("/pass/", 10_000, 1.0, warm=False),
-    "absent": Workload("/absent/", None, 2.0, warm=False, status=429, config=GATE),
+    "hit_gzip": Workload("/list/", 1_000, 2.1, gzip=True),
+    "hit_h2": Workload("/item/", 10_000, 1.35, h2=True),
+    "miss": Workload("/item/", None, 1.15, warm=False),
+    "pass": Workload("/pass/", 10_000, 0.95, warm=False),
+    "absent": Workload("/absent/", None, 2.2, warm=False, status=429, config=GATE),
 }
 
 
