@@ -19,8 +19,9 @@ def fills(prefix: str, rules: str = "", connections: int = 64) -> Load:
 
 
 def from_redis(hit: Load, memory: str) -> Load:
-    """The memory holds about a hundredth of the keys."""
-    return replace(hit, config=f'[cache]\nmemory = "{memory}"\n', says=".*detail=redis", forwarded=(0, 0.01), redis=True)
+    """The memory holds about a hundredth of the keys, and so has room for only a few fills at once."""
+    config, warm_with = f'[cache]\nmemory = "{memory}"\n', replace(hit.traffic, connections=2)
+    return replace(hit, config=config, warm_with=warm_with, says=".*detail=redis", forwarded=(0, 0.01), redis=True)
 
 
 def locked(lock: str, redis: bool = False) -> Load:
