@@ -205,8 +205,11 @@ impl Target {
         for (column, gate) in &self.gates {
             rows.iter().for_each(|row| teach(gate, row, *column, changes));
         }
+        if self.is_ignored {
+            return;
+        }
         let changed: Vec<&RowChange> = rows.iter().filter(|row| self.is_changed_by(row)).collect();
-        if self.is_ignored || changed.is_empty() {
+        if changed.is_empty() {
             return;
         }
         let table = changes.table(&self.name);

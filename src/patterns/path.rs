@@ -178,9 +178,12 @@ impl Pattern {
     /// The same, and the row that a POST acts on: `7:cancel` is an action on row 7.
     pub fn capture_for_locks(&self, method: &Method, path: &str) -> Parameters {
         let mut parameters = self.capture_for_tags(path);
+        if method != Method::POST {
+            return parameters;
+        }
         let folded = fold_path(path);
         let stem = without_extension(&folded).unwrap_or(folded);
-        if let Some(row) = without_action(&stem).filter(|row| method == Method::POST && self.matches_folded(row)) {
+        if let Some(row) = without_action(&stem).filter(|row| self.matches_folded(row)) {
             parameters.extend(self.capture(&row));
         }
         parameters
